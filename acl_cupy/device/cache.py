@@ -1,0 +1,129 @@
+"""The disk cache of compiled kernels, for both devices.
+
+An entry is an image named after its own checksum, and a small index file that points to it. Both appear by rename,
+the image first, and are verified when read, so a damaged or half-written entry is only a miss.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from .protocol import DeviceError
+
+
+class Compiled(NamedTuple):
+    image: bytes
+    symbol: str
+
+    @property
+    def checksum(self) -> str:
+        return hashlib.sha256(self.symbol.encode() + b"\0" + self.image).hexdigest()[:40]
+
+
+class Entry(NamedTuple):
+    path: Path
+    symbol: str
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("ACL_CUPY_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "acl_cupy"
+
+
+def fetch(key_parts: tuple[str, ...], build: Callable[[], Compiled]) -> Entry:
+    """The entry for everything that `key_parts` names, built if no sound one exists."""
+    key = hashlib.sha256("\0".join(key_parts).encode()).hexdigest()[:40]
+    directory = cache_directory()
+    if entry := _read(directory, key):
+        return entry
+    compiled = build()
+    try:
+        return _write(directory, key, compiled)
+    except OSError as error:
+        problem = f"acl_cupy cannot keep compiled kernels in {directory}: {error.strerror}"
+    for spare in spare_directories():
+        with contextlib.suppress(OSError):
+            entry = _write(spare, key, compiled)
+            _warn_once(f"{problem}. Each process will compile them again; ACL_CUPY_CACHE_DIR moves the cache.")
+            return entry
+    raise DeviceError(f"{problem}, nor in a temporary folder. Point ACL_CUPY_CACHE_DIR at a folder with free space.")
+
+
+def spare_directories() -> Iterator[Path]:
+    """Private folders that last as long as the process. The second is in memory, so it outlasts a full disk."""
+    for parent in (None, "/dev/shm"):
+        try:
+            directory = _process_directory(parent)
+        except OSError:
+            continue
+        yield directory
+
+
+@cache
+def _process_directory(parent: str | None) -> Path:
+    directory, creator = tempfile.mkdtemp(prefix="acl_cupy-", dir=parent), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == creator:  # a forked child must leave it to its parent
+            shutil.rmtree(directory, ignore_errors=True)
+
+    return Path(directory)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _require_private(path: Path) -> None:
+    """The cache holds code that gets loaded, so nobody else may be able to change it."""
+    if os.name == "posix":
+        status = path.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(0, "another user owns it or can write to it")
+
+
+def _read(directory: Path, key: str) -> Entry | None:
+    try:
+        _require_private(directory)
+        index = directory / f"{key}.index"
+        _require_private(index)
+        checksum, symbol = index.read_text(encoding="ascii").split()
+        path = directory / f"{checksum}.image"
+        _require_private(path)
+        return Entry(path, symbol) if Compiled(path.read_bytes(), symbol).checksum == checksum else None
+    except (OSError, ValueError):
+        return None
+
+
+def _write(directory: Path, key: str, compiled: Compiled) -> Entry:
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _require_private(directory)
+    path = directory / f"{compiled.checksum}.image"
+    _replace(path, compiled.image)
+    _replace(directory / f"{key}.index", f"{compiled.checksum} {compiled.symbol}\n".encode())
+    return Entry(path, compiled.symbol)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise

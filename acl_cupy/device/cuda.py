@@ -1,0 +1,194 @@
+"""NVIDIA GPUs, through CuPy."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from . import cache, nvrtc
+from .kernel import Parameter, Variant
+from .protocol import Buffer, Device, DeviceError, Event, Location, Stream
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_PASSED_AS_IS = ("P", "q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
+
+
+def _converter(parameter: Parameter) -> Callable[[Any], Any]:
+    if not parameter.is_struct:
+        return np.dtype(parameter.codes).type
+    pack, blob = parameter.layout.pack, np.dtype((np.void, parameter.layout.size))
+    return lambda fields: np.frombuffer(pack(*fields), blob)  # a one-element array goes by value
+
+
+@contextlib.contextmanager
+def _allocating(nbytes: int, ordinal: int) -> Iterator[None]:
+    try:
+        with cupy.cuda.Device(ordinal):
+            yield
+    except (OverflowError, runtime.CUDARuntimeError) as error:
+        if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
+            raise
+        raise MemoryError(f"cannot allocate {nbytes} bytes") from None
+
+
+class CudaEvent(Event):
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        with cupy.cuda.Device(ordinal):
+            self.native = cupy.cuda.Event()
+
+    def synchronize(self) -> None:
+        self.native.synchronize()
+
+    def milliseconds_since(self, start: Event) -> float:
+        assert isinstance(start, CudaEvent)
+        return float(cupy.cuda.get_elapsed_time(start.native, self.native))
+
+
+class CudaStream(Stream):
+    def __init__(self, device: Cuda, ordinal: int, ptr: int, owner: object = None) -> None:
+        self._device, self._owner = device, owner
+        self.ordinal, self.ptr, self.multiprocessors = ordinal, ptr, device.multiprocessors[ordinal]
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.ptr
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The default stream is another one on each device, and kernels launch on the current device only."""
+        if runtime.getDevice() == self.ordinal:
+            return function(*arguments)
+        with cupy.cuda.Device(self.ordinal):
+            return function(*arguments)
+
+    def launch(self, kernel: Variant, blocks: int, *arguments: Any) -> None:
+        if runtime.getDevice() != self.ordinal:
+            self._call(self.launch, kernel, blocks, *arguments)
+            return
+        function, conversions = kernel.loaded.get(self.ordinal) or self._device.load(kernel, self.ordinal)
+        converted = list(arguments)
+        for index, convert in conversions:
+            converted[index] = convert(arguments[index])
+        function((blocks,), (kernel.threads,), tuple(converted), stream=self)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        if nbytes:
+            self._call(runtime.memsetAsync, address, byte, nbytes, self.ptr)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            self._call(runtime.memcpyAsync, destination, source, nbytes, runtime.memcpyDefault, self.ptr)
+
+    def record(self, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        self._call(runtime.eventRecord, event.native.ptr, self.ptr)
+
+    def wait_for(self, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        self._call(runtime.streamWaitEvent, self.ptr, event.native.ptr)
+
+    def synchronize(self) -> None:
+        self._call(runtime.streamSynchronize, self.ptr)
+
+    def is_capturing(self) -> bool:
+        return self.ptr != 0 and bool(runtime.streamIsCapturing(self.ptr))
+
+    def temporary(self, nbytes: int) -> Buffer:
+        with _allocating(nbytes, self.ordinal), cupy.cuda.Stream.from_external(self):
+            memory = cupy.cuda.alloc(max(nbytes, 1))
+        return Buffer(memory.ptr, nbytes, memory)
+
+
+class Cuda(Device):
+    name = "cuda"
+
+    def __init__(self) -> None:
+        ordinals = range(runtime.getDeviceCount())
+        if not ordinals:
+            raise DeviceError("no GPU is visible")
+        attribute = runtime.cudaDevAttrMultiProcessorCount
+        self.multiprocessors = [runtime.deviceGetAttribute(attribute, ordinal) for ordinal in ordinals]
+        self._default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
+        self._lock = threading.Lock()
+        self._target(self.current())  # so that a missing or too new NVRTC shows now
+
+    def _target(self, ordinal: int) -> str:
+        return nvrtc.target_for(int(cupy.cuda.Device(ordinal).compute_capability))
+
+    def load(self, variant: Variant, ordinal: int) -> tuple[Any, list[tuple[int, Callable[[Any], Any]]]]:
+        """The variant's `RawKernel` on the current device, and the arguments that a launch must convert."""
+        target = self._target(ordinal)
+
+        def build() -> cache.Compiled:
+            if self.on_compile:
+                self.on_compile(variant)
+            output = nvrtc.compile_variant(variant, target)
+            return cache.Compiled(output.cubin or output.ptx, output.symbol)
+
+        with self._lock:
+            if ordinal not in variant.loaded:
+                key = (self.name, nvrtc.version(), target, *nvrtc.OPTIONS, variant.expression, variant.source.digest)
+                entry = cache.fetch(key, build)
+                function = cupy.RawModule(path=str(entry.path)).get_function(entry.symbol)
+                parameters = enumerate(variant.parameters)
+                conversions = [(i, _converter(p)) for i, p in parameters if p.is_struct or p.codes not in _PASSED_AS_IS]
+                variant.loaded[ordinal] = function, conversions
+        return variant.loaded[ordinal]
+
+    def describe(self) -> dict[str, str]:
+        ordinal, driver = self.current(), runtime.driverGetVersion()
+        return {
+            "card": runtime.getDeviceProperties(ordinal)["name"].decode(),
+            "architecture": self._target(ordinal),
+            "multiprocessors": str(self.multiprocessors[ordinal]),
+            "CUDA driver": f"{driver // 1000}.{driver % 1000 // 10}",
+            "NVRTC": nvrtc.version(),
+            "CuPy": cupy.__version__,
+        }
+
+    def count(self) -> int:
+        return len(self.multiprocessors)
+
+    def current(self) -> int:
+        return runtime.getDevice()
+
+    def make_current(self, ordinal: int) -> None:
+        runtime.setDevice(ordinal)
+
+    def synchronize(self, ordinal: int) -> None:
+        cupy.cuda.Device(ordinal).synchronize()
+
+    def allocate(self, nbytes: int, ordinal: int) -> Buffer:
+        with _allocating(nbytes, ordinal):
+            memory = cupy.cuda.Memory(max(nbytes, 1))
+        return Buffer(memory.ptr, nbytes, memory)
+
+    def allocate_host(self, nbytes: int) -> Buffer:
+        with _allocating(nbytes, self.current()):
+            memory = cupy.cuda.PinnedMemory(max(nbytes, 1), runtime.hostAllocPortable)
+        return Buffer(memory.ptr, nbytes, memory)
+
+    def locate(self, address: int) -> Location | None:
+        try:
+            found = runtime.pointerGetAttributes(address)
+        except runtime.CUDARuntimeError:
+            return None
+        if found.type == runtime.memoryTypeUnregistered:
+            return None
+        return Location(found.type != runtime.memoryTypeHost, found.device)
+
+    def create_stream(self, ordinal: int) -> Stream:
+        with cupy.cuda.Device(ordinal):
+            native = cupy.cuda.Stream(non_blocking=True)
+        return CudaStream(self, ordinal, native.ptr, native)
+
+    def stream(self, ordinal: int, ptr: int = 0) -> Stream:
+        return CudaStream(self, ordinal, ptr) if ptr else self._default_streams[ordinal]
+
+    def create_event(self, ordinal: int) -> Event:
+        return CudaEvent(ordinal)

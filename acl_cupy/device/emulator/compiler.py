@@ -1,0 +1,99 @@
+"""Builds a kernel variant into a shared library with the host's C++ compiler, and calls it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .. import cache
+from ..kernel import KERNEL_DIRECTORY, Variant
+from ..protocol import DeviceError
+
+_HERE = Path(__file__).resolve().parent
+_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-ffp-contract=off")
+_ENTRY = "emulator_launch"
+_SLOT = 8  # each argument starts at a multiple of this, as scheduler.h expects
+_MESSAGE_BYTES = 512
+
+
+class Program:
+    """A loaded kernel. Its shared memory is static, so only one launch may run at a time."""
+
+    def __init__(self, variant: Variant, entry: cache.Entry) -> None:
+        self._variant = variant
+        self._function = ctypes.CDLL(str(entry.path))[entry.symbol]
+        self._function.argtypes = [ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_char_p, ctypes.c_size_t]
+
+    def pack(self, arguments: Sequence[Any]) -> bytes:
+        pairs = zip(self._variant.parameters, arguments, strict=True)
+        packed = [p.layout.pack(*value) if p.is_struct else p.layout.pack(value) for p, value in pairs]
+        return b"".join(part + bytes(-len(part) % _SLOT) for part in packed)
+
+    def run(self, blocks: int, packed: bytes) -> None:
+        message = ctypes.create_string_buffer(_MESSAGE_BYTES)
+        if self._function(packed, blocks, self._variant.threads, message, _MESSAGE_BYTES):
+            raise DeviceError(f"{self._variant}: {message.value.decode()}")
+
+
+class Compiler:
+    def __init__(self) -> None:
+        named = shlex.split(os.environ.get("CXX", ""))
+        candidates = [named] if named else [["g++"], ["clang++"], ["c++"]]
+        found = next((command for command in candidates if shutil.which(command[0])), None)
+        if found is None:
+            raise DeviceError(f"No C++ compiler was found (tried {', '.join(c[0] for c in candidates)})")
+        self._command = found
+
+    @cached_property
+    def version(self) -> str:
+        return self._run("--version").stdout.partition("\n")[0]
+
+    @cached_property
+    def _identity(self) -> tuple[str, ...]:
+        headers = [path.read_text(encoding="utf-8") for path in sorted(_HERE.glob("*.h"))]
+        return ("emulator", platform.machine(), self.version, *self._command, *_FLAGS, *headers)
+
+    def load(self, variant: Variant, on_compile: Callable[[Variant], None] | None) -> Program:
+        sizes = ", ".join(str(parameter.layout.size) for parameter in variant.parameters)
+        text = (
+            f'#include "builtins.h"\nnamespace {{\n{variant.source.text}}}\n'
+            f"EMULATOR_ENTRY({_ENTRY}, ({variant.expression}), {sizes})\n"
+        )
+
+        def build() -> cache.Compiled:
+            if on_compile:
+                on_compile(variant)
+            return cache.Compiled(self._build(variant, text), _ENTRY)
+
+        try:
+            return Program(variant, cache.fetch((*self._identity, text, variant.source.digest), build))
+        except OSError as error:
+            raise DeviceError(f"cannot load {variant}: {error}") from None
+
+    def _build(self, variant: Variant, text: str) -> bytes:
+        problem = "there is no temporary folder to work in"
+        for parent in cache.spare_directories():
+            with tempfile.TemporaryDirectory(dir=parent) as folder:
+                library = Path(folder, "kernel.so")
+                includes = (f"-I{_HERE}", f"-I{KERNEL_DIRECTORY}")
+                done = self._run(*_FLAGS, *includes, "-xc++", "-", "-o", str(library), text=text, TMPDIR=folder)
+                if done.returncode == 0:
+                    return library.read_bytes()
+            problem = done.stderr
+            if "No space left" not in problem:
+                break
+        raise DeviceError(f"{self._command[0]} cannot compile {variant}: {problem}")
+
+    def _run(self, *arguments: str, text: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
+        # A preloaded sanitizer is meant for the kernels, not for the compiler.
+        environment = {**os.environ, "LC_ALL": "C", "LD_PRELOAD": "", **variables}
+        return subprocess.run([*self._command, *arguments], input=text, capture_output=True, text=True, env=environment)

@@ -1,0 +1,135 @@
+"""What both devices offer. Running out of memory raises `MemoryError`; any other failure, a `RuntimeError`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from .kernel import Variant
+
+
+class DeviceError(RuntimeError):
+    """No device is usable, or a kernel did not compile or run."""
+
+
+class Buffer(NamedTuple):
+    """Memory that lives until its last reference goes. Work that is already queued may still use it then."""
+
+    address: int
+    nbytes: int
+    owner: object
+
+
+class Location(NamedTuple):
+    on_device: bool  # otherwise page-locked host memory
+    ordinal: int
+
+
+class Event(ABC):
+    ordinal: int
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def milliseconds_since(self, start: Event) -> float:
+        """Both events must have been recorded and waited for."""
+
+
+class Stream(ABC):
+    """An ordered queue of work on one device. Only `synchronize`, `read` and `write` wait."""
+
+    ordinal: int
+    multiprocessors: int
+    ptr: int  # the cudaStream_t; 0 is the default stream
+
+    @abstractmethod
+    def launch(self, kernel: Variant, blocks: int, *arguments: Any) -> None:
+        """Queues `blocks` >= 1 blocks. A struct argument is a flat tuple of its fields; a null pointer is 0."""
+
+    @abstractmethod
+    def fill(self, address: int, byte: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Either side may be host memory, which the caller keeps alive until it has waited."""
+
+    @abstractmethod
+    def record(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def wait_for(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def is_capturing(self) -> bool: ...
+
+    @abstractmethod
+    def temporary(self, nbytes: int) -> Buffer:
+        """Pooled, uninitialised device memory for work on this stream alone."""
+
+    def write(self, address: int, array: np.ndarray) -> None:
+        packed = np.ascontiguousarray(array)
+        self.copy(address, packed.ctypes.data, packed.nbytes)
+        self.synchronize()
+
+    def read(self, address: int, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        self.copy(array.ctypes.data, address, array.nbytes)
+        self.synchronize()
+        return array
+
+
+class Device(ABC):
+    """All the GPUs of a machine, or the emulator. Each thread has its own current ordinal."""
+
+    name: str  # "cuda" or "emulator"
+    reason: str = ""  # why this one is in use
+    on_compile: Callable[[Variant], None] | None = None  # told before each compilation
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The hardware and the software versions, for people to read."""
+
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def current(self) -> int: ...
+
+    @abstractmethod
+    def make_current(self, ordinal: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self, ordinal: int) -> None: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int, ordinal: int) -> Buffer:
+        """Unpooled device memory for any stream; the address is not null even for 0 bytes."""
+
+    @abstractmethod
+    def allocate_host(self, nbytes: int) -> Buffer:
+        """Page-locked host memory, which kernels may also write."""
+
+    @abstractmethod
+    def locate(self, address: int) -> Location | None:
+        """None for an address that the device does not know."""
+
+    @abstractmethod
+    def create_stream(self, ordinal: int) -> Stream:
+        """A stream that orders itself against no other."""
+
+    @abstractmethod
+    def stream(self, ordinal: int, ptr: int = 0) -> Stream:
+        """The default stream, or the caller's own cudaStream_t, which the caller keeps alive."""
+
+    @abstractmethod
+    def create_event(self, ordinal: int) -> Event: ...
