@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from acl_cupy.ops import dot as op
+from acl_cupy.ops.reduce import BLOCKS_PER_MULTIPROCESSOR, THREADS
+from acl_cupy.ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
+from tests.memory import DeviceArray, assert_same_bits, junk
+
+TILE = op.tile_size(FLOAT32, FLOAT32)
+PAIRS = [
+    (FLOAT32, FLOAT32),
+    (FLOAT16, FLOAT16),
+    (BFLOAT16, FLOAT64),
+    (COMPLEX64, COMPLEX64),
+    (COMPLEX128, FLOAT32),
+]
+
+
+def integers(n, dtype, seed=0):
+    """Never 0, and exact in every type and sum, so that one element lost or repeated shows."""
+    parts = np.random.default_rng(seed).choice([-7, -5, -3, -1, 2, 4, 6], (2, n))
+    return (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
+
+
+def run(stream, x, y, result_type=None, *, n=None, strides=(1, 1), misalign=(0, 0), flags=0):
+    """A negative stride starts from the far end of what `n` elements span."""
+    n = len(x) if n is None else n
+    result_type = result_type or (COMPLEX128 if "c" in x.dtype.kind + y.dtype.kind else FLOAT64)
+    arrays = [DeviceArray(stream, host, shift) for host, shift in zip((x, y), misalign, strict=True)]
+    operands = []
+    for array, stride in zip(arrays, strides, strict=True):
+        operands += [array.address + max(0, (1 - n) * stride) * array.dtype.itemsize, stride, array.dtype]
+    result = junk(stream, (), result_type)
+    scratch = junk(stream, op.scratch_bytes(stream.multiprocessors), np.uint8, misalign=1)
+    address = scratch.address if op.needs_scratch(n, x.dtype, y.dtype) else 0
+    op.dot(stream, n, *operands, result.address, result_type, address, False, flags)
+    scratch.get()
+    return result.get()[()]
+
+
+def exact(x, y):
+    return (x.astype(COMPLEX128) * y.astype(COMPLEX128)).sum()
+
+
+@pytest.mark.parametrize(
+    "edge", [1, 4, 4 * THREADS, TILE, op.ONE_BLOCK_TILES * TILE, 2 * BLOCKS_PER_MULTIPROCESSOR * TILE]
+)
+def test_sizes_around_each_boundary(stream, edge):
+    stream.multiprocessors = 2
+    for n in (edge - 1, edge, edge + 1, edge + 4):
+        x, y = integers(n, FLOAT32), integers(n, FLOAT32, 1)
+        assert run(stream, x, y) == exact(x, y)
+
+
+@pytest.mark.parametrize(("x_type", "y_type"), PAIRS, ids=str)
+def test_every_alignment(stream, x_type, y_type):
+    x_step, y_step = (dtype.itemsize // (2 if dtype.kind == "c" else 1) for dtype in (x_type, y_type))
+    for n in (2, op.tile_size(x_type, y_type) + 13):
+        x, y = integers(n, x_type), integers(n, y_type, 1)
+        for x_shift in range(0, 16, x_step):
+            for y_shift in {0, y_step, x_shift // y_step * y_step}:
+                assert run(stream, x, y, misalign=(x_shift, y_shift)) == exact(x, y)
+
+
+@pytest.mark.parametrize(("x_type", "y_type"), [*PAIRS[3:], (FLOAT32, COMPLEX64)], ids=str)
+def test_conjugation_and_negation(stream, x_type, y_type):
+    n = 5 * op.tile_size(x_type, y_type)
+    x, y = integers(n, x_type), integers(n, y_type, 1)
+    for flags in range(8):
+        expected = exact(x.conj() if flags & op.CONJUGATE_X else x, y.conj() if flags & op.CONJUGATE_Y else y)
+        assert run(stream, x, y, flags=flags) == (-expected if flags & op.NEGATE else expected)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(PAIRS), st.integers(1, 5 * TILE), st.integers(-3, 3), st.integers(-3, 3))
+def test_strides_agree_with_contiguous_copies(stream, types, n, x_stride, y_stride):
+    strides = x_stride, y_stride
+    stored = [
+        integers((n - 1) * abs(s) + 1, dtype, seed) for seed, (s, dtype) in enumerate(zip(strides, types, strict=True))
+    ]
+    copies = [a[::s].copy() if s else a.repeat(n) for a, s in zip(stored, strides, strict=True)]
+    assert run(stream, *stored, n=n, strides=strides) == run(stream, *copies) == exact(*copies)
+
+
+def test_more_blocks_than_a_block_has_threads(stream):
+    stream.multiprocessors = 132
+    x, y = integers((THREADS + 2) * TILE // 4, COMPLEX128), integers((THREADS + 2) * TILE // 4, FLOAT32, 1)
+    assert run(stream, x, y) == exact(x, y)
+
+
+def test_clear_scratch_is_reused_and_the_bits_repeat(stream):
+    x, y = np.random.default_rng(0).standard_normal((2, 9 * TILE), np.float32)
+    a, b, results = DeviceArray(stream, x), DeviceArray(stream, y), junk(stream, 3, FLOAT64)
+    scratch = DeviceArray(stream, np.zeros(op.scratch_bytes(stream.multiprocessors), np.uint8), misalign=4)
+    for i, n in enumerate([len(x), 5 * TILE, len(x)]):
+        operands = a.address, 1, FLOAT32, b.address, 1, FLOAT32
+        op.dot(stream, n, *operands, results.address + 8 * i, FLOAT64, scratch.address, True)
+    first, shorter, again = results.get()
+    assert_same_bits(again, first)
+    np.testing.assert_allclose([first, shorter], [exact(x, y), exact(x[: 5 * TILE], y[: 5 * TILE])], rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "half_step"),
+    [(FLOAT16, 2.0**-11), (BFLOAT16, 2.0**-8), (FLOAT32, 2.0**-24), (COMPLEX64, 2.0**-24)],
+    ids=str,
+)
+def test_the_result_is_rounded_once(stream, dtype, half_step):
+    just_past_a_tie = np.float32([1, half_step, 2.0**-40])
+    assert_same_bits(run(stream, just_past_a_tie, np.ones(3, FLOAT32), dtype), np.array(1 + 2 * half_step, dtype))
+
+
+def test_the_accumulator_does_not_saturate(stream):
+    x = np.float32([4096] + [1] * 4096)
+    assert run(stream, x, x, FLOAT32) == 16781312
+
+
+def test_products_are_formed_wide(stream):
+    extremes = np.float16([65504, 2.0**-24])
+    assert [run(stream, extremes[i:][:1], extremes[i:][:1]) for i in (0, 1)] == [65504.0**2, 2.0**-48]
+    assert run(stream, np.float32([2.0**100]), np.float32([2.0**100])) == 2.0**200
+
+
+@pytest.mark.parametrize(("n", "strides", "expected"), [(3, (-1, 1), 123), (3, (-1, -1), 321), (2, (-2, 1), 13)])
+def test_negative_increments(stream, n, strides, expected):
+    assert run(stream, np.float32([1, 2, 3]), np.float32([1, 10, 100]), n=n, strides=strides) == expected
+
+
+def test_nothing_sums_to_zero_without_a_read(stream):
+    result = junk(stream, (), COMPLEX64)
+    op.dot(stream, 0, 0, -1, COMPLEX64, 0, -1, COMPLEX64, result.address, COMPLEX64, 0, False, op.NEGATE)
+    assert_same_bits(result.get(), np.complex64(0))
+
+
+@pytest.mark.portable
+def test_a_complex_product_refuses_a_real_result(stream):
+    with pytest.raises(TypeError, match="needs a complex result"):
+        op.dot(stream, 0, 0, 1, COMPLEX64, 0, 1, FLOAT32, 0, FLOAT32, 0, False)
