@@ -45,6 +45,7 @@ constexpr int TICKET_BYTES = 16;  // so that the partial sums after it are align
 // Adds `value` over every thread of the grid. All threads call it, once. It is true for one thread, whose `value` is
 // then the sum. `scratch` holds a ticket and then a T for each block; a grid of one block does not touch it.
 template <class T, int BLOCK> DEVICE bool grid_sum(T& value, void* scratch, GridSumStorage<T, BLOCK>& storage) {
+  __syncwarp();  // the lanes come from loops of different lengths
   value = block_reduce(value, storage.totals);
   if (gridDim.x > 1) {
     T* partials = reinterpret_cast<T*>(static_cast<char*>(scratch) + TICKET_BYTES);
@@ -52,6 +53,7 @@ template <class T, int BLOCK> DEVICE bool grid_sum(T& value, void* scratch, Grid
     if (!arrives_last(static_cast<u32*>(scratch), gridDim.x, storage.is_last)) return false;
     value = {};
     for (u32 block = threadIdx.x; block < gridDim.x; block += BLOCK) value = value + load_partial(partials + block);
+    __syncwarp();
     value = block_reduce(value, storage.totals);
   }
   return threadIdx.x == 0;
