@@ -1,0 +1,111 @@
+"""What a call needs from its caller's array library."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ...device import Stream
+from ...ops.types import BFLOAT16, FLOAT32, FLOAT64
+
+Shape = tuple[int, ...]
+
+_MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
+
+
+class View(NamedTuple):
+    """An array in device memory, aligned for its type. Strides count elements, and may be 0 or negative."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    owner: Any  # keeps the memory alive
+
+
+@functools.lru_cache(maxsize=1024)
+def packed_strides(shape: Shape, itemsize: int) -> Shape:
+    """The strides of a new array. Refuses one that no memory could hold."""
+    if math.prod(shape) * itemsize > _MOST_BYTES:
+        raise MemoryError(f"cannot allocate {math.prod(shape) * itemsize} bytes for an array of shape {shape}")
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__.split('.')[0]}.{kind.__name__}"
+
+
+class Context(ABC):
+    """One call's library, device and stream.
+
+    Memory from here may be dropped as soon as the work that uses it is queued on `stream`, and no sooner.
+    Running out of it raises `MemoryError` in every library.
+    """
+
+    kind: str  # what this context's arrays are called in a message
+    on_host: bool  # operands are uploaded and results downloaded
+    stream: Stream
+
+    @abstractmethod
+    def __init__(self, ordinal: int) -> None: ...
+
+    def renewed(self) -> Self:
+        """A context for another call with the same library and device, on the stream that is current now."""
+        return type(self)(self.stream.ordinal)
+
+    @abstractmethod
+    def accept(self, name: str, array: Any) -> Any:
+        """Checks an operand's library and device, and returns it as the other methods take it."""
+
+    def dtype(self, array: Any) -> np.dtype:
+        """The type that `view` would report."""
+        return array.dtype
+
+    def promote(self, *arrays: Any) -> np.dtype:
+        """The type that the library gives to a sum of the arrays, made floating as `* 1.0` would."""
+        return _promote(*map(self.dtype, arrays))
+
+    @abstractmethod
+    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
+        """An accepted operand on the device.
+
+        Device data is copied only if it must be: to convert it to `dtype`, to make it C-contiguous for `packed`, to
+        align it, or to apply a lazy conjugation or negation.
+        """
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: np.dtype) -> View:
+        """An uninitialised C-contiguous array, which lives as long as the view does."""
+
+    @abstractmethod
+    def scratch(self, nbytes: int) -> int:
+        """The address of uninitialised memory, aligned to 256 bytes, which lives as long as the context does."""
+
+    @abstractmethod
+    def scalar(self, value: float, dtype: np.dtype) -> Any:
+        """A Python number as an accepted operand of rank 0."""
+
+    @abstractmethod
+    def deliver(self, result: View) -> Any:
+        """An array from `empty` as the caller's kind. Only a host caller waits for it."""
+
+    def _refusal(self, name: str, array: object) -> TypeError:
+        return TypeError(f"{name} must be {self.kind} like the other operands, but its type is {type_name(array)}")
+
+    def _check_ordinal(self, name: str, ordinal: int) -> None:
+        if ordinal != self.stream.ordinal:
+            raise ValueError(f"{name} must be on GPU {self.stream.ordinal} like the other operands, not GPU {ordinal}")
+
+
+@functools.lru_cache(maxsize=256)
+def _promote(*dtypes: np.dtype) -> np.dtype:
+    try:
+        common = np.result_type(*dtypes)
+    except np.exceptions.DTypePromotionError:  # such as bfloat16 with float16, which NumPy's `+` does in float32
+        common = np.result_type(*(FLOAT32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+    return FLOAT64 if common.kind in "biu" else common
