@@ -16,4 +16,21 @@ __device__ __forceinline__ unsigned short float_to_half_bits(float value) {
   return bits;
 }
 
+// Copies a word from global to shared memory without holding a register for it.
+// The thread may read the word after `finish_copies`; other threads, after a barrier as well.
+__device__ __forceinline__ void start_copy(int* to, const int* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
+               "l"(__cvta_generic_to_global(from)) : "memory");
+#else
+  *to = __ldg(from);
+#endif
+}
+
+__device__ __forceinline__ void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 #endif

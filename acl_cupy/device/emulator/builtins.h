@@ -113,3 +113,6 @@ inline unsigned short float_to_half_bits(float value) {
   if (fabsf(value) < 0x1p-14f) return sign | unsigned(__builtin_rintf(fabsf(value) * 0x1p24f));
   return sign | (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
 }
+
+inline void start_copy(int* to, const int* from) { *to = *from; }
+inline void finish_copies() {}
