@@ -16,6 +16,16 @@ __device__ __forceinline__ unsigned short float_to_half_bits(float value) {
   return bits;
 }
 
+// The lanes whose keys agree with this lane's in one bit. Written in C++, it takes twice the instructions.
+__device__ __forceinline__ unsigned lanes_agreeing(unsigned key, unsigned bit) {
+  unsigned lanes;
+  asm volatile(
+      "{ .reg .pred set; and.b32 %0, %1, %2; setp.ne.u32 set, %0, 0;"
+      "  vote.sync.ballot.b32 %0, set, -1; @!set not.b32 %0, %0; }"
+      : "=&r"(lanes) : "r"(key), "r"(bit));
+  return lanes;
+}
+
 // Copies a word from global to shared memory without holding a register for it.
 // The thread may read the word after `finish_copies`; other threads, after a barrier as well.
 __device__ __forceinline__ void start_copy(int* to, const int* from) {

@@ -114,5 +114,10 @@ inline unsigned short float_to_half_bits(float value) {
   return sign | (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
 }
 
+inline unsigned lanes_agreeing(unsigned key, unsigned bit, EMULATOR_SITE) {
+  unsigned set = __ballot_sync(~0u, key & bit, file, line);
+  return key & bit ? set : ~set;
+}
+
 inline void start_copy(int* to, const int* from) { *to = *from; }
 inline void finish_copies() {}
