@@ -1,0 +1,21 @@
+"""The checks of array contents that ACL_CUPY_CHECK=1 turns on. They wait for the stream."""
+
+from __future__ import annotations
+
+from ..device import Stream
+from ..ops import contents
+from ..ops.csr import Csr
+from ._calls import Refusal
+
+
+def contents_are_checked(stream: Stream) -> bool:
+    """A capture forbids waiting, and its arrays may not be filled until the graph runs."""
+    return contents.checks_enabled() and not stream.is_capturing()
+
+
+def check_pattern(stream: Stream, m: int, n: int, pattern: Csr, names: tuple[str, str], *, rising: bool) -> None:
+    """`names` are those of the row pointers and of the columns."""
+    scratch = stream.temporary(contents.SCRATCH_BYTES)
+    if fault := contents.find_fault(stream, m, n, pattern, scratch.address, rising=rising):
+        name = names[fault.array == "indices"]
+        raise Refusal(name, "describe a valid matrix", f"{name}[{fault.position}] {fault.rule}")

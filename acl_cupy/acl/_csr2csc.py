@@ -1,0 +1,124 @@
+"""CSR to CSC: a size query, and the conversion."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from ..device import Stream, get_device
+from ..ops import csr2csc, csr2csc_atomic
+from ..ops.csr import Csr
+from ..ops.sizes import INT32_MAX
+from ._calls import SPARSE, Refusal, entry
+from ._constants import Action, Csr2CscAlg, DataType, IndexBase, SparseStatus
+from ._contents import check_pattern, contents_are_checked
+from ._handle import WORKSPACE
+from ._memory import INT, VOID, is_null
+from ._operands import Operands
+from ._scalars import output
+from ._sparse import SparseHandle
+from ._values import constant, integer, listed
+
+_VALUE_BYTES = {DataType.ACL_INT8: 1, DataType.ACL_FLOAT16: 2, DataType.ACL_BF16: 2, DataType.ACL_FLOAT: 4}
+
+
+class _Conversion(Operands):
+    """The arguments of either call, checked. `stripes` is ALG1's count, and 0 where DEFAULT runs."""
+
+    def __init__(
+        self, handle: Any, m: Any, n: Any, nnz: Any,
+        csrVal: Any, csrRowPtr: Any, csrColInd: Any, cscVal: Any, cscColPtr: Any, cscRowInd: Any,
+        valType: Any, copyValues: Any, idxBase: Any, alg: Any, *, is_query: bool,
+    ) -> None:  # fmt: skip
+        self.context = SparseHandle.check("handle", handle)
+        super().__init__(self.context.ordinal)
+        m = self.m = integer("m", m, 0, INT32_MAX)
+        n = self.n = integer("n", n, 0, INT32_MAX)
+        base = int(constant("idxBase", idxBase, IndexBase))
+        nnz = integer("nnz", nnz, 0, INT32_MAX - base)  # the last pointer is nnz + base
+        if nnz and not (m and n):
+            raise Refusal("nnz", f"be 0 when m is {m} and n is {n}", f"is {nnz}")
+        valType = constant("valType", valType, DataType)
+        if valType not in _VALUE_BYTES:
+            status = SparseStatus.ACL_SPARSE_STATUS_NOT_SUPPORTED
+            raise Refusal("valType", f"be {listed(*_VALUE_BYTES)}", f"is {valType.name}", status)
+        is_numeric = constant("copyValues", copyValues, Action) is Action.ACL_SPARSE_ACTION_NUMERIC
+        is_alg1 = constant("alg", alg, Csr2CscAlg) is Csr2CscAlg.ACL_SPARSE_CSR2CSC_ALG1
+
+        self.value_bytes = _VALUE_BYTES[valType] if is_numeric else 0
+        nbytes, value = nnz * self.value_bytes, VOID[self.value_bytes or 1]
+        self.values = self.reads("csrVal", csrVal, nbytes, value, nullable=not nbytes)
+        pointers = self.reads("csrRowPtr", csrRowPtr, 4 * (m + 1) if m else 0, INT, nullable=not m)
+        indices = self.reads("csrColInd", csrColInd, 4 * nnz, INT, nullable=not nnz)
+        self.source = Csr(pointers, indices, nnz, base)
+        self.outputs = (
+            self.writes("cscColPtr", cscColPtr, 4 * (n + 1), INT, nullable=is_query),
+            self.writes("cscRowInd", cscRowInd, 4 * nnz, INT, nullable=is_query or not nnz),
+            self.writes("cscVal", cscVal, nbytes, value, nullable=is_query or not nbytes),
+        )
+
+        self.multiprocessors = get_device().stream(self.context.ordinal).multiprocessors
+        self.stripes = csr2csc_atomic.stripe_count(nnz, self.multiprocessors) if is_alg1 and nnz else 0
+
+    def workspace_bytes(self) -> int:
+        if self.stripes:
+            return csr2csc_atomic.workspace_bytes(self.n, self.stripes)
+        nnz = self.source.entries
+        return csr2csc.workspace_bytes(self.n, nnz, self.value_bytes, self.multiprocessors) if nnz else 0
+
+    def borrow_workspace(self) -> int:
+        """The handle's workspace. Where the algorithm does not fit there, ALG1 runs with as many stripes as do."""
+        context = self.context
+        is_own = context.workspace is None
+        available = context.own_workspace.nbytes if is_own else context.workspace_bytes
+        if self.workspace_bytes() > available:
+            fitting = csr2csc_atomic.stripes_that_fit(self.n, available)
+            if fitting < 1:
+                fewest = min(self.workspace_bytes(), csr2csc_atomic.workspace_bytes(self.n, 1))
+                raise Refusal(
+                    "buffer",
+                    f"not be null unless the handle's workspace has {fewest} bytes",
+                    f"that has {available}",
+                    SparseStatus.ACL_SPARSE_STATUS_INSUFFICIENT_RESOURCES,
+                )
+            self.stripes = min(fitting, csr2csc_atomic.stripe_count(self.source.entries, self.multiprocessors))
+        return context.own_workspace.address if is_own else context.use_workspace(self, self.workspace_bytes())
+
+    def launch(self, stream: Stream, workspace: int) -> None:
+        arguments = (self.m, self.n, self.source, self.values, self.value_bytes, *self.outputs, workspace)
+        if self.stripes:
+            csr2csc_atomic.transpose(stream, self.stripes, *arguments)
+        else:
+            csr2csc.transpose(stream, *arguments)
+
+
+@entry(SPARSE)
+def aclsparseCsr2cscEx2_bufferSize(
+    handle: Any, m: int, n: int, nnz: int,
+    csrVal: Any, csrRowPtr: Any, csrColInd: Any, cscVal: Any, cscColPtr: Any, cscRowInd: Any,
+    valType: int, copyValues: int, idxBase: int, alg: int, bufferSize: Any,
+) -> None:  # fmt: skip
+    """Gives the bytes of `buffer` that `aclsparseCsr2cscEx2` needs. The three outputs may be `None`."""
+    arrays = csrVal, csrRowPtr, csrColInd, cscVal, cscColPtr, cscRowInd
+    call = _Conversion(handle, m, n, nnz, *arrays, valType, copyValues, idxBase, alg, is_query=True)
+    output("bufferSize", bufferSize, ctypes.c_size_t).value = call.workspace_bytes()
+
+
+@entry(SPARSE)
+def aclsparseCsr2cscEx2(
+    handle: Any, m: int, n: int, nnz: int,
+    csrVal: Any, csrRowPtr: Any, csrColInd: Any, cscVal: Any, cscColPtr: Any, cscRowInd: Any,
+    valType: int, copyValues: int, idxBase: int, alg: int, buffer: Any,
+) -> None:  # fmt: skip
+    """Queues a stable sort of the entries by column. With `buffer=None` it uses the handle's workspace."""
+    arrays = csrVal, csrRowPtr, csrColInd, cscVal, cscColPtr, cscRowInd
+    call = _Conversion(handle, m, n, nnz, *arrays, valType, copyValues, idxBase, alg, is_query=False)
+    if is_null(buffer):
+        workspace = call.borrow_workspace()
+    else:
+        workspace = call.writes("buffer", buffer, call.workspace_bytes(), WORKSPACE)
+    queue = call.context.queue()
+    if call.m and contents_are_checked(queue.stream):
+        check_pattern(queue.stream, call.m, call.n, call.source, ("csrRowPtr", "csrColInd"), rising=False)
+    call.launch(queue.stream, workspace)
+    call.keep_alive(queue)

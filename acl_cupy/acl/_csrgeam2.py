@@ -1,0 +1,188 @@
+"""C = alpha * A + beta * B for CSR matrices: a size query, a pass that counts C's entries, and one that fills them."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from ..device import Stream
+from ..ops import contents, csrgeam2
+from ..ops.csr import Csr
+from ..ops.sizes import INT32_MAX
+from ..ops.types import FLOAT32
+from ._calls import SPARSE, Refusal, entry
+from ._constants import MatrixType, PointerMode, SparseStatus
+from ._contents import check_pattern, contents_are_checked
+from ._handle import WORKSPACE
+from ._memory import FLOAT, INT
+from ._operands import Operands
+from ._scalars import host_float, output
+from ._sparse import MatrixDescriptor, SparseHandle
+from ._values import integer
+
+_GENERAL = MatrixType.ACL_SPARSE_MATRIX_TYPE_GENERAL
+_ON_DEVICE = PointerMode.ACL_SPARSE_POINTER_MODE_DEVICE
+
+
+def _index_base(name: str, descr: Any) -> int:
+    descriptor = MatrixDescriptor.check(name, descr)
+    if descriptor.matrix_type is not _GENERAL:
+        status = SparseStatus.ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED
+        raise Refusal(name, f"have the type {_GENERAL.name}", f"has {descriptor.matrix_type.name}", status)
+    return int(descriptor.base)
+
+
+class _Sum(Operands):
+    """What the three calls have in common."""
+
+    def __init__(self, handle: Any, m: Any, n: Any) -> None:
+        self.context = SparseHandle.check("handle", handle)
+        self.m = integer("m", m, 0, INT32_MAX)
+        self.n = integer("n", n, 0, INT32_MAX)
+        self.scalars_on_device = self.context.pointer_mode is _ON_DEVICE
+        self.workspace_bytes = 4 * (self.m + 1)
+        self.pointer_bytes = self.workspace_bytes if self.m else 0  # of row pointers that are only read
+        super().__init__(self.context.ordinal)
+
+    def pattern(self, letter: str, descr: Any, nnz: Any, pointers: Any, indices: Any) -> Csr:
+        base = _index_base(f"descr{letter}", descr)
+        nnz = integer(f"nnz{letter}", nnz, 0, INT32_MAX)
+        pointers = self.reads(f"csrSortedRowPtr{letter}", pointers, self.pointer_bytes, INT, nullable=not self.m)
+        indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
+        return Csr(pointers, indices, nnz, base)
+
+    def scalar(self, name: str, value: Any) -> float:
+        """The number, or in DEVICE mode its address."""
+        return self.reads(name, value, 4, FLOAT) if self.scalars_on_device else host_float(name, value)
+
+    def scratch(self, stream: Stream, a: Csr, b: Csr, workspace: int) -> int:
+        own = self.context.merge_scratch.address
+        needed = csrgeam2.scratch_bytes(self.m, a.entries, b.entries, stream.multiprocessors)
+        return workspace if needed <= self.workspace_bytes else own
+
+    def check_operands(self, stream: Stream, a: Csr, b: Csr) -> None:
+        for letter, pattern in (("A", a), ("B", b)):
+            names = f"csrSortedRowPtr{letter}", f"csrSortedColInd{letter}"
+            check_pattern(stream, self.m, self.n, pattern, names, rising=True)
+
+    def check_result(self, stream: Stream, a: Csr, b: Csr, c: Csr, capacities: dict[str, int]) -> None:
+        """Counts again, into temporary memory, so that the caller's stays as it is."""
+        pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
+        scratch = stream.temporary(max(csrgeam2.most_scratch_bytes(stream.multiprocessors), contents.SCRATCH_BYTES))
+        csrgeam2.count(stream, self.m, a, b, pointers.address, c.base, total.address, scratch.address)
+        nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
+        if fault := contents.find_difference(stream, c.pointers, pointers.address, self.m + 1, scratch.address):
+            expected = "be what aclsparseXcsrgeam2Nnz gives for these operands"
+            raise Refusal("csrSortedRowPtrC", expected, f"csrSortedRowPtrC[{fault.position}] {fault.rule}")
+        for name, capacity in capacities.items():
+            if capacity < nnz:
+                raise Refusal(name, f"hold the {nnz} entries of C", f"has room for {capacity}")
+
+
+def _refuse_overflow(nnz: int) -> int:
+    if nnz < 0:
+        raise Refusal(
+            "nnzC", "fit an int, as must C's last row pointer", "nnzA and nnzB together give too many entries"
+        )
+    return nnz
+
+
+@entry(SPARSE)
+def aclsparseScsrgeam2_bufferSizeExt(
+    handle: Any, m: int, n: int,
+    alpha: Any, descrA: Any, nnzA: int, csrSortedValA: Any, csrSortedRowPtrA: Any, csrSortedColIndA: Any,
+    beta: Any, descrB: Any, nnzB: int, csrSortedValB: Any, csrSortedRowPtrB: Any, csrSortedColIndB: Any,
+    descrC: Any, csrSortedValC: Any, csrSortedRowPtrC: Any, csrSortedColIndC: Any,
+    pBufferSizeInBytes: Any,
+) -> None:  # fmt: skip
+    """Gives the size of the workspace, which is `4 * (m + 1)` bytes."""
+    call = _Sum(handle, m, n)
+    a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
+    b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
+    call.scalar("alpha", alpha)
+    call.scalar("beta", beta)
+    call.reads("csrSortedValA", csrSortedValA, 4 * a.entries, FLOAT, nullable=True)
+    call.reads("csrSortedValB", csrSortedValB, 4 * b.entries, FLOAT, nullable=True)
+    _index_base("descrC", descrC)
+    call.reads("csrSortedValC", csrSortedValC, 0, FLOAT, nullable=True)
+    call.reads("csrSortedRowPtrC", csrSortedRowPtrC, call.pointer_bytes, INT, nullable=True)
+    call.reads("csrSortedColIndC", csrSortedColIndC, 0, INT, nullable=True)
+    output("pBufferSizeInBytes", pBufferSizeInBytes, ctypes.c_size_t).value = call.workspace_bytes
+
+
+@entry(SPARSE)
+def aclsparseXcsrgeam2Nnz(
+    handle: Any, m: int, n: int,
+    descrA: Any, nnzA: int, csrSortedRowPtrA: Any, csrSortedColIndA: Any,
+    descrB: Any, nnzB: int, csrSortedRowPtrB: Any, csrSortedColIndB: Any,
+    descrC: Any, csrSortedRowPtrC: Any, nnzTotalDevHostPtr: Any, workspace: Any,
+) -> None:  # fmt: skip
+    """Fills C's row pointers and gives nnzC. In HOST pointer mode it waits for the stream."""
+    call = _Sum(handle, m, n)
+    a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
+    b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
+    base = _index_base("descrC", descrC)
+    pointers = call.writes("csrSortedRowPtrC", csrSortedRowPtrC, 4 * (call.m + 1), INT)
+    workspace = call.writes("workspace", workspace, call.workspace_bytes, WORKSPACE)
+    queue = call.context.queue()
+    stream = queue.stream
+    if call.scalars_on_device:
+        target, total = None, call.writes("nnzTotalDevHostPtr", nnzTotalDevHostPtr, 4, INT)
+    elif stream.is_capturing():
+        raise Refusal("handle", "be in DEVICE pointer mode during a capture, which cannot wait", "is in HOST mode")
+    else:
+        target, total = output("nnzTotalDevHostPtr", nnzTotalDevHostPtr, ctypes.c_int), call.context.host_total.address
+
+    if not (call.m and call.n):
+        a, b = a._replace(entries=0), b._replace(entries=0)
+    elif contents_are_checked(stream):
+        call.check_operands(stream, a, b)
+    csrgeam2.count(stream, call.m, a, b, pointers, base, total, call.scratch(stream, a, b, workspace))
+    if target is None:
+        call.keep_alive(queue)
+    else:
+        queue.synchronize()
+        target.value = _refuse_overflow(ctypes.c_int.from_address(total).value)
+
+
+@entry(SPARSE)
+def aclsparseScsrgeam2(
+    handle: Any, m: int, n: int,
+    alpha: Any, descrA: Any, nnzA: int, csrSortedValA: Any, csrSortedRowPtrA: Any, csrSortedColIndA: Any,
+    beta: Any, descrB: Any, nnzB: int, csrSortedValB: Any, csrSortedRowPtrB: Any, csrSortedColIndB: Any,
+    descrC: Any, csrSortedValC: Any, csrSortedRowPtrC: Any, csrSortedColIndC: Any,
+    pBuffer: Any,
+) -> None:  # fmt: skip
+    """Queues the work that fills C's columns and values, where `aclsparseXcsrgeam2Nnz`'s row pointers say."""
+    call = _Sum(handle, m, n)
+    a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
+    b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
+    alpha = call.scalar("alpha", alpha)
+    beta = call.scalar("beta", beta)
+    values_a = call.reads("csrSortedValA", csrSortedValA, 4 * a.entries, FLOAT, nullable=not a.entries)
+    values_b = call.reads("csrSortedValB", csrSortedValB, 4 * b.entries, FLOAT, nullable=not b.entries)
+    base = _index_base("descrC", descrC)
+    pointers = call.reads("csrSortedRowPtrC", csrSortedRowPtrC, call.pointer_bytes, INT, nullable=not call.m)
+    workspace = call.writes("pBuffer", pBuffer, call.workspace_bytes, WORKSPACE)
+    # The call is not told nnzC, but a union is no smaller than either of its parts.
+    fewest = max(a.entries, b.entries) if call.m and call.n else 0
+    values = call.writes("csrSortedValC", csrSortedValC, 4 * fewest, FLOAT)
+    indices = call.writes("csrSortedColIndC", csrSortedColIndC, 4 * fewest, INT)
+    queue = call.context.queue()
+    stream = queue.stream
+    if not (call.m and call.n):
+        return
+
+    capacities = {"csrSortedValC": call.room_at(values) // 4, "csrSortedColIndC": call.room_at(indices) // 4}
+    c = Csr(pointers, indices, min(INT32_MAX, *capacities.values()), base)
+    if contents_are_checked(stream):
+        call.check_operands(stream, a, b)
+        call.check_result(stream, a, b, c, capacities)
+    scratch = call.scratch(stream, a, b, workspace)
+    csrgeam2.fill(
+        stream, call.m, a, b, c, FLOAT32, values_a, values_b, values, alpha, beta, scratch,
+        scalars_on_device=call.scalars_on_device,
+    )  # fmt: skip
+    call.keep_alive(queue)

@@ -1,0 +1,105 @@
+"""Tensors: a strided view of device memory, for the aclnn operators."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ops.types import BFLOAT16, FLOAT16, FLOAT32
+from ._calls import CONSTRUCTOR, NN, NullRefusal, Refusal, describe, entry
+from ._constants import DataType, Format
+from ._memory import UNKNOWN_ROOM, VOID, device_memory, fit, is_null
+from ._objects import Opaque, numbered
+from ._overlap import View
+from ._values import INT64_MAX, INT64_MIN, SIZE_MAX, constant, integer, plain
+
+FLOATING_TYPES = {DataType.ACL_FLOAT: FLOAT32, DataType.ACL_FLOAT16: FLOAT16, DataType.ACL_BF16: BFLOAT16}
+
+
+class Tensor(Opaque):
+    """`data` is checked again at each use, since it may have been freed. An empty tensor has none, and no device."""
+
+    description = "a tensor"
+
+    def __init__(self, data_type: DataType, view: View, data: Any, nbytes: int, ordinal: int | None) -> None:
+        self.data_type, self.view, self.data, self.nbytes, self.ordinal = data_type, view, data, nbytes, ordinal
+
+    def destroy(self) -> None:
+        for waiting in numbered.copy().values():
+            if self in getattr(waiting, "tensors", ()):  # an executor that can no longer run
+                waiting.destroy()
+        super().destroy()
+
+
+def _integers(name: str, values: Any, count_name: str, count: int, low: int) -> tuple[int, ...]:
+    """The first `count` of a sequence that stands for a `const int64_t *`."""
+    if values is None:
+        if count:
+            raise NullRefusal(name)
+        return ()
+    try:
+        items = None if isinstance(values, str | bytes) else values[:count]
+    except (TypeError, IndexError, KeyError):
+        items = None
+    if items is None:
+        raise Refusal(name, "be a sequence of integers", f"is {describe(values)}")
+    if len(items) < count:
+        raise Refusal(name, f"have as many items as {count_name}, {count}", f"has {len(items)}")
+    return tuple([integer(name, item, low, INT64_MAX) for item in items])
+
+
+def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _reach(view: View) -> tuple[int, int]:
+    """The lowest and the highest element of the storage that a view with elements touches."""
+    low = high = view.offset
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
+
+
+@entry(CONSTRUCTOR)
+def aclCreateTensor(
+    viewDims: Any, viewDimsNum: int, dataType: int, strides: Any, offset: int, format: int,
+    storageDims: Any, storageDimsNum: int, data: Any,
+) -> Any:  # fmt: skip
+    """Returns the tensor, or `None`. `strides` and `offset` count elements; null `strides` mean row-major order."""
+    rank = integer("viewDimsNum", viewDimsNum, 0, SIZE_MAX)
+    shape = _integers("viewDims", viewDims, "viewDimsNum", rank, 0)
+    dataType = constant("dataType", dataType, DataType)
+    steps = _packed_strides(shape) if strides is None else _integers("strides", strides, "viewDimsNum", rank, INT64_MIN)
+    offset = integer("offset", offset, 0, INT64_MAX)
+    constant("format", format, Format)
+    storage_rank = integer("storageDimsNum", storageDimsNum, 0, SIZE_MAX)
+    storage = _integers("storageDims", storageDims, "storageDimsNum", storage_rank, 0)
+    # No operator reads the other types, and it is the operator that refuses them.
+    itemsize = FLOATING_TYPES[dataType].itemsize if dataType in FLOATING_TYPES else 1
+    view, count = View(shape, steps, offset, itemsize), math.prod(shape)
+    if count > INT64_MAX:
+        raise Refusal("viewDims", f"give at most {INT64_MAX} elements", f"gives {describe(count)}")
+    if not count:
+        if not is_null(data):
+            device_memory("data", data)
+        return Tensor(dataType, view, None, 0, None)
+
+    low, high = _reach(view)
+    if low < 0:
+        raise Refusal("strides", "stay inside the storage", f"with offset {offset} they reach element {describe(low)}")
+    memory, nbytes = device_memory("data", data), (high + 1) * itemsize
+    # Programs often pass viewDims again, whatever the strides. Then the size of `data` decides, where it is known.
+    if storage and high >= math.prod(storage) and (storage != shape or memory[1] == UNKNOWN_ROOM):
+        reached = f"viewDims, strides and offset reach element {describe(high)}"
+        raise Refusal("storageDims", "hold the view", f"is {storage}, and {reached}")
+    fit("data", memory, nbytes, VOID[itemsize])
+    return Tensor(dataType, view, plain(data), nbytes, memory[2])
+
+
+@entry(NN)
+def aclDestroyTensor(tensor: Any) -> None:
+    """Destroys the tensor, but not its data. An executor that uses it can no longer run."""
+    Tensor.check("tensor", tensor).destroy()
