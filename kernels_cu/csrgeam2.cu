@@ -74,13 +74,6 @@ csrgeam2_offset_rows(const StripeCount* counts, Index rows, Offset* pointers, in
     publish_total(before + counts[blockIdx.x].outputs, rows, pointers, base, total);
 }
 
-// The whole of Nnz when neither operand has an entry.
-__global__ void __launch_bounds__(OFFSET_THREADS) csrgeam2_count_none(Index rows, Offset* pointers, int base, Offset* total) {
-  for (i64 row = blockIdx.x * OFFSET_THREADS + threadIdx.x; row <= rows; row += gridDim.x * OFFSET_THREADS)
-    pointers[row] = base;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *total = 0;
-}
-
 // C's pointers say where a row's outputs start, but a stripe may start inside a row.
 // This counts each stripe's outputs in the row that it leaves open, so that the blocks share a long row's recount.
 __global__ void __launch_bounds__(THREADS, RESIDENT) csrgeam2_count_tails(Path path, i64 stripe_steps, u32* tails) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..device import Kernel, Source, Stream
-from .csr import CSR, Csr
+from .csr import CSR, Csr, write_empty_pointers
 from .sizes import ceil_div
 from .types import C_NAMES
 
@@ -28,7 +28,6 @@ _SOURCE = Source(
 )
 COUNT = Kernel(_SOURCE, "csrgeam2_count", f"{_PATH} q P i P P", THREADS)
 OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", "P i P i P", OFFSET_THREADS)
-COUNT_NONE = Kernel(_SOURCE, "csrgeam2_count_none", "i P i P", OFFSET_THREADS)
 COUNT_TAILS = Kernel(_SOURCE, "csrgeam2_count_tails", f"{_PATH} q P", THREADS)
 FILL = Kernel(
     _SOURCE,
@@ -67,8 +66,8 @@ def scalar(value: complex) -> tuple[int, float, float]:
 def count(stream: Stream, rows: int, a: Csr, b: Csr, pointers_c: int, base_c: int, total: int, scratch: int) -> None:
     """Writes C's row pointers, and at `total` its number of entries as an int32: -1 if they do not fit one."""
     if not (rows and (a.entries or b.entries)):
-        blocks = split(rows + 1, stream.multiprocessors)[0]
-        stream.launch(COUNT_NONE[()], blocks, rows, pointers_c, base_c, total)
+        write_empty_pointers(stream, pointers_c, rows, base_c)
+        stream.fill(total, 0, 4)
         return
     steps = rows + a.entries + b.entries
     stripes, stripe_steps = (1, steps) if steps <= ONE_LAUNCH_COUNT_STEPS else split(steps, stream.multiprocessors)

@@ -1,4 +1,4 @@
-"""The floating-point types that kernels compute in, by NumPy type and by their name in `numbers.cuh`."""
+"""The types that kernels take, by NumPy type and by their name in `numbers.cuh` and `base.cuh`."""
 
 import ml_dtypes
 import numpy as np
@@ -14,4 +14,15 @@ C_NAMES: dict[np.dtype, str] = {
     FLOAT64: "double",
     COMPLEX64: "Complex<float>",
     COMPLEX128: "Complex<double>",
+}
+
+INTEGER_C_NAMES: dict[np.dtype, str] = {
+    np.dtype(np.int8): "signed char",
+    np.dtype(np.uint8): "u8",
+    np.dtype(np.int16): "short",
+    np.dtype(np.uint16): "u16",
+    np.dtype(np.int32): "int",
+    np.dtype(np.uint32): "u32",
+    np.dtype(np.int64): "i64",
+    np.dtype(np.uint64): "u64",
 }
