@@ -16,6 +16,13 @@ __device__ __forceinline__ unsigned short float_to_half_bits(float value) {
   return bits;
 }
 
+// One instruction, where exp2f takes four to keep subnormal results.
+__device__ __forceinline__ float flushing_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // The lanes whose keys agree with this lane's in one bit. Written in C++, it takes twice the instructions.
 __device__ __forceinline__ unsigned lanes_agreeing(unsigned key, unsigned bit) {
   unsigned lanes;

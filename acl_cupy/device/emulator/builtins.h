@@ -79,6 +79,7 @@ inline unsigned atomicInc(unsigned* at, unsigned last) { return emulator::replac
 template <class T> T __ldg(const T* at) { return *at; }
 template <class T> T __ldcg(const T* at) { return *at; }
 
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -87,9 +88,18 @@ inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bi
 inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned>(value); }
 
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
 inline double fabs(double x) { return __builtin_fabs(x); }
+inline float logf(float x) { return __builtin_logf(x); }
+inline double log(double x) { return __builtin_log(x); }
+inline float expf(float x) { return __builtin_expf(x); }
+inline double exp(double x) { return __builtin_exp(x); }
+inline double exp2(double x) { return __builtin_exp2(x); }
+inline float log1p(float x) { return __builtin_log1pf(x); }
+inline double log1p(double x) { return __builtin_log1p(x); }
+inline float __logf(float x) { return __builtin_log2f(x) * 0.693147182f; }
 
 inline float __double2float_rz(double x) {
   float nearest = float(x);
@@ -113,6 +123,8 @@ inline unsigned short float_to_half_bits(float value) {
   if (fabsf(value) < 0x1p-14f) return sign | unsigned(__builtin_rintf(fabsf(value) * 0x1p24f));
   return sign | (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
 }
+
+inline float flushing_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
 inline unsigned lanes_agreeing(unsigned key, unsigned bit, EMULATOR_SITE) {
   unsigned set = __ballot_sync(~0u, key & bit, file, line);
