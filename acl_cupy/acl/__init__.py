@@ -14,6 +14,8 @@ from ._blas import aclblasSdot as aclblasSdot
 from ._blas import aclblasSetStream as aclblasSetStream
 from ._blas import aclblasSetWorkspace as aclblasSetWorkspace
 from ._calls import aclGetRecentErrMsg as aclGetRecentErrMsg
+from ._kl_div import aclnnKlDiv as aclnnKlDiv
+from ._kl_div import aclnnKlDivGetWorkspaceSize as aclnnKlDivGetWorkspaceSize
 from ._runtime import aclFinalize as aclFinalize
 from ._runtime import aclInit as aclInit
 from ._runtime import aclrtCreateEvent as aclrtCreateEvent

@@ -33,7 +33,7 @@ class Handle(Opaque):
 
     def queue(self) -> Queue:
         """The stream for the next call, ordered after all of the handle's earlier work."""
-        if not self._queue._alive:
+        if not self._queue.is_alive:
             raise Refusal("handle", "have a live stream", "its stream has been destroyed")
         if self._is_behind:
             self._catch_up()
@@ -49,7 +49,7 @@ class Handle(Opaque):
     def set_stream(self, stream: Any) -> None:
         old, new = self._queue, queue_for("stream", stream, self.ordinal)
         if new is not old:
-            if self._has_queued and old._alive:
+            if self._has_queued and old.is_alive:
                 self._leave(old, new)
             self._queue, self._is_behind = new, self._earlier_work is not None
             self._catch_up()
@@ -72,7 +72,7 @@ class Handle(Opaque):
             target.value = self._stream
         elif self._stream is None:
             target.value = 0
-        elif self._queue._alive and self._queue.is_created:
+        elif self._queue.is_alive and self._queue.is_created:
             self._queue.store(target)
         else:
             raise Refusal("out", "be an acl.Ref unless the stream is a live one from aclrtCreateStream", "is not")

@@ -22,16 +22,16 @@ class Opaque:
     description: ClassVar[str]
     refused_with: ClassVar[Enum | None] = None  # where that is not the family's usual status
     ending: ClassVar[str] = "has been destroyed"
-    _alive = True
+    is_alive = True
     _number = 0
 
     def __repr__(self) -> str:
-        return f"<{self.description}{'' if self._alive else f' that {self.ending}'}>"
+        return f"<{self.description}{'' if self.is_alive else f' that {self.ending}'}>"
 
     @classmethod
     def check(cls, name: str, value: Any) -> Self:
         """The live object of this class that the argument stands for."""
-        if type(value) is cls and value._alive:
+        if type(value) is cls and value.is_alive:
             return value
         found = plain(value)
         if found is None or (type(found) is int and found == 0):
@@ -39,7 +39,7 @@ class Opaque:
         is_number = type(found) is int and found >> 48 == _FIRST_NUMBER >> 48
         if is_number:
             found = numbered.get(found)
-        if type(found) is cls and found._alive:
+        if type(found) is cls and found.is_alive:
             return found
         arrived = cls.ending if found is None or type(found) is cls else f"is {describe(found)}"
         raise Refusal(name, f"be {cls.description}", arrived, cls.refused_with)
@@ -57,7 +57,7 @@ class Opaque:
     def destroy(self) -> None:
         """Lets go of everything that the object holds, even if the caller keeps the object."""
         numbered.pop(self._number, None)
-        self.__dict__ = {"_alive": False}
+        self.__dict__ = {"is_alive": False}
 
 
 def object_output(name: str, value: Any) -> Any:

@@ -108,7 +108,7 @@ def used_ordinals() -> set[int]:
 
 def synchronize_device(ordinal: int) -> None:
     queues = [default_queue(ordinal), *_created.copy()]
-    taken = [queue.take_held() for queue in queues if queue._alive and queue.ordinal == ordinal]
+    taken = [queue.take_held() for queue in queues if queue.is_alive and queue.ordinal == ordinal]
     get_device().synchronize(ordinal)
     del taken
 

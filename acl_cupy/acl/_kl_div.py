@@ -1,0 +1,119 @@
+"""KL divergence in two steps: the first checks the tensors and plans, and the second runs the plan."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any
+
+from ..device import get_device
+from ..ops import kl_div
+from ..ops.axes import broadcast_shape
+from ._calls import NN, Refusal, entry
+from ._memory import VOID, is_dense
+from ._objects import Opaque, object_output
+from ._operands import Operands
+from ._overlap import overlaps_itself
+from ._scalars import output
+from ._streams import queue_for
+from ._tensor import FLOATING_TYPES, Tensor
+from ._values import INT64_MAX, SIZE_MAX, flag, integer, listed
+
+_NAMES = "self", "target", "out"
+_MOST_AXES = 8
+_NONE, _MEAN, _SUM, _BATCHMEAN = range(4)
+
+
+class Executor(Opaque):
+    description = "an executor"
+    ending = "has already run, or one of its tensors has been destroyed"
+
+    def __init__(self, job: kl_div.Job, tensors: tuple[Tensor, ...], ordinal: int | None) -> None:
+        self.job, self.tensors, self.ordinal = job, tensors, ordinal
+
+
+def _check_supported(name: str, tensor: Tensor) -> None:
+    if tensor.data_type not in FLOATING_TYPES:
+        raise Refusal(name, f"have the type {listed(*FLOATING_TYPES)}", f"has {tensor.data_type.name}")
+    if len(tensor.view.shape) > _MOST_AXES:
+        raise Refusal(name, f"have at most {_MOST_AXES} dimensions", f"has {len(tensor.view.shape)}")
+
+
+def _loss_shape(input: Tensor, target: Tensor) -> tuple[int, ...]:
+    try:
+        shape = broadcast_shape(input.view.shape, target.view.shape)
+    except ValueError:
+        arrived = f"has shape {target.view.shape}"
+        raise Refusal("target", f"broadcast with self's shape {input.view.shape}", arrived) from None
+    if math.prod(shape) > INT64_MAX:
+        raise Refusal("target", f"broadcast with self to at most {INT64_MAX} elements", f"gives shape {shape}")
+    return shape
+
+
+def _check_out(out: Tensor, shape: tuple[int, ...], reduction: int) -> None:
+    view = out.view
+    if reduction != _NONE:
+        if math.prod(view.shape) != 1:
+            raise Refusal("out", f"have one element when reduction is {reduction}", f"has shape {view.shape}")
+    elif view.shape != shape:
+        raise Refusal("out", f"have the broadcast shape {shape}", f"has shape {view.shape}")
+    elif not is_dense(view.shape, view.strides) and overlaps_itself(view):
+        raise Refusal("out", "not overlap itself", f"has shape {view.shape} and strides {view.strides}")
+
+
+def _declare(operands: Operands, name: str, tensor: Tensor) -> int:
+    """The address of the tensor's first element, once its data has been checked."""
+    if not tensor.nbytes:
+        return 0
+    view, use = tensor.view, operands.writes if name == "out" else operands.reads
+    return use(name, tensor.data, tensor.nbytes, VOID[view.itemsize], view) + view.offset * view.itemsize
+
+
+@entry(NN)
+def aclnnKlDivGetWorkspaceSize(
+    self: Any, target: Any, reduction: int, logTarget: bool, out: Any, workspaceSize: Any, executor: Any
+) -> None:
+    """Gives the workspace's size and an executor. `reduction` is 0 (none), 1 (mean), 2 (sum) or 3 (batchmean)."""
+    tensors = self, target, out = Tensor.check("self", self), Tensor.check("target", target), Tensor.check("out", out)
+    size_target = output("workspaceSize", workspaceSize, ctypes.c_uint64)
+    executor_target = object_output("executor", executor)
+    if workspaceSize is executor:
+        raise Refusal("executor", "be another variable than workspaceSize", "is the same")
+    reduction = integer("reduction", reduction, _NONE, _BATCHMEAN)
+    logTarget = flag("logTarget", logTarget)
+    for name, tensor in zip(_NAMES, tensors, strict=True):
+        _check_supported(name, tensor)
+    shape = _loss_shape(self, target)
+    _check_out(out, shape, reduction)
+
+    device = get_device()
+    ordinal = next((tensor.ordinal for tensor in tensors if tensor.nbytes), None)
+    stream = device.stream(device.current() if ordinal is None else ordinal)
+    operands = Operands(stream.ordinal)
+    input, goal, result = [
+        kl_div.Tensor(_declare(operands, name, tensor), FLOATING_TYPES[tensor.data_type], *tensor.view[:2])
+        for name, tensor in zip(_NAMES, tensors, strict=True)
+    ]
+    divisor = math.prod(shape if reduction == _MEAN else input.shape[:1] if reduction == _BATCHMEAN else ())
+    axes = () if reduction == _NONE else None
+    job = kl_div.forward(stream.multiprocessors, input, goal, result, axes, divisor, logTarget, zero_target_is_nan=True)
+    size_target.value = job.workspace_bytes
+    Executor(job, tensors, ordinal).store(executor_target)
+
+
+@entry(NN)
+def aclnnKlDiv(workspace: Any, workspaceSize: int, executor: Any, stream: Any) -> None:
+    """Queues the work that the executor stands for, and uses the executor up. A refused call leaves it usable."""
+    plan = Executor.check("executor", executor)
+    needed = plan.job.workspace_bytes
+    workspaceSize = integer("workspaceSize", workspaceSize, needed, SIZE_MAX)
+    queue = queue_for("stream", stream, plan.ordinal)
+    operands = Operands(queue.ordinal)
+    for name, tensor in zip(_NAMES, plan.tensors, strict=True):
+        if not tensor.is_alive:
+            raise Refusal("executor", "have all of its tensors", f"{name} has been destroyed")
+        _declare(operands, name, tensor)
+    workspace = operands.writes("workspace", workspace, workspaceSize, VOID[1], nullable=not needed)
+    plan.job.run(queue.stream, workspace)
+    operands.keep_alive(queue)
+    plan.destroy()
