@@ -14,6 +14,11 @@ from ._blas import aclblasSdot as aclblasSdot
 from ._blas import aclblasSetStream as aclblasSetStream
 from ._blas import aclblasSetWorkspace as aclblasSetWorkspace
 from ._calls import aclGetRecentErrMsg as aclGetRecentErrMsg
+from ._csr2csc import aclsparseCsr2cscEx2 as aclsparseCsr2cscEx2
+from ._csr2csc import aclsparseCsr2cscEx2_bufferSize as aclsparseCsr2cscEx2_bufferSize
+from ._csrgeam2 import aclsparseScsrgeam2 as aclsparseScsrgeam2
+from ._csrgeam2 import aclsparseScsrgeam2_bufferSizeExt as aclsparseScsrgeam2_bufferSizeExt
+from ._csrgeam2 import aclsparseXcsrgeam2Nnz as aclsparseXcsrgeam2Nnz
 from ._kl_div import aclnnKlDiv as aclnnKlDiv
 from ._kl_div import aclnnKlDivGetWorkspaceSize as aclnnKlDivGetWorkspaceSize
 from ._runtime import aclFinalize as aclFinalize
