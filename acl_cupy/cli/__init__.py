@@ -1,0 +1,5 @@
+"""The `acl-cupy` command."""
+
+from ._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,135 @@
+import bz2
+import gzip
+import io
+import tarfile
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from acl_cupy.cli._files import MatrixFileError, load_matrix
+
+pytestmark = pytest.mark.portable
+
+PLAIN = "%%MatrixMarket matrix coordinate real general\n% made by hand\n2 3 3\n1 3 1.5e+02\n1 1 -.25\n2 2 0\n"
+
+
+def market(kind, *lines):
+    return "\n".join([f"%%MatrixMarket matrix {kind}", *lines, ""]).encode()
+
+
+def npz(save=np.savez, *matrix, **arrays):
+    save(content := io.BytesIO(), *matrix, **arrays)
+    return content.getvalue()
+
+
+def csr_npz(indptr, indices):
+    return npz(format="csr", shape=(2, 2), indptr=indptr, indices=np.array(indices, int), data=np.ones(len(indices)))
+
+
+def tar():
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a.mtx"))
+    return content.getvalue()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content):
+        (tmp_path / "my matrix.mtx").write_bytes(content)
+        return load_matrix(tmp_path / "my matrix.mtx")
+
+    return write_and_load
+
+
+STORED = scipy.sparse.coo_array(([150, -0.25, 0], ([0, 0, 1], [2, 0, 1])), shape=(2, 3))
+SPELLINGS = {
+    "plain": PLAIN.encode(),
+    "gzip": gzip.compress(PLAIN.encode()),
+    "bzip2": bz2.compress(PLAIN.encode()),
+    "Windows line ends": PLAIN.replace("\n", "\r\n").encode(),
+    "old Mac line ends": PLAIN.replace("\n", "\r").encode(),
+    "byte-order mark": PLAIN.encode("utf-8-sig"),
+    "all of those": gzip.compress(PLAIN.replace("\n", "\r\n").encode("utf-8-sig")),
+    "UTF-16": PLAIN.encode("utf-16"),
+    "Latin-1 comment": PLAIN.replace("hand", "René").encode("latin-1"),
+    "unended last line": PLAIN.replace("\n", " \n").encode()[:-1],
+    "blank lines": ("\n" + PLAIN.replace("\n", "\n \n")).encode(),
+    "tabs": PLAIN.replace(" ", "\t").encode(),
+    "no-break spaces": PLAIN.replace(" ", "\xa0").encode(),
+    "indented": PLAIN.replace("\n", "\n  ").encode(),
+    "capitals": PLAIN.upper().encode(),
+    "comment among entries": PLAIN.replace("1 1 ", "% next\n1 1 ").encode(),
+    "Fortran exponent": PLAIN.replace("e+02", "D+02").encode(),
+    "plus sign": PLAIN.replace("1.5", "+1.5").encode(),
+    "duplicates": PLAIN.replace("2 3 3\n1 3 1.5e+02", "2 3 4\n1 3 100\n1 3 50").encode(),
+    "npz of COO": npz(scipy.sparse.save_npz, STORED),
+    "npz of CSC": npz(scipy.sparse.save_npz, scipy.sparse.csc_matrix(STORED)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_gives_the_same_arrays(load, name):
+    a = load(SPELLINGS[name])
+    assert (a.shape, a.format) == ((2, 3), "csr")
+    assert (a.indptr.tolist(), a.indices.tolist(), a.data.tolist()) == ([0, 2, 3], [0, 2, 1], [-0.25, 150, 0])
+
+
+@pytest.mark.parametrize(
+    ("content", "dense"),
+    [
+        (market("coordinate pattern general", "1 2 1", "1 2"), [[0, 1]]),
+        (market("coordinate integer general", "1 2 2", "1 1 -7", "1 2 3.0"), [[-7, 3]]),
+        (market("coordinate complex general", "1 1 1", "1 1 2 -3"), [[2 - 3j]]),
+        (market("coordinate real general", "1 3 3", "1 1 -Inf", "1 2 NaN", "1 3 1e-2"), [[-np.inf, np.nan, 0.01]]),
+        (market("coordinate real symmetric", "2 2 2", "1 1 1", "2 1 5"), [[1, 5], [5, 0]]),
+        (market("coordinate real symmetric", "2 2 1", "1 2 5"), [[0, 5], [5, 0]]),
+        (market("coordinate real skew-symmetric", "2 2 1", "2 1 5"), [[0, -5], [5, 0]]),
+        (market("coordinate complex hermitian", "2 2 1", "2 1 1 2"), [[0, 1 - 2j], [1 + 2j, 0]]),
+        (market("coordinate real general", "1 2 0"), [[0, 0]]),
+        (market("array real general", "2 2", "1", "2", "0", "4"), [[1, 0], [2, 4]]),
+        (market("array real symmetric", "2 2", "1", "2", "3"), [[1, 2], [2, 3]]),
+        (market("array integer skew-symmetric", "2 2", "7"), [[0, -7], [7, 0]]),
+        (market("array real general", "0 3"), np.zeros((0, 3))),
+    ],
+)
+def test_contents(load, content, dense):
+    np.testing.assert_array_equal(load(content).toarray(), dense)
+
+
+REAL = "coordinate real general"
+REFUSALS = {
+    "neither a Matrix Market file": b"1,2,3\n",
+    "nor a SciPy .npz file": b"",
+    "sizes after the header is missing": market(REAL),
+    "line 4: '1 1 1,5' is not an entry .* must be a point": market(REAL, "%", "1 1 1", "1 1 1,5"),
+    "line 3: '1 1 1 2' is not an entry .* coordinate real": market(REAL, "1 1 1", "1 1 1 2"),
+    "line 3: '1 1 1.5' is not an entry .* integer": market("coordinate integer general", "1 1 1", "1 1 1.5"),
+    "line 3: '1 1 1\\+2' is not an entry": market(REAL, "1 1 1", "1 1 1+2"),
+    "line 3: .*x00.* is not an entry": market(REAL, "1 1 1", "1 1 1\0"),
+    "declares 99,999,999,999 entries, but it holds 1": market(REAL, "1 1 99999999999", "1 1 1"),
+    "declares 3 entries, but it holds 1": market("array real symmetric", "2 2", "1"),
+    "Line 4: Row index out of bounds": market(REAL, "% counted from 0", "1 1 1", "0 0 1"),
+    "must be square": market("array real symmetric", "1 2", "1"),
+    "lists both \\(2, 1\\) and its mirror": market("coordinate real symmetric", "2 2 2", "1 2 5", "2 1 5"),
+    "limit is 2,147,483,647": market(REAL, "1 4294967304 1", "1 4294967297 1"),
+    "ended before the end-of-stream": gzip.compress(PLAIN.encode())[:-12],
+    "tar archive": tar(),
+    "not written by scipy.sparse.save_npz": npz(x=np.ones(3)),
+    "not a zip file": SPELLINGS["npz of COO"][:100],
+    "indices must be < 2": csr_npz([0, 1, 2], [0, 9]),
+    "index pointers decrease": csr_npz([0, 9, 0], []),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_a_refusal_is_one_line_with_the_file_and_the_cause(load, cause):
+    with pytest.raises(MatrixFileError, match=rf"\A.*my matrix\.mtx: .*{cause}.*\Z"):
+        load(REFUSALS[cause])
+
+
+def test_a_path_that_is_no_file(tmp_path):
+    with pytest.raises(MatrixFileError, match=r"absent\.mtx: No such file"):
+        load_matrix(tmp_path / "absent.mtx")
+    with pytest.raises(MatrixFileError, match="Is a directory"):
+        load_matrix(tmp_path)
