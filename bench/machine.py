@@ -1,0 +1,160 @@
+"""The device under test: its memory, its clock, and the array types that a caller would use on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from acl_cupy.cli._main import open_device, software_versions
+from acl_cupy.cli._text import one_line
+
+_CLEARING_BYTES = 512 << 20  # several times any L2, and long enough for the host to queue a call behind it
+_PEER_PACKAGES = {"PyTorch": "torch", "Triton": "triton", "Liger-Kernel": "liger-kernel"}
+
+
+class MissingError(Exception):
+    """A contender or an input cannot run on this machine, through no fault of its own."""
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError)
+        raise MissingError(
+            f"{str(error.name).partition('.')[0]} is not installed" if absent else one_line(error)
+        ) from error
+
+
+class Machine:
+    """All work goes to the default stream, which this library, CuPy and PyTorch share."""
+
+    def __init__(self) -> None:
+        self.device = open_device()
+        self.is_cuda = self.device.name == "cuda"
+        self.stream = self.device.stream(self.device.current())
+        self.arrays = require("cupy") if self.is_cuda else np
+        self._events = [self.device.create_event(self.stream.ordinal) for _ in range(2)]
+        self.host_bytes = self.device_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if self.is_cuda:
+            self.device_bytes = self.arrays.cuda.runtime.memGetInfo()[0]
+        self.clearing_bytes = min(_CLEARING_BYTES, self.device_bytes // 16)
+
+    def describe(self) -> dict[str, str]:
+        facts = {"device": self.device.name, **self.device.describe(), "processor": _processor()}
+        facts |= {"system": platform.platform(), **software_versions()}
+        for name, package in _PEER_PACKAGES.items():
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                facts[name] = importlib.metadata.version(package)
+        return facts
+
+    def require_cuda(self, module: str) -> Any:
+        if not self.is_cuda:
+            raise MissingError("needs a GPU")
+        return require(module)
+
+    def require_torch(self) -> Any:
+        """PyTorch, if its tensors can live where the kernels run."""
+        torch = require("torch")
+        if self.is_cuda and not torch.cuda.is_available():
+            raise MissingError("this PyTorch cannot use the GPU")
+        return torch
+
+    def require_memory(self, device_bytes: int, host_bytes: int) -> None:
+        on_host = host_bytes if self.is_cuda else host_bytes + device_bytes
+        for place, needed, present in (("device", device_bytes, self.device_bytes), ("host", on_host, self.host_bytes)):
+            if needed > 0.85 * present:
+                raise MissingError(f"needs about {needed / 2**30:.1f} GiB of {place} memory")
+
+    def matrix(self, a: Any) -> Any:
+        """A canonical SciPy matrix as a caller would hold it: in CuPy on a GPU."""
+        if not self.is_cuda:
+            return a
+        parts = tuple(self.arrays.asarray(part) for part in (a.data, a.indices, a.indptr))
+        try:
+            uploaded = require("cupyx.scipy.sparse").csr_matrix(parts, shape=a.shape)
+        except ImportError as error:  # the constructor loads cuSPARSE
+            raise MissingError(one_line(error)) from error
+        uploaded.has_canonical_format = True
+        return uploaded
+
+    def seconds(self, run: Callable[[], object], on_host: bool, from_idle: bool) -> float:
+        """One call's time with a cold L2. Unless it starts `from_idle`, it is queued while L2 is being cleared."""
+        if on_host or not self.is_cuda:
+            started = time.perf_counter()
+            run()
+            self.stream.synchronize()
+            return time.perf_counter() - started
+        start, end = self._events
+        self.stream.fill(self._clearing.address, 0, self._clearing.nbytes)
+        if from_idle:
+            self.stream.synchronize()
+        self.stream.record(start)
+        result = run()
+        self.stream.record(end)
+        end.synchronize()
+        del result  # only now, so that freeing it is not timed
+        return end.milliseconds_since(start) / 1000
+
+    @functools.cached_property
+    def _clearing(self) -> Any:
+        return self.device.allocate(self.clearing_bytes, self.stream.ordinal)
+
+    def peak_bytes(self, run: Callable[[], object]) -> int | None:
+        """The most that a call holds at once from CuPy's and PyTorch's allocators, its result included."""
+        if not self.is_cuda:
+            return None
+        torch, held, totals = _cuda_torch(), {}, [0]
+
+        def allocated(mem_ptr: int, mem_size: int, **_: object) -> None:
+            held[mem_ptr] = mem_size
+            totals.append(sum(held.values()))
+
+        hook = self.arrays.cuda.MemoryHook()
+        hook.malloc_postprocess, hook.free_postprocess = allocated, lambda mem_ptr, **_: held.pop(mem_ptr, None)
+        if torch:
+            torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() if torch else 0
+        with hook:
+            run()
+        self.stream.synchronize()
+        return max(totals) + (torch.cuda.max_memory_allocated() - before if torch else 0)
+
+    def release_memory(self) -> None:
+        """CuPy's and PyTorch's pools cannot use each other's spare blocks."""
+        gc.collect()
+        if self.is_cuda:
+            with contextlib.suppress(RuntimeError):  # a device fault has its row already
+                self.arrays.get_default_memory_pool().free_all_blocks()
+                if torch := _cuda_torch():
+                    torch.cuda.empty_cache()
+
+
+def to_host(value: Any) -> Any:
+    """A CuPy array or matrix as NumPy's or SciPy's."""
+    return value.get() if type(value).__module__.startswith("cupy") else value
+
+
+def _cuda_torch() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if model := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return model[1]
+    return platform.machine()

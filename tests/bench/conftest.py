@@ -1,0 +1,16 @@
+import pytest
+
+from acl_cupy import acl
+from bench.buffers import ok
+from bench.machine import Machine
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _initialised():
+    """An earlier test may have called aclFinalize."""
+    ok(acl.aclInit(None))
+
+
+@pytest.fixture(scope="module")
+def machine():
+    return Machine()

@@ -1,0 +1,138 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from bench import plots, report, results
+from bench.__main__ import main
+from bench.results import COPY, OURS, Results, Row, new_folder
+from bench.targets import TARGETS
+
+pytestmark = pytest.mark.portable
+
+CARD = {"device": "cuda", "card": "Made-up card", "CUDA driver": "13.0", "processor": "Made-up processor"}
+EMULATOR = {"device": "emulator", "processor": "Made-up processor"}
+
+
+def row(input, contender, milliseconds, operator="csrgeam2", level="buffers", **fields):
+    made = Row(operator, level, input, contender, **{"entries": 10**6, "floor_bytes": 10**8, **fields})
+    made.set_times([milliseconds * share / 1000 for share in (0.9, 1, 1.1)])
+    return made
+
+
+def invented(machine=CARD, slow=4):
+    """We are 16 times as fast as cuSPARSE on one input, and take `slow` ms against its 2 on another."""
+    rows = [row("mesh", OURS, 1, workspace_bytes=4 << 20), row("mesh", "cuSPARSE", 16), row("mesh", COPY, 0.5)]
+    rows += [row("a|b $_{.mtx", OURS, slow), row("a|b $_{.mtx", "cuSPARSE", 2)]
+    rows += [Row("csrgeam2", "buffers", name, "SpGEAM", "missing", "needs CUDA 13.3") for name in ("mesh", "banded")]
+    return Results(machine, "full", complete=True, rows=rows)
+
+
+def verdicts(run, words):
+    return [target.verdict(run) for target in TARGETS if words in target.name]
+
+
+def test_the_table_derives_its_figures():
+    shown = [re.split(r"\s{2,}", line.strip()) for line in report.text(invented()).splitlines()]
+    assert ["mesh", "1,000,000", "buffers", OURS, "1 ms", "10%", "100", "50%", "4 MiB", "4.19"] in shown
+    assert ["cuSPARSE", "16 ms", "10%", "6.25", "3.12%", "16x"] in shown
+    assert ["csrgeam2", "buffers", "cuSPARSE", "2", "2.83x", "16x", "0.5x", "a|b $_{.mtx"] in shown
+    assert shown.count(["SpGEAM is missing: needs CUDA 13.3"]) == 1
+
+
+def test_targets_judge_the_mean_and_the_worst_input():
+    assert verdicts(invented(), "csrgeam2") == ["met", "MISSED"]
+    assert verdicts(invented(slow=2), "csrgeam2") == ["met", "met"]
+    assert verdicts(invented(slow=9), "csrgeam2") == ["MISSED", "MISSED"]
+    assert verdicts(invented(), "cuBLAS") == ["not measured"]
+    assert verdicts(invented(EMULATOR), "csrgeam2") == ["needs a GPU"] * 2
+
+
+def test_a_wrong_result_cannot_meet_a_target():
+    run = invented()
+    run.rows[3] = replace(run.rows[3], status="wrong")
+    assert verdicts(run, "csrgeam2") == ["MISSED: wrong or failed"] * 2
+
+
+@pytest.mark.parametrize(("extra", "verdict"), [(1000, "met"), (10**6, "MISSED")])
+def test_peak_memory_is_judged_against_the_gradient(extra, verdict):
+    ours = row("x", OURS, 1, "from logits + backward", "call", peak_bytes=10**6 + extra, workspace_bytes=extra)
+    assert verdicts(Results(CARD, "full", rows=[ours]), "from logits + backward: peak") == [verdict]
+
+
+@pytest.mark.parametrize(("machine", "caption"), [(CARD, "Made-up card"), (EMULATOR, "NOT GPU speeds")])
+def test_every_table_and_plot_says_where_it_ran(machine, caption, monkeypatch, tmp_path):
+    run = invented(machine)
+    for tables in (report.text(run).split("== ")[1:], report.markdown(run, []).split("\n## ")[1:]):
+        assert len(tables) >= 3
+        assert all(caption in table for table in tables)
+    titles = []
+    figure = pytest.importorskip("matplotlib.figure").Figure
+    monkeypatch.setattr(figure, "savefig", lambda self, *_, **__: titles.append(self.get_suptitle()))
+    assert plots.draw(run, tmp_path) == ["summary.png", "csrgeam2.png"]
+    assert [caption in title for title in titles] == [True, True]
+
+
+def test_plots_are_written_whatever_a_file_is_called(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert [(tmp_path / name).read_bytes()[1:4] for name in plots.draw(invented(), tmp_path)] == [b"PNG"] * 2
+
+
+def saved(folder, run):
+    folder.mkdir()
+    run.save(folder)
+    return str(folder)
+
+
+def test_results_survive_a_round_trip(tmp_path):
+    (run := invented()).save(tmp_path)
+    assert Results.load(tmp_path) == run
+    assert json.loads((tmp_path / "results.json").read_text())["version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "flag"),
+    [
+        ({}, None),
+        ({"seconds": 0.0005, "lower_quartile": 0.0005}, None),
+        ({"seconds": 0.002, "lower_quartile": 0.001}, None),  # within the spread
+        ({"seconds": 0.002, "lower_quartile": 0.0019}, "slower"),
+        ({"status": "wrong", "seconds": 0}, "now wrong"),
+        ({"workspace_bytes": 8 << 20}, "workspace grew from 4 MiB to 8 MiB"),
+    ],
+)
+def test_compare_flags_regressions(tmp_path, capsys, change, flag):
+    new = invented()
+    new.rows[0] = replace(new.rows[0], **change)
+    status = main(["--compare", saved(tmp_path / "old", invented()), saved(tmp_path / "new", new)])
+    assert re.findall("REGRESSION: (.*)", capsys.readouterr().out) == ([flag] if flag else [])
+    assert status == bool(flag)
+
+
+def test_compare_says_that_the_machines_differ(tmp_path, capsys):
+    main(["--compare", saved(tmp_path / "old", invented()), saved(tmp_path / "new", invented(EMULATOR))])
+    shown = capsys.readouterr().out
+    assert "device differs: cuda, then emulator" in shown
+    assert "NOT GPU speeds" in shown
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("[1]", "not a result file"),
+        ('{"format": "acl_cupy-bench", "version": 1, "ro', "not a result file"),
+        ('{"format": "acl_cupy-bench", "version": 2}', "version 2, and this benchmark reads 1"),
+    ],
+)
+def test_compare_refuses_other_files(tmp_path, capsys, content, cause):
+    (path := tmp_path / "other.json").write_text(content)
+    assert main(["--compare", str(path), str(path)]) == 2
+    assert re.fullmatch(f"bench: .*other.json: .*{cause}.*\n", capsys.readouterr().err)
+
+
+def test_results_are_never_overwritten(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "_HOME", tmp_path)
+    assert len({new_folder(None, "Made-up card") for _ in range(3)}) == 3
+    with pytest.raises(ValueError, match="not empty"):
+        new_folder(tmp_path, "")
