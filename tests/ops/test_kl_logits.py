@@ -1,0 +1,239 @@
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from acl_cupy.ops import kl_logits
+from acl_cupy.ops.kl_div import Tensor
+from acl_cupy.ops.reduce import THREADS
+from acl_cupy.ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from tests.logits_reference import from_logits
+from tests.memory import DeviceArray, assert_same_bits, junk
+
+INF = np.inf
+
+
+@dataclass
+class Operand:
+    """`view` on the device, with its own strides and its own offset into the array that it was cut from."""
+
+    memory: DeviceArray
+    tensor: Tensor
+
+
+def upload(stream, view):
+    whole = view if view.base is None else view.base
+    memory = DeviceArray(stream, whole.ravel("K"))
+    strides = tuple(stride // view.itemsize for stride in view.strides)
+    return Operand(
+        memory, Tensor(memory.address + view.ctypes.data - whole.ctypes.data, view.dtype, view.shape, strides)
+    )
+
+
+def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=None, wanted=(True, True)):
+    """The result and, given `upstream`, the wanted gradients."""
+    operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, mask)]
+    x, t, mask = (of and of.tensor for of in operands)
+    plan = kl_logits.plan(stream.multiprocessors, x, t, mask, reduction)
+    result = junk(stream, plan.shape[:-1] if reduction == "none" else (), plan.real)
+    saved = junk(stream, kl_logits.saved_size(math.prod(plan.shape[:-1])), plan.real)
+    scratch = junk(stream, plan.scratch_bytes, "u1", misalign=1)
+    outputs = result.address, 0 if upstream is None else saved.address, scratch.address
+    kl_logits.forward(stream, plan, x.address, t.address, mask.address if mask else 0, temperature, *outputs)
+    scratch.get()
+    if upstream is None:
+        return result.get()
+    saved.get()
+    gradients = [
+        junk(stream, plan.shape, of.dtype) if wants else None for of, wants in zip((x, t), wanted, strict=True)
+    ]
+    upstream = upload(stream, np.array(upstream, plan.real))
+    outputs = [gradient.address if gradient else 0 for gradient in gradients]
+    kl_logits.backward(stream, upstream.tensor, x, t, temperature, saved.address, *outputs)
+    return result.get(), *(gradient and gradient.get() for gradient in gradients)
+
+
+def check(stream, x, t, reduction="none", temperature=1.0, mask=None, wanted=(True, True), rtol=None):
+    expected = from_logits(x, t, temperature, mask)
+    rtol = rtol or (1e-12 if FLOAT64 in (x.dtype, t.dtype) else 1e-5)
+    live = expected.tokens.size if mask is None else np.broadcast_to(mask, expected.tokens.shape).sum()
+    divisor = max(live, 1) if reduction == "mean" else 1
+    upstream = np.random.default_rng(0).integers(1, 9, expected.tokens.shape) if reduction == "none" else np.array(3)
+    result, *gradients = run(stream, x, t, reduction, temperature, mask, upstream, wanted)
+    np.testing.assert_allclose(
+        result, expected.tokens if reduction == "none" else expected.tokens.sum() / divisor, rtol
+    )
+    for gradient, slopes in zip(gradients, expected[1:], strict=True):
+        if gradient is not None:
+            limits, exact = ml_dtypes.finfo(gradient.dtype), slopes * upstream[..., None] / divisor
+            bound = float(limits.eps) * abs(exact) + rtol * abs(exact).max(-1, keepdims=True)
+            assert (abs(gradient.astype("f8") - exact) <= bound + float(limits.smallest_subnormal)).all()
+
+
+def logits(shape, x_type=FLOAT32, t_type=None, spread=2):
+    rng = np.random.default_rng(math.prod(shape))
+    return [(spread * rng.standard_normal(shape)).astype(dtype) for dtype in (x_type, t_type or x_type)]
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_every_short_length_and_both_sides_of_each_tile(stream, dtype):
+    for words in [*range(2, 36), 63, 64, 65, 511, 513, 1024, 4095, 4096, 4097, 4105]:
+        check(stream, *logits((3, words), dtype), "sum" if words % 2 else "none")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "words", "multiprocessors", "stripes"),
+    [(700, 3, 1, 1), (9000, 2, 1, 1), (70, 300, 1, 1), (5, 2100, 4, 1), (3, 24577, 132, 3), (1, 270_001, 132, 22)],
+)
+def test_many_short_tokens_and_a_few_long_ones(stream, tokens, words, multiprocessors, stripes):
+    stream.multiprocessors = multiprocessors
+    assert kl_logits.split(tokens, words, multiprocessors, kl_logits.FORWARD_WORDS).stripes == stripes
+    mask = np.arange(tokens) % 3 != 1
+    x, t = logits((tokens, words))
+    x[~mask] = np.nan
+    check(stream, x, t, "mean", 2.0, mask, rtol=1e-4 if words < 4 else None)
+
+
+@pytest.mark.parametrize(("x_type", "t_type"), [(FLOAT64, FLOAT64), (FLOAT16, FLOAT32), (BFLOAT16, FLOAT64)], ids=str)
+def test_other_types(stream, x_type, t_type):
+    check(stream, *logits((2, 17001), x_type, t_type), "mean", 0.7)
+
+
+@pytest.mark.parametrize("wanted", [(True, False), (False, True)])
+def test_one_gradient_alone(stream, wanted):
+    check(stream, *logits((4, 101)), mask=np.array([True, False, True, True]), wanted=wanted)
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda x, t: (x[:, :-1], t[:, 1:]),
+        lambda x, t: (x[..., 1:], t[..., :-1]),
+        lambda x, t: (x[:, :-1], t[:, :-1].copy()),
+        lambda x, t: (x[..., ::2], t[..., ::-2]),
+        lambda x, t: (x.transpose(0, 2, 1), t.transpose(0, 2, 1)),
+        lambda x, t: (x.transpose(1, 0, 2)[::-1], t[0, :, None]),
+        lambda x, t: (x[0, 0], t),
+        lambda x, t: (x[1, 2], t[2, 1]),
+    ],
+)
+def test_views(stream, take):
+    x, t = take(*logits((3, 20, 77)))
+    tokens = np.broadcast_shapes(x.shape, t.shape)[:-1]
+    check(stream, x, t, mask=(np.arange(2 * tokens[-1]) % 6 > 0)[::2] if tokens else None)
+
+
+def test_as_many_token_axes_as_cannot_be_joined(stream):
+    x, t = logits((2,) * kl_logits.TOKEN_AXES + (5,))
+    check(stream, x, t.transpose(*reversed(range(kl_logits.TOKEN_AXES)), -1), rtol=1e-4)
+    x, t = logits((2,) * (kl_logits.TOKEN_AXES + 2))
+    with pytest.raises(ValueError, match="token axes"):
+        run(stream, x, t.T)
+
+
+def test_a_transposed_token_of_more_stripes_than_a_block_has_threads(stream):
+    stream.multiprocessors = 132
+    x, t = logits((60_000, 2))
+    assert kl_logits.split(2, 60_000, 132, kl_logits.FORWARD_WORDS, kl_logits.TRANSPOSED_GROUP).stripes > THREADS
+    check(stream, x.T, t.T, "sum")
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16, FLOAT64], ids=str)
+def test_identical_logits_give_exactly_zero(stream, dtype):
+    x, _ = logits((2, 17001), dtype, spread=9)
+    x[0, ::3] = -INF
+    for part in run(stream, x, x.copy(), temperature=1.7, upstream=1):
+        assert not part.astype("f8").any()
+
+
+@pytest.mark.parametrize(("noise", "shift"), [(1e-1, 0), (1e-3, 0), (1e-5, 0), (1e-2, 70)])
+@pytest.mark.parametrize("words", [50, 17001])
+def test_small_divergences_keep_their_digits(stream, noise, shift, words):
+    t, offsets = logits((2, words), spread=1)
+    check(stream, t + noise * offsets + shift, t, rtol=1e-4 if shift else 2e-5)
+
+
+def test_rising_logits_move_the_maxima_at_every_tile(stream):
+    stream.multiprocessors = 1
+    t = np.linspace(-5, 5, 60_000, dtype="f4").copy()
+    check(stream, t * np.float32(1.001), t, rtol=2e-5)
+    check(stream, -t, t)
+
+
+@pytest.mark.parametrize("floor", [-INF, np.finfo("f4").min, -1e9])
+@pytest.mark.parametrize("words", [40, 17001])
+def test_masked_vocabularies(stream, floor, words):
+    x, t = logits((3, words))
+    t[:, : words - 7] = floor  # whole tiles and stripes hold nothing else
+    x[1, : words - 7] = -INF
+    x[2, : words // 2 : 2] = floor
+    check(stream, x, t)
+    check(stream, x[:, ::-1].copy(), t[:, ::-1].copy())
+
+
+@pytest.mark.parametrize("words", [5, 17001])
+def test_infinite_and_undefined_divergences_are_not_hidden(stream, words):
+    x, t = logits((7, words))
+    x[0, 1] = x[1, :-1] = -INF
+    x[2, 3] = t[3, 0] = np.nan
+    x[4, 2], t[4, 2] = np.nan, -INF
+    x[5, 0], t[6] = INF, -INF
+    result, d_input, _ = run(stream, x, t, upstream=1)
+    np.testing.assert_array_equal(result, [INF, INF] + [np.nan] * 5)
+    np.testing.assert_allclose(d_input[:2], from_logits(x[:2], t[:2]).d_input, atol=1e-6)
+    assert np.isnan(d_input[2:]).all()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_no_tokens_give_zero(stream, reduction):
+    assert run(stream, *logits((0, 5)), reduction, upstream=1)[0] == 0
+    for part in run(stream, *logits((600, 20)), reduction, mask=np.array(False), upstream=INF):
+        assert not part.any()
+
+
+def test_masked_tokens_are_not_read(stream):
+    """The second token lies far outside the allocation."""
+    x, t = (upload(stream, row) for row in logits((40,)))
+    for operand in (x, t):
+        operand.tensor = operand.tensor._replace(shape=(2, 40), strides=(2**44, 1))
+    result, *gradients = run(stream, x, t, "mean", mask=np.array([True, False]), upstream=1)
+    assert result == pytest.approx(from_logits(*logits((40,))).tokens, 1e-5)
+    assert not np.array(gradients)[:, 1].any()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_offsets_past_32_bits(stream, axis):
+    x, t = logits((2, 2), BFLOAT16)
+    far = 2**32 + 8
+    try:
+        memory = stream.temporary(2 * (far + 2))  # hardly any of it is touched
+    except MemoryError:
+        pytest.skip("needs 8 GiB of address space on the device")
+    for index in range(2):
+        stream.write(memory.address + 2 * far * index, np.take(x, index, axis))
+    spread = Operand(memory, Tensor(memory.address, BFLOAT16, (2, 2), (1, far) if axis else (far, 1)))
+    for pair in zip(run(stream, spread, t, upstream=1), run(stream, x, t, upstream=1), strict=True):
+        assert_same_bits(*pair)
+
+
+def test_the_bits_repeat(stream):
+    x, t = logits((40, 1500))
+    first, second = (run(stream, x, t, "mean", upstream=1) for _ in range(2))
+    for pair in zip(first, second, strict=True):
+        assert_same_bits(*pair)
+
+
+@pytest.mark.portable
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(st.integers(0, 2**34), st.integers(1, 2**36), st.sampled_from([1, 4, 132]), st.sampled_from([4, THREADS]))
+def test_stripes_cover_any_token_exactly(tokens, words, multiprocessors, most_group):
+    split = kl_logits.split(tokens, words, multiprocessors, kl_logits.FORWARD_WORDS, most_group)
+    assert (split.stripes - 1) * split.stripe_words < words <= split.stripes * split.stripe_words
+    assert split.stripe_words <= kl_logits.MOST_STRIPE_WORDS
+    assert 1 <= split.blocks < 2**16
+    if split.stripes > 1 and words <= kl_logits.MOST_STRIPE_WORDS:
+        assert tokens * split.stripes <= 10_000 * multiprocessors
