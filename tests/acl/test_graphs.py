@@ -1,0 +1,76 @@
+"""CUDA graphs, captured in the strictest mode, where a wait or an allocation spoils the capture."""
+
+import contextlib
+
+import pytest
+
+from acl_cupy import acl
+
+from .operators import M, Sum, every_operator, move, random_csr
+from .session import ok, peek, refused
+
+pytestmark = pytest.mark.cuda
+
+
+@contextlib.contextmanager
+def capturing(cupy, stream, graphs):
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    try:
+        yield
+    finally:
+        graphs.append(stream.end_capture())
+
+
+@pytest.mark.parametrize("when_moved", ["before", "during", "never"])
+def test_every_operator_replays_on_new_data(session, cupy, monkeypatch, when_moved):
+    total, by_default, atomic, dot, kl = operators = [operator.run() for operator in every_operator(session)]
+    monkeypatch.setenv("ACL_CUPY_CHECK", "1")  # it would wait, so a capture goes without it
+    stream = cupy.cuda.Stream.from_external(session.stream) if when_moved == "never" else cupy.cuda.Stream()
+    for operator in operators if when_moved == "before" else []:
+        move(operator, stream)
+    with capturing(cupy, stream, graphs := []):
+        for operator in operators:
+            if when_moved == "during":
+                move(operator, stream)
+            operator.run()
+    ok(acl.aclrtSynchronizeDevice())
+
+    for seed in (1, 2):
+        a, b = random_csr(40, 1500, 6000, seed), random_csr(40, 1500, 5000, seed + 100)
+        total.load(a, b, seed, -seed)
+        by_default.load(a)
+        atomic.load(b)
+        dot.load(seed)
+        kl.load(seed)
+        graphs[0].launch(cupy.cuda.Stream(non_blocking=True))
+        for operator in operators:
+            operator.verify()
+
+
+def test_a_handle_moves_between_the_branches_of_a_graph_and_out_again(session, cupy):
+    total, main, branch = Sum(session, M, M, on_device=True).run(), cupy.cuda.Stream(), cupy.cuda.Stream()
+    with capturing(cupy, main, graphs := []):
+        branch.wait_event(main.record())
+        move(total, main)
+        ok(total.count())
+        move(total, branch)
+        ok(total.fill())
+        main.wait_event(branch.record())
+        move(total, session.stream)
+    ok(acl.aclrtSynchronizeDevice())
+    total.load(M, M, 1, 2)
+    graphs[0].launch(main)
+    main.synchronize()
+    assert peek(total.C[0], 3, "f4").tolist() == [3, 6, 9]
+    total.run().verify()
+
+
+def test_host_mode_is_refused_without_spoiling_the_capture(session, cupy):
+    total, stream = Sum(session, M, M).run(), cupy.cuda.Stream()
+    move(total, stream)
+    with capturing(cupy, stream, graphs := []):
+        refused(total.count(), acl.ACL_SPARSE_STATUS_INVALID_VALUE, "DEVICE pointer mode")
+        ok(total.fill())
+    ok(acl.aclrtMemset(total.C[0], 12, 0, 12))
+    graphs[0].launch(stream)
+    total.verify()
