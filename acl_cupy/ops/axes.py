@@ -1,0 +1,79 @@
+"""The axes that several strided operands share: broadcast, put in the order of memory, and merged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_AXES = 8
+
+Shape = tuple[int, ...]
+
+
+class Layout(NamedTuple):
+    """All that a plan depends on of one operand. Strides count elements; `misalignment` is its address modulo 16."""
+
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    misalignment: int
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: Shape  # in elements, one for each operand
+    summed: bool
+
+    def coarsened(self, factor: int, size: int) -> Axis:
+        """Every `factor`-th index of this axis, `size` of them."""
+        return Axis(size, tuple(factor * stride for stride in self.strides), self.summed)
+
+
+def broadcast_shape(first: Shape, second: Shape) -> Shape:
+    """As NumPy's, which refuses shapes that it could not allocate."""
+    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise ValueError(f"shapes {first} and {second} do not broadcast")
+    return tuple(b if a == 1 else a for a, b in reversed(pairs))
+
+
+def padded_shape(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def broadcast_strides(layout: Layout | None, rank: int) -> Shape:
+    own = () if layout is None else tuple(0 if n == 1 else s for n, s in zip(layout.shape, layout.strides, strict=True))
+    return (0,) * (rank - len(own)) + own
+
+
+def simplify(axes: Sequence[Axis], lead: int) -> tuple[list[Axis], list[int]]:
+    """The fewest axes that reach the same elements, innermost first, and how far each operand's origin moves.
+
+    Operand `lead` walks upward through memory, and where it stands still the others decide.
+    """
+    origins = [0] * len(axes[0].strides)
+    upward = []
+    for axis in axes:
+        if axis.size > 1 and axis.strides[lead] < 0:
+            origins = [origin + (axis.size - 1) * stride for origin, stride in zip(origins, axis.strides, strict=True)]
+            upward.append(axis.coarsened(-1, axis.size))
+        elif axis.size != 1:
+            upward.append(axis)
+
+    merged: list[Axis] = []
+    for axis in sorted(upward, key=lambda axis: abs(axis.strides[lead]) or max(map(abs, axis.strides)) + 0.5):
+        for position, inner in enumerate(merged):
+            if inner.coarsened(inner.size, axis.size) == axis:
+                merged[position] = inner._replace(size=inner.size * axis.size)
+                break
+        else:
+            merged.append(axis)
+    if len(merged) > MOST_AXES:
+        raise ValueError(
+            f"the operands have {len(merged)} axes that cannot be merged, and at most {MOST_AXES} are supported: "
+            "make them contiguous and of one shape"
+        )
+    return merged, origins

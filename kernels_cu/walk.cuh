@@ -1,0 +1,134 @@
+// How a thread finds and reads its share of up to three strided inputs. ops/walk.py plans it.
+//
+// One axis is folded into DEPTH parts of `width` packs. A *visit* takes the pack at one `fold` position from each part,
+// so its loads are a constant step apart and all in flight together. Visits are numbered in the order of memory, so
+// neighbouring threads read neighbouring packs. A number becomes addresses once a visit, with no division.
+#pragma once
+
+#include "pack.cuh"
+
+enum Slot { X, Y, Z, FIRST_OUT, SECOND_OUT, SLOTS };
+
+enum class Access {
+  unused,
+  aligned,  // one instruction moves a pack
+  shifted,  // a pack's values are consecutive, but not aligned
+  uniform,  // one value serves the whole pack
+};
+
+template <class T, Access ACCESS> struct Operand {
+  using Value = T;
+  static constexpr Access access = ACCESS;
+  static constexpr bool is_used = ACCESS != Access::unused;
+  static constexpr int value_stride = ACCESS == Access::aligned || ACCESS == Access::shifted ? sizeof(T) : 0;
+};
+using Unused = Operand<float, Access::unused>;
+
+struct Axis {
+  u64 size, reciprocal;  // index / size is the high word of 2 * index * reciprocal, shifted right
+  i64 shift, fold_stride;
+  i64 strides[SLOTS];  // in bytes
+};
+
+struct Walk {
+  i64 kept_visits, summed_visits;  // the products of the two lists of axes
+  i64 packs, width;                // along the folded axis, and in each of its parts
+  i64 ragged_length;               // the folded axis in values if its ends need peeling, otherwise 0
+  i64 steps[SLOTS];                // bytes from one part to the next
+  double divisor, inverse_divisor;
+  int kept_rank, summed_rank;
+  u32 team, spacing, splits;  // see map_reduce.cuh
+  int sum_type;
+  Axis axes[AXES];  // innermost first: the kept ones from the front, the summed ones from the back
+};
+
+struct Cursor {
+  char* at[SLOTS];
+  i64 fold;
+};
+
+template <bool SUMMED> DEVICE Cursor advanced(Cursor cursor, u64 index, const Walk& walk) {
+  int rank = SUMMED ? walk.summed_rank : walk.kept_rank;
+  UNROLL for (int a = 0; a < AXES; a++) {
+    const Axis& axis = walk.axes[SUMMED ? AXES - 1 - a : a];
+    bool is_outermost = a + 1 >= rank;
+    u64 outer = is_outermost ? 0 : __umul64hi(2 * index, axis.reciprocal) >> axis.shift;
+    i64 digit = index - outer * axis.size;
+    cursor.fold += digit * axis.fold_stride;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += digit * axis.strides[slot];
+    if (is_outermost) break;
+    index = outer;
+  }
+  return cursor;
+}
+
+template <class Op, int N> struct Held {
+  using T = typename Op::Value;
+  static constexpr int COUNT = Op::value_stride ? N : 1;
+  Pack<T, COUNT> pack = {};
+
+  DEVICE void load(const char* at) {
+    if constexpr (Op::is_used) pack = load_pack<COUNT, Op::access == Access::aligned>(reinterpret_cast<const T*>(at));
+  }
+  DEVICE auto operator[](int i) const { return widen(pack.of[i % COUNT]); }
+};
+
+// The five operands of a kernel, with packs of N values.
+template <int N_, int DEPTH, class OpX, class OpY, class OpZ, class FirstOut_ = Unused, class SecondOut_ = Unused>
+struct Operands {
+  static constexpr int N = N_;
+  using FirstOut = FirstOut_;
+  using SecondOut = SecondOut_;
+
+  template <int COUNT> struct Inputs {
+    static constexpr int size = COUNT;
+    Held<OpX, COUNT> x;
+    Held<OpY, COUNT> y;
+    Held<OpZ, COUNT> z;
+
+    DEVICE void load(const Cursor& cursor) { x.load(cursor.at[X]), y.load(cursor.at[Y]), z.load(cursor.at[Z]); }
+  };
+
+  // Calls `taker.take(inputs, cursor)` for each pack of the visit, and for each peeled value that falls to it.
+  template <class Taker> static DEVICE void visit(Cursor cursor, const Walk& walk, Taker& taker) {
+    i64 packs = walk.packs;
+    if constexpr (N > 1) {
+      if (walk.ragged_length) {
+        int head = values_before_packs<OpX, OpY, OpZ, FirstOut, SecondOut>(cursor.at);
+        packs = u64(walk.ragged_length - head) / N;
+        ROLLED for (i64 peeled = cursor.fold; peeled < walk.ragged_length - packs * N; peeled += walk.width) {
+          Cursor single = moved(cursor, peeled + (peeled < head ? 0 : packs * N) - cursor.fold * N);
+          Inputs<1> inputs;
+          inputs.load(single);
+          taker.take(inputs, single);
+        }
+        cursor = moved(cursor, head);
+      }
+    }
+    Inputs<N> inputs[DEPTH];
+    i64 left = packs - cursor.fold;
+    UNROLL for (int part = 0; part < DEPTH; part++)
+      if (part * walk.width < left) inputs[part].load(in_part(cursor, part, walk));
+    UNROLL for (int part = 0; part < DEPTH; part++)
+      if (part * walk.width < left) taker.take(inputs[part], in_part(cursor, part, walk));
+  }
+
+ private:
+  // The aligned operands all have the same head, so the first one tells.
+  template <class Op, class... Later> static DEVICE int values_before_packs(char* const* at) {
+    if constexpr (Op::access == Access::aligned) return values_before_pack<N>(reinterpret_cast<typename Op::Value*>(*at));
+    else return values_before_packs<Later...>(at + 1);
+  }
+
+  static DEVICE Cursor moved(Cursor cursor, i64 values) {
+    constexpr int strides[] = {OpX::value_stride, OpY::value_stride, OpZ::value_stride, FirstOut::value_stride,
+                               SecondOut::value_stride};
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += values * strides[slot];
+    return cursor;
+  }
+
+  static DEVICE Cursor in_part(Cursor cursor, int part, const Walk& walk) {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part * walk.steps[slot];
+    return cursor;
+  }
+};
