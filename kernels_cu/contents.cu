@@ -31,21 +31,13 @@ inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFa
   });
 
   u32 range = NONE, order = NONE;
-  i64 begin = min(i64(blockIdx.x) * stripe_entries, i64(a.entries)), end = min(begin + stripe_entries, i64(a.entries));
   if (rows == 0) return;
-  for_each_entry_tile<ITEMS>(a, rows, begin, end, [&](const EntryTile& tile, const Index* row) {
-    Index column[ITEMS], previous[ITEMS];
-    Offset start[ITEMS];
-    tile.load(a.indices, column);
+  for_each_entry_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, const Index* row) {
+    Neighbours<ITEMS> entries(a, tile, row);
     UNROLL for (int i = 0; i < ITEMS; i++) {
-      u32 entry = u32(tile.begin) + tile.first + i * WARP;
-      previous[i] = i < tile.mine && entry > 0 ? __ldg(a.indices + entry - 1) : 0;
-      start[i] = a.start(row[i]);
-    }
-    UNROLL for (int i = 0; i < ITEMS; i++) {
-      u32 entry = i < tile.mine ? tile.begin + tile.first + i * WARP : NONE;
-      if (u32(column[i]) - a.base >= u32(columns)) range = min(range, entry);
-      if (column[i] <= previous[i] && entry != u32(start[i])) order = min(order, entry);
+      u32 entry = i < tile.mine ? tile.entry(i) : NONE;
+      if (u32(entries.column[i]) - a.base >= u32(columns)) range = min(range, entry);
+      if (entries.column[i] <= entries.previous[i] && !entries.starts_row[i]) order = min(order, entry);
     }
   });
   report(&faults->range, range);

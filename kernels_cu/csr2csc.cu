@@ -160,7 +160,7 @@ template <bool EXPAND, class Key, class NextKey, class Value, int BITS> struct S
   }
 
   DEVICE void load_values(const EntryTile& tile, Value (&value)[N]) const {
-    if (is_same<Value, u32> && !in.values) UNROLL for (int i = 0; i < N; i++) value[i] = u32(tile.begin) + tile.first + i * WARP;
+    if (is_same<Value, u32> && !in.values) UNROLL for (int i = 0; i < N; i++) value[i] = tile.entry(i);
     else tile.load(in.values, value);
   }
 

@@ -10,8 +10,6 @@ struct Striped {
   Offset stripe_entries;
   u32* table;  // a row of columns + 1 counters a stripe
 
-  DEVICE Offset begin() const { return min(i64(blockIdx.x) * stripe_entries, i64(a.entries)); }
-  DEVICE Offset end() const { return min(i64(blockIdx.x + 1) * stripe_entries, i64(a.entries)); }
   DEVICE u32* counters() const { return table + blockIdx.x * (i64(columns) + 1); }
   DEVICE int column_bits() const { return 32 - __clz(columns); }
 
@@ -26,8 +24,9 @@ DEVICE bool leads(u32 peers) { return (peers & lanes_below()) == 0; }
 
 // `table` starts as zeros.
 __global__ void __launch_bounds__(THREADS) csr2csc_atomic_count(Striped striped) {
-  for (i64 begin = striped.begin(); begin < striped.end(); begin += TILE) {
-    EntryTile tile(begin, min(striped.end() - begin, i64(TILE)));
+  EntryStripe stripe(striped.a.entries, striped.stripe_entries);
+  for (i64 begin = stripe.begin; begin < stripe.end; begin += TILE) {
+    EntryTile tile(begin, min(stripe.end - begin, i64(TILE)));
     u32 column[ITEMS];
     striped.load_columns(tile, column);
     tile.for_each_item<ITEMS>([&](int i) {
@@ -81,7 +80,7 @@ template <class Value>
 __global__ void __launch_bounds__(THREADS)
 csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* pointers, Index* out_rows, Value* out_values) {
   const int base = striped.a.base;
-  for_each_entry_tile<ITEMS>(striped.a, striped.rows, striped.begin(), striped.end(), [&](const EntryTile& tile, const Index* row) {
+  for_each_entry_tile<ITEMS>(striped.a, striped.rows, striped.stripe_entries, [&](const EntryTile& tile, const Index* row) {
     u32 column[ITEMS], peers[ITEMS] = {}, taken[ITEMS] = {};
     striped.load_columns(tile, column);
     tile.for_each_item<ITEMS>([&](int i) { peers[i] = lanes_with_same(column[i], striped.column_bits()); });
@@ -98,7 +97,7 @@ csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* point
       if (i >= tile.mine) return;
       u32 to = rank + __ldg(pointers + column[i]) - base;
       out_rows[to] = row[i] + base;
-      if (values) out_values[to] = __ldg(values + tile.begin + tile.first + i * WARP);
+      if (values) out_values[to] = __ldg(values + tile.entry(i));
     });
   });
 }

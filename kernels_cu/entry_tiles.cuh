@@ -25,6 +25,8 @@ struct EntryTile {
     mine = clamp((count - first + WARP - 1) >> 5, 0, items);
   }
 
+  DEVICE u32 entry(int item) const { return u32(begin) + first + item * WARP; }
+
   // Calls `visit(item)` in order, in every thread alike: some lanes' last items may lie past the end.
   template <int N, class Visit> DEVICE void for_each_item(Visit visit) const {
     static_assert(N % PAIR == 0);
@@ -118,10 +120,18 @@ template <int N> struct RowExpansion {
   }
 };
 
-// Calls `visit(tile, rows)` for each tile of the entries [begin, end), with a barrier before every call.
-template <int N, class Visit> DEVICE void for_each_entry_tile(const Csr& a, Index rows, Offset begin, Offset end, Visit visit) {
+// The entries of this block's stripe, when each stripe has `length` of them.
+struct EntryStripe {
+  Offset begin, end;
+  DEVICE EntryStripe(Offset entries, Offset length)
+      : begin(min(i64(blockIdx.x) * length, i64(entries))), end(min(i64(begin) + length, i64(entries))) {}
+};
+
+// Calls `visit(tile, rows)` for each tile of this block's stripe, with a barrier before every call.
+template <int N, class Visit> DEVICE void for_each_entry_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
   __shared__ RowExpansion<N> expansion;
   __shared__ typename RowExpansion<N>::Marks marks;
+  auto [begin, end] = EntryStripe(a.entries, stripe_entries);
   for (int number = 0; begin < end; number++) {
     EntryTile tile(begin, min(end - begin, THREADS * N));
     Index row[N] = {};
@@ -136,6 +146,18 @@ template <int N, class Visit> DEVICE void for_each_entry_tile(const Csr& a, Inde
     begin += tile.count;
   }
 }
+
+// A tile's columns as stored, beside those of the entries before them.
+template <int N> struct Neighbours {
+  Index column[N], previous[N];
+  bool starts_row[N];
+
+  DEVICE Neighbours(const Csr& a, const EntryTile& tile, const Index* row) {
+    tile.load(a.indices, column);
+    UNROLL for (int i = 0; i < N; i++) previous[i] = __ldg(a.indices + (clamp(tile.entry(i), 1u, u32(a.entries)) - 1));
+    UNROLL for (int i = 0; i < N; i++) starts_row[i] = tile.entry(i) == u32(a.start(row[i]));
+  }
+};
 
 // The lanes whose keys agree with this lane's in the low `bits` bits. Ballots do this faster than `match.any`,
 // which takes a step for each distinct key.

@@ -11,8 +11,8 @@ struct alignas(16) Sources {
 
   DEVICE bool has_a() const { return from_a >> lane_id() & 1; }
   DEVICE bool has_b() const { return from_b >> lane_id() & 1; }
-  DEVICE Offset a() const { return first_a + __popc(from_a & lanes_below()); }
-  DEVICE Offset b() const { return first_b + __popc(from_b & lanes_below()); }
+  DEVICE Offset a() const { return u32(first_a) + __popc(from_a & lanes_below()); }
+  DEVICE Offset b() const { return u32(first_b) + __popc(from_b & lanes_below()); }
 };
 
 // alpha or beta: a number, or the device address of one.

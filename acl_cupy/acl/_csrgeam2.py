@@ -48,14 +48,15 @@ class _Sum(Operands):
 
     def pattern(self, letter: str, descr: Any, nnz: Any, pointers: Any, indices: Any) -> Csr:
         base = _index_base(f"descr{letter}", descr)
-        nnz = integer(f"nnz{letter}", nnz, 0, INT32_MAX)
+        nnz = integer(f"nnz{letter}", nnz, 0, INT32_MAX - base)  # the last pointer is nnz + base
         pointers = self.reads(f"csrSortedRowPtr{letter}", pointers, self.pointer_bytes, INT, nullable=not self.m)
         indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
         return Csr(pointers, indices, nnz, base)
 
-    def scalar(self, name: str, value: Any) -> float:
-        """The number, or in DEVICE mode its address."""
-        return self.reads(name, value, 4, FLOAT) if self.scalars_on_device else host_float(name, value)
+    def scalar(self, name: str, value: Any) -> csrgeam2.Scalar:
+        if self.scalars_on_device:
+            return csrgeam2.scalar_at(self.reads(name, value, 4, FLOAT))
+        return csrgeam2.scalar(host_float(name, value))
 
     def scratch(self, stream: Stream, a: Csr, b: Csr, workspace: int) -> int:
         own = self.context.merge_scratch.address
@@ -181,8 +182,5 @@ def aclsparseScsrgeam2(
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)
     scratch = call.scratch(stream, a, b, workspace)
-    csrgeam2.fill(
-        stream, call.m, a, b, c, FLOAT32, values_a, values_b, values, alpha, beta, scratch,
-        scalars_on_device=call.scalars_on_device,
-    )  # fmt: skip
+    csrgeam2.fill(stream, call.m, a, b, c, FLOAT32, values_a, values_b, values, alpha, beta, scratch)
     call.keep_alive(queue)

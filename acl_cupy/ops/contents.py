@@ -64,7 +64,7 @@ def inspect(stream: Stream, rows: int, columns: int, pattern: Csr, findings: int
 def narrow(
     stream: Stream, source: int, dtype: np.dtype, stride: int, count: int, limit: int, out: int, first: int
 ) -> None:
-    """Queues a copy to int32, unless `out` is 0. The cleared word `first` gets the first position outside [0, limit]."""
+    """Queues a copy to int32, unless `out` is 0. The cleared word `first` gets the first place outside [0, limit]."""
     stream.launch(NARROW[INTEGER_C_NAMES[dtype]], _blocks(stream, count), source, stride, count, limit, out, first)
 
 

@@ -137,7 +137,7 @@ def layout(columns: int, entries: int, value_bytes: int, multiprocessors: int, e
 
 
 def workspace_bytes(columns: int, entries: int, value_bytes: int, multiprocessors: int) -> int:
-    """The workspace may have any alignment."""
+    """The workspace may have any alignment. Coordinates need the same."""
     return layout(columns, entries, value_bytes, multiprocessors).nbytes if entries else 0
 
 

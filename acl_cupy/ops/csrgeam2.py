@@ -22,6 +22,8 @@ _STRIPE_COUNT_BYTES = 8
 _OUTPUTS_PER_GROUP, _GROUP_BYTES = 32, 16
 
 SCALAR = "{Pdd}"
+Scalar = tuple[int, float, float]  # a device address, or else 0 and a real and an imaginary part
+
 _PATH = "{PPiiPPiii}"
 _SOURCE = Source(
     "csrgeam2.cu", THREADS=THREADS, STEPS=STEPS, RESIDENT=STRIPES_PER_MULTIPROCESSOR, OFFSET_THREADS=OFFSET_THREADS
@@ -59,8 +61,12 @@ def sources_bytes(entries_c: int) -> int:
     return _GROUP_BYTES * ceil_div(entries_c, _OUTPUTS_PER_GROUP)
 
 
-def scalar(value: complex) -> tuple[int, float, float]:
+def scalar(value: complex) -> Scalar:
     return 0, value.real, value.imag
+
+
+def scalar_at(address: int) -> Scalar:
+    return address, 0.0, 0.0
 
 
 def count(stream: Stream, rows: int, a: Csr, b: Csr, pointers_c: int, base_c: int, total: int, scratch: int) -> None:
@@ -86,22 +92,18 @@ def fill(
     values_a: int,
     values_b: int,
     values_c: int,
-    alpha: complex,
-    beta: complex,
+    alpha: Scalar,
+    beta: Scalar,
     scratch: int,
-    *,
-    scalars_on_device: bool = False,
 ) -> None:
     """Writes C's columns and values, given its pointers. `c.entries` is how many its arrays have room for."""
     if rows and (a.entries or b.entries):
-        factors = ((alpha, 0.0, 0.0), (beta, 0.0, 0.0)) if scalars_on_device else (scalar(alpha), scalar(beta))
-        stream.launch(
-            FILL[C_NAMES[dtype]], *_prepare(stream, rows, a, b, c, scratch), values_a, values_b, values_c, *factors
-        )
+        leading = _prepare(stream, rows, a, b, c, scratch)
+        stream.launch(FILL[C_NAMES[dtype]], *leading, values_a, values_b, values_c, alpha, beta)
 
 
 def record(stream: Stream, rows: int, a: Csr, b: Csr, c: Csr, sources: int, scratch: int) -> None:
-    """As `fill`, but in place of values it writes where they come from, for `planned.add`."""
+    """As `fill`, but in place of values it writes where they come from, for `planned_sum`."""
     if c.entries:
         stream.fill(sources, 0, sources_bytes(c.entries))
         stream.launch(RECORD[()], *_prepare(stream, rows, a, b, c, scratch), sources)

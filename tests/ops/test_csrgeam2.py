@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from acl_cupy.ops import csrgeam2
 from acl_cupy.ops.csr import Csr
-from acl_cupy.ops.csrgeam2 import ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS, STEPS, TILE
+from acl_cupy.ops.csrgeam2 import ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS, STEPS, TILE, scalar, scalar_at
 from acl_cupy.ops.sizes import INT32_MAX
 from acl_cupy.ops.types import FLOAT32
 from tests.memory import DeviceArray, assert_same_bits, junk
@@ -31,7 +31,7 @@ def fill(stream, rows, a, b, pointers, room, base=0, known_room=None):
     columns, values, scratch = junk(stream, room, "i4"), junk(stream, room, "f4"), scratch_for(stream, rows, a, b)
     c = Csr(pointers.address, columns.address, known_room or room, base)
     addresses = a.values.address, b.values.address, values.address
-    csrgeam2.fill(stream, rows, a.csr, b.csr, c, FLOAT32, *addresses, 1.5, -0.7, scratch.address)
+    csrgeam2.fill(stream, rows, a.csr, b.csr, c, FLOAT32, *addresses, scalar(1.5), scalar(-0.7), scratch.address)
     scratch.get()
     return columns.get(), values.get()
 
@@ -120,8 +120,10 @@ def test_a_term_that_is_absent_is_not_multiplied(stream):
     a, b = DeviceCsr(stream, [0, 1], [0], np.float32([-0.0])), DeviceCsr(stream, [0, 1], [1], np.float32([2]))
     pointers, columns, values = count(stream, 1, a, b)[0], junk(stream, 2, "i4"), junk(stream, 2, "f4")
     c, factors = Csr(pointers.address, columns.address, 2), DeviceArray(stream, np.float32([3, np.inf]))
-    addresses = a.values.address, b.values.address, values.address, factors.address, factors.address + 4
-    csrgeam2.fill(stream, 1, a.csr, b.csr, c, FLOAT32, *addresses, 0, scalars_on_device=True)
+    addresses = a.values.address, b.values.address, values.address
+    csrgeam2.fill(
+        stream, 1, a.csr, b.csr, c, FLOAT32, *addresses, scalar_at(factors.address), scalar_at(factors.address + 4), 0
+    )
     assert_same_bits(values.get(), np.float32([-0.0, np.inf]))
 
 

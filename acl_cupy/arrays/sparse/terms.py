@@ -1,0 +1,54 @@
+"""The types, values and factors of a sparse sum, for the planned call and the unplanned one."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ...ops.csrgeam2 import Scalar, scalar, scalar_at
+from ...ops.planned_sum import OPERAND_TYPES
+from ...ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
+from ..adapters import Context, View
+from ..adapters.context import type_name
+
+_NUMBERS = (int, float, complex, np.number, np.bool_, BFLOAT16.type, numbers.Number)
+
+
+class Terms:
+    """alpha a + beta b. The factors do not widen the result, except to make it complex."""
+
+    def __init__(self, context: Context, values: dict[str, Any], alpha: Any, beta: Any) -> None:
+        """`values` are A's and B's by name, already accepted."""
+        for name, array in values.items():
+            if context.dtype(array) not in OPERAND_TYPES:
+                raise TypeError(
+                    f"{name} must hold integers, or floats of up to 64 bits a part, but its type is {array.dtype}"
+                )
+        self._context, self._views = context, list[View]()
+        factors = self._accept("alpha", alpha), self._accept("beta", beta)
+        self.dtype = context.promote(*values.values())
+        if factors[0][1] or factors[1][1]:
+            self.dtype = COMPLEX128 if self.dtype in (FLOAT64, COMPLEX128) else COMPLEX64
+        self.alpha, self.beta = self._scalar(factors[0][0]), self._scalar(factors[1][0])
+
+    def _accept(self, name: str, factor: Any) -> tuple[Any, bool]:
+        """The factor as a Python complex or an accepted array, and whether its type is complex."""
+        if isinstance(factor, np.ndarray) and not factor.ndim:
+            factor = factor[()]
+        if isinstance(factor, _NUMBERS):
+            try:
+                return complex(factor), isinstance(factor, complex | np.complexfloating)  # type: ignore[arg-type]
+            except OverflowError:
+                raise ValueError(f"{name} must fit a float64, but is larger") from None
+        if getattr(factor, "ndim", None) != 0:
+            raise TypeError(f"{name} must be a number or an array of rank 0, but its type is {type_name(factor)}")
+        factor = self._context.accept(name, factor)
+        return factor, self._context.dtype(factor).kind == "c"
+
+    def _scalar(self, factor: Any) -> Scalar:
+        if isinstance(factor, complex):
+            return scalar(factor)
+        self._views.append(self._context.view(factor, FLOAT32 if self.dtype.itemsize == 2 else self.dtype))
+        return scalar_at(self._views[-1].address)

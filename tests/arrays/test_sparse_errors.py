@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import acl_cupy
+from acl_cupy.ops import csrgeam2
+from tests.arrays.sparse_libraries import M, sparse_fixture, stored
+
+library = sparse_fixture()
+ONES = np.ones(3, "f4")
+FUNCTIONS = [acl_cupy.transpose, acl_cupy.plan_csr2csc, lambda a: acl_cupy.csrgeam2(a, a)]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize(
+    ("a", "message"),
+    [
+        (stored("csr", (2, 3), [0, 2, 3], [0, 3, 1], ONES), r"a\.\S+\[1\] is 3, but must be at least 0 and below 3"),
+        (stored("csc", (2, 3), [0, 2, 1, 3], [0, 1, 1], ONES), r"a\.\S+\[2\] is 1, but pointers must not decrease"),
+        (stored("csr", (2, 3), [0, 2, 3], [0, 1, 2**32 + 1], ONES, "i8"), r"a\.\S+\[2\] is 4294967297, but"),
+        (stored("coo", (2, 3), [0, -1, 1], [0, 1, 1], ONES), r"a\.\S+\[1\] is -1, but must be at least 0"),
+        (stored("coo", (2, 3), [0, 1, 1], [3, 1, 1], ONES), r"a\.\S+\[0\] is 3, but .* at most 2"),
+    ],
+)
+def test_bad_contents_are_named(library, monkeypatch, a, message, function):
+    operand = library.put(a)
+    if "cuda" in str(getattr(library.arrays(operand)[0], "device", "")).lower():
+        monkeypatch.setenv("ACL_CUPY_CHECK", "1")  # a structure from the host is checked without it
+    with pytest.raises(ValueError, match=message):
+        function(operand)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_shape_past_int32_is_refused(library, function):
+    a = stored("csr", (1, 2**32 + 8), [0, 2], [2**32 + 1, 1], ONES[:2], "i8")
+    with pytest.raises(ValueError, match=r"a may have at most 2147483647 rows and columns .* \(1, 4294967304\)"):
+        function(library.put(a))
+
+
+def test_too_many_entries_are_refused_before_any_upload():
+    a = sp.coo_array((2, 3))
+    a.data, a.coords = np.broadcast_to(1.0, 2**31), (np.broadcast_to(0, 2**31),) * 2
+    with pytest.raises(ValueError, match="a may have at most 2147483647 entries"):
+        acl_cupy.transpose(a)
+
+
+def test_a_sum_past_int32_is_refused(monkeypatch):
+    # What the kernels report for such a sum, as the tests of the operator show.
+    monkeypatch.setattr(csrgeam2, "count", lambda stream, *arguments: stream.fill(arguments[-2], 0xFF, 4))
+    with pytest.raises(ValueError, match=r"a \+ b may have at most 2147483647 entries"):
+        acl_cupy.csrgeam2(M, M)
+
+
+@pytest.mark.parametrize(
+    ("b", "error", "message"),
+    [
+        (np.ones((2, 3)), TypeError, "b must be a SciPy, CuPy or PyTorch sparse matrix, but its type is numpy.ndarray"),
+        (M.tolil(), TypeError, r"b must be CSR, CSC or COO, but is lil; convert it with b.tocsr\(\)"),
+        (M.T, ValueError, r"b must have a's shape \(2, 3\), but has shape \(3, 2\)"),
+        (sp.coo_array(ONES), ValueError, "b must have 2 dimensions"),
+        (stored("csr", (2, 3), [0, 3], [0, 1, 2], ONES), ValueError, r"b.indptr must have shape \(3,\)"),
+        (stored("csr", (2, 3), [0, 2, 3], [0, 1], ONES), ValueError, r"b.indices must have shape \(3,\), like b.data"),
+        (stored("csr", (2, 3), [0, 2, 3], [0, 1, 2], ONES, "f4"), TypeError, "b.indptr must hold integers"),
+        (stored("csr", (2, 3), [0, 2, 3], [0, 1, 2], ONES.astype("O")), TypeError, "b.data must hold .* object"),
+    ],
+)
+def test_bad_operands_are_named(b, error, message):
+    with pytest.raises(error, match=message):
+        acl_cupy.csrgeam2(M, b)
+
+
+@pytest.mark.parametrize("dtype", ["O", "V17"])
+def test_values_that_cannot_move_as_bits(dtype):
+    with pytest.raises(TypeError, match=r"a\.data must hold plain values of 1 to 16 bytes"):
+        acl_cupy.transpose(stored("csr", M.shape, M.indptr, M.indices, np.zeros(3, dtype)))
+
+
+def test_tensors_that_are_refused():
+    torch = pytest.importorskip("torch")
+    dense = torch.ones(2, 3)
+    with pytest.raises(TypeError, match="b must be from SciPy like a, but is from PyTorch"):
+        acl_cupy.csrgeam2(M, dense.to_sparse_csr())
+    with pytest.raises(TypeError, match=r"a must be CSR, CSC or COO, but is strided; .*to_sparse_csr"):
+        acl_cupy.transpose(dense)
+    with pytest.raises(ValueError, match="a must be sparse in both dimensions"):
+        acl_cupy.transpose(dense.to_sparse(1))
+    for a in (dense.to_sparse().requires_grad_(), dense.to_sparse_csr().requires_grad_()):
+        with pytest.raises(ValueError, match="a requires a gradient"):
+            acl_cupy.csrgeam2(a, a)
+        with torch.no_grad():
+            assert acl_cupy.csrgeam2(a, a).values().tolist() == [2] * 6

@@ -1,0 +1,92 @@
+"""What only device data shows: waits, streams, graphs and several devices."""
+
+import numpy as np
+import pytest
+
+import acl_cupy
+from acl_cupy.device import Stream
+from tests.arrays.sparse_libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
+from tests.patterns import exactly, junk_indices, triplet_sum
+
+cupy = pytest.importorskip("cupy")
+pytestmark = pytest.mark.cuda
+library = sparse_fixture("cupy")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seen, read = [], Stream.read
+    monkeypatch.setattr(Stream, "read", lambda *arguments: seen.append(arguments) or read(*arguments))
+    return seen
+
+
+def test_a_transpose_never_waits_and_a_sum_of_canonical_operands_waits_once(library, waits):
+    a = library.put(exactly(np.random.default_rng(0), 30, 30, 200))
+    acl_cupy.transpose(a)
+    assert not waits
+    acl_cupy.csrgeam2(a, a.T)
+    assert len(waits) == 1
+
+
+@pytest.mark.parametrize("flagged", [False, True])
+def test_work_follows_the_current_stream(library, flagged):
+    original = exactly(np.random.default_rng(1), 40, 40, 300).tocoo()
+    a = library.put(original)
+    a.has_canonical_format = flagged
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        a.data *= 2
+        assert_same_matrix(library.get(acl_cupy.transpose(a)), 2 * original.T.tocsr())
+        assert_same_matrix(library.get(acl_cupy.csrgeam2(a, a.T)), triplet_sum(original, original.T, 2, 2))
+
+
+def test_plans_and_transposes_replay_on_new_values(library):
+    original = messy(2, "csr", (20, 1100), 500)
+    a, step = library.put(original), cupy.asarray(np.float32(1))
+    add, move = acl_cupy.plan_csrgeam2(a, a), acl_cupy.plan_csr2csc(original)
+    total, moved = add(a.data, a.data), move(a.data)
+    acl_cupy.csr2csc(a)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        allocated = cupy.get_default_memory_pool().total_bytes()
+        add(a.data, a.data, 1, step, out=total)
+        move(a.data, out=moved)
+        assert cupy.get_default_memory_pool().total_bytes() == allocated
+        columns = acl_cupy.csr2csc(a)
+        with pytest.raises(ValueError, match="make a plan before the capture"):
+            acl_cupy.csrgeam2(a, a)
+        graph = stream.end_capture()
+        for shift in (1, 2):
+            original.data += shift
+            a.data.set(original.data)
+            step.fill(shift)
+            graph.launch()
+            assert total.get().tolist() == triplet_sum(original, original, 1, shift).data.tolist()
+            assert moved.get().tolist() == columns.data.get().tolist() == original.tocsc().data.tolist()
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_unchecked_junk_stays_in_bounds(library, layout):
+    rng, good = np.random.default_rng(3), messy(3, layout, (50, 50), 700)
+    first, second, values = arrays_of(good)
+    for bad in zip(junk_indices(rng, first, 700), junk_indices(rng, second, 50), strict=True):
+        a = library.put(stored(layout, good.shape, *bad, values))
+        assert sorted(acl_cupy.transpose(a).data.tolist()) == sorted(values)
+        a.has_canonical_format = True
+        plan = acl_cupy.plan_csrgeam2(a, a.T)
+        assert plan(a.data, a.data).get().size == plan.nnz <= 2 * 700 + 50
+
+
+def test_two_devices(library, device):
+    if device.count() < 2:
+        pytest.skip("needs two GPUs")
+    here, plan = library.put(M), acl_cupy.plan_csr2csc(M)
+    with cupy.cuda.Device(1):
+        there = library.put(D)
+    result = acl_cupy.csrgeam2(there, there)
+    assert (result.data.device.id, result.data.get().tolist()) == (1, [4, 10, 16])
+    with pytest.raises(ValueError, match=r"b\.data must be on GPU 0"):
+        acl_cupy.csrgeam2(here, there)
+    with pytest.raises(ValueError, match="values must be on GPU 0 like the plan"):
+        plan(there.data[:3])
