@@ -80,6 +80,10 @@ class Plan(NamedTuple):
     layout: Shape  # `TokenLayout`
 
 
+def real_type(x_type: np.dtype, t_type: np.dtype) -> np.dtype:
+    return FLOAT64 if FLOAT64 in (x_type, t_type) else FLOAT32
+
+
 def saved_size(tokens: int) -> int:
     """How many numbers `forward` saves for `backward`."""
     return _SAVED_NUMBERS * tokens + 1
@@ -151,7 +155,7 @@ def plan(multiprocessors: int, x: Tensor, t: Tensor, mask: Tensor | None, reduct
 @lru_cache(1024)
 def _plan_forward(multiprocessors: int, x_key: _Key, t_key: _Key, mask_key: _Key | None, reduction: str) -> Plan:
     x, t, mask = Layout(*x_key), Layout(*t_key), Layout(*mask_key) if mask_key else None
-    shape, real = broadcast_shape(x.shape, t.shape), FLOAT64 if FLOAT64 in (x.dtype, t.dtype) else FLOAT32
+    shape, real = broadcast_shape(x.shape, t.shape), real_type(x.dtype, t.dtype)
     shares, layout = _share_out(multiprocessors, shape, x, t, mask, FORWARD_WORDS)
     scratch_bytes = grid_sum_bytes(shares.blocks, _TOTAL_BYTES)
     if shares.stripes > 1:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ...device import Stream
+from ...ops.axes import Shape
+from ...ops.kl_div import Tensor
 from ...ops.types import BFLOAT16, FLOAT32, FLOAT64
-
-Shape = tuple[int, ...]
 
 _MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
 
@@ -25,6 +25,10 @@ class View(NamedTuple):
     strides: Shape
     dtype: np.dtype
     owner: Any  # keeps the memory alive
+
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(self.address, self.dtype, self.shape, self.strides)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,9 +70,17 @@ class Context(ABC):
         """The type that `view` would report."""
         return array.dtype
 
+    def named_type(self, dtype: Any) -> np.dtype:
+        """A type as the library's users spell it. What is not one raises `TypeError`."""
+        return np.dtype(dtype)
+
     def promote(self, *arrays: Any) -> np.dtype:
         """The type that the library gives to a sum of the arrays, made floating as `* 1.0` would."""
-        return _promote(*map(self.dtype, arrays))
+        return _promote(*[array.dtype for array in arrays])
+
+    def unflagged(self, array: Any) -> tuple[Any, bool, bool]:
+        """The operand as its memory holds it, and whether that has yet to be conjugated and negated."""
+        return array, False, False
 
     @abstractmethod
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
@@ -108,4 +120,4 @@ def _promote(*dtypes: np.dtype) -> np.dtype:
         common = np.result_type(*dtypes)
     except np.exceptions.DTypePromotionError:  # such as bfloat16 with float16, which NumPy's `+` does in float32
         common = np.result_type(*(FLOAT32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
-    return FLOAT64 if common.kind in "biu" else common
+    return FLOAT64 if common.kind in "biu" else common if common.isnative else common.newbyteorder("=")

@@ -65,6 +65,14 @@ class TensorContext(Context):
     def dtype(self, array: Any) -> np.dtype:
         return NUMPY_TYPES[array.dtype]
 
+    def named_type(self, dtype: Any) -> np.dtype:
+        return NUMPY_TYPES[dtype]
+
+    def unflagged(self, array: Any) -> tuple[Any, bool, bool]:
+        conjugated, negated = array.is_conj(), array.is_neg()
+        array = array.conj() if conjugated else array
+        return torch._neg_view(array) if negated else array, conjugated, negated
+
     def promote(self, *arrays: Any) -> np.dtype:
         if len(arrays) == 2:
             common = torch.result_type(*arrays)  # which lets a tensor of rank 0 give way
