@@ -27,10 +27,9 @@ def main() -> None:
     for pointer, array in zip(pointers[:3], csr, strict=True):
         check(acl.aclrtMemcpy(pointer, array.nbytes, array, array.nbytes, acl.ACL_MEMCPY_HOST_TO_DEVICE))
 
-    arguments = (
-        handle.value, m, n, nnz, *pointers,
-        acl.ACL_FLOAT, acl.ACL_SPARSE_ACTION_NUMERIC, acl.ACL_SPARSE_INDEX_BASE_ZERO, acl.ACL_SPARSE_CSR2CSC_ALG_DEFAULT,
-    )  # fmt: skip
+    val_a, row_a, col_a, val_t, col_t, row_t = pointers
+    options = acl.ACL_SPARSE_ACTION_NUMERIC, acl.ACL_SPARSE_INDEX_BASE_ZERO, acl.ACL_SPARSE_CSR2CSC_ALG_DEFAULT
+    arguments = handle.value, m, n, nnz, val_a, row_a, col_a, val_t, col_t, row_t, acl.ACL_FLOAT, *options
     check(acl.aclsparseCsr2cscEx2_bufferSize(*arguments, size))
     check(acl.aclrtMalloc(buffer, size.value, acl.ACL_MEM_MALLOC_HUGE_FIRST))
     check(acl.aclsparseCsr2cscEx2(*arguments, buffer.value))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..device import Event, get_device
+from ..device import get_device
 from ._calls import Refusal
 from ._memory import VOID, is_null
 from ._objects import Opaque, object_output
@@ -22,9 +22,7 @@ class Handle(Opaque):
         self.workspace_bytes = 0
         self._queue = default_queue(self.ordinal)
         self._stream: Any = None  # as the caller gave it, which also keeps another library's stream alive
-        self._has_queued = False
-        self._earlier_work: Event | None = None  # on the streams that the handle has left
-        self._is_behind = False
+        self._last: tuple[Queue, Any] | None = None  # those two, for its latest work outside a capture
 
     @classmethod
     def create(cls, out: Any) -> None:
@@ -35,36 +33,25 @@ class Handle(Opaque):
         """The stream for the next call, ordered after all of the handle's earlier work."""
         if not self._queue.is_alive:
             raise Refusal("handle", "have a live stream", "its stream has been destroyed")
-        if self._is_behind:
-            self._catch_up()
-        self._has_queued = True
+        if self._last is None or self._last[0] is not self._queue:
+            self._follow_earlier_work()
         return self._queue
 
-    def _catch_up(self) -> None:
-        # A graph cannot wait for work outside it. Whoever launches the graph orders it.
-        if self._earlier_work and not self._queue.stream.is_capturing():
-            self._queue.stream.wait_for(self._earlier_work)
-            self._is_behind = False
+    def _follow_earlier_work(self) -> None:
+        # A graph cannot wait for work outside it, nor the other way round. Whoever launches the graph orders it.
+        if self._queue.stream.is_capturing():
+            return
+        if self._last and self._last[0].is_alive and not self._last[0].stream.is_capturing():
+            self._queue.follow(self._last[0])
+        self._last = self._queue, self._stream
 
     def set_stream(self, stream: Any) -> None:
         old, new = self._queue, queue_for("stream", stream, self.ordinal)
-        if new is not old:
-            if self._has_queued and old.is_alive:
-                self._leave(old, new)
-            self._queue, self._is_behind = new, self._earlier_work is not None
-            self._catch_up()
-        self._stream = None if is_null(stream) else plain(stream)
-
-    def _leave(self, old: Queue, new: Queue) -> None:
-        if not old.stream.is_capturing():
-            self._catch_up()
-            self._earlier_work = self._earlier_work or get_device().create_event(self.ordinal)
-            old.stream.record(self._earlier_work)
-            self._has_queued = False
-        elif new.stream.is_capturing():  # two branches of one graph
-            edge = get_device().create_event(self.ordinal)
-            old.stream.record(edge)
-            new.stream.wait_for(edge)
+        if new is not old and old.is_alive and old.stream.is_capturing() and new.stream.is_capturing():
+            new.follow(old)  # two branches of one graph
+        self._queue, self._stream = new, None if is_null(stream) else plain(stream)
+        if self._last and self._last[0] is not new:  # now, since the next call may be inside a capture
+            self._follow_earlier_work()
 
     def get_stream(self, out: Any) -> None:
         target = object_output("out", out)

@@ -20,7 +20,7 @@ from ._tensor import FLOATING_TYPES, Tensor
 from ._values import INT64_MAX, SIZE_MAX, flag, integer, listed
 
 _NAMES = "self", "target", "out"
-_MOST_AXES = 8
+_MOST_AXES = 8  # as specified
 _NONE, _MEAN, _SUM, _BATCHMEAN = range(4)
 
 

@@ -13,11 +13,13 @@ import numpy as np
 
 from ..device import Buffer, get_device
 from ..device.selection import INSTALL_CUDA
+from ..ops.sizes import round_up
 from ._calls import NullRefusal, Refusal, describe
 from ._values import INT64_MAX, plain
 
 HOST = -1  # in place of a device's ordinal
 UNKNOWN_ROOM = 2**62  # of memory that another library allocated: more than exists, yet no offset overflows
+_ALLOCATION_ALIGNMENT = 256  # so the padding after an allocation is no other's
 
 
 class Element(NamedTuple):
@@ -38,6 +40,7 @@ VOID = {alignment: Element(alignment) for alignment in (1, 2, 4, 8, 16)}
 
 # The address, the bytes that follow it, its device, and the array's element type if it came as an array.
 Memory = tuple[int, int, int, np.dtype | None]
+NOWHERE: Memory = (0, 0, HOST, None)  # a null pointer to no bytes
 
 
 class Allocation(int):
@@ -98,10 +101,10 @@ def _at_address(name: str, value: Any, expected: str) -> Memory:
         raise NullRefusal(name)
     with _lock:
         index = bisect.bisect_right(_live, address)
-        start, nbytes, ordinal, _ = _live[index - 1].memory if index else (0, 0, HOST, None)
+        start, nbytes, ordinal, _ = _live[index - 1].memory if index else NOWHERE
     room = start + nbytes - address
-    if room > 0 or address == start:
-        return address, room, ordinal, None
+    if start and address - start < round_up(max(nbytes, 1), _ALLOCATION_ALIGNMENT):
+        return address, max(room, 0), ordinal, None
     if location := get_device().locate(address):
         return address, UNKNOWN_ROOM, location.ordinal if location.on_device else HOST, None
     if room == 0:  # C allows a pointer one past the end
@@ -110,11 +113,14 @@ def _at_address(name: str, value: Any, expected: str) -> Memory:
 
 
 def device_memory(name: str, value: Any, *, writable: bool = False, or_page_locked: bool = False) -> Memory:
-    if type(value) is _cupy_array and value.flags.c_contiguous:
+    kind = type(value)
+    if kind is Allocation and value.buffer and value.memory[2] != HOST:
+        return value.memory
+    if kind is _cupy_array and value.flags.c_contiguous:
         data = value.data
         return data.ptr, value.nbytes, data.device_id, value.dtype
     expected = "be device memory (an address or a contiguous device array)"
-    if isinstance(value, int) or not _is_device_array(value):
+    if kind is int or not _is_device_array(value):
         memory = _at_address(name, value, expected)
     else:
         memory = _of_device_array(name, value, expected, writable)
@@ -164,7 +170,7 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int = 1
 
 def host_memory(name: str, value: Any, *, writable: bool = False) -> Memory:
     expected = "be host memory (a contiguous buffer, or an address from aclrtMallocHost)"
-    if value is None or isinstance(value, int | ctypes.c_void_p):
+    if value is None or isinstance(value, int | np.integer | ctypes.c_void_p):
         memory = _at_address(name, value, expected)
         if memory[2] != HOST:
             raise Refusal(name, expected, f"is {where(memory[2])}")
@@ -173,7 +179,7 @@ def host_memory(name: str, value: Any, *, writable: bool = False) -> Memory:
         raise Refusal(name, expected, "is a device array")
     try:  # NumPy cannot export bfloat16 as a buffer, so its arrays are taken as they are
         array = value if isinstance(value, np.ndarray) else np.asarray(memoryview(value))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, NotImplementedError):
         raise Refusal(name, expected, f"is {describe(value)}") from None
     if not array.flags.forc:
         raise Refusal(name, "be contiguous", f"has shape {array.shape} and strides of {array.strides} bytes")

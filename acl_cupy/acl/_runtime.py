@@ -30,7 +30,7 @@ def aclInit(config: str | bytes | os.PathLike | None = None) -> None:
 def aclFinalize() -> None:
     """Waits for queued work. Every call then fails until the next `aclInit`."""
     set_finalized(True)
-    for ordinal in used_ordinals():
+    for ordinal in used_ordinals.copy():
         synchronize_device(ordinal)
 
 

@@ -23,7 +23,9 @@ def _in_host_memory(name: str, value: Any, ctype: Any, *, writable: bool) -> Any
     """A ctypes scalar over `value`'s memory. Raw bytes are read as `ctype`; a typed variable may be wider."""
     if isinstance(value, _BYREF):
         value = value._obj  # type: ignore[attr-defined]
-    if isinstance(value, ctypes.c_void_p) and writable:  # a variable for an address, not the address of a variable
+    elif isinstance(value, ctypes._Pointer):
+        value = value.contents if value else None
+    if isinstance(value, ctypes.c_void_p) and ctype is ctypes.c_size_t:  # a variable for an address, not an address
         value = ctypes.c_size_t.from_buffer(value)
     memory = host_memory(name, value, writable=writable)
     wanted, dtype = np.dtype(ctype), memory[3]

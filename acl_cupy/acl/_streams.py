@@ -16,6 +16,8 @@ from ._objects import Opaque
 _LEGACY_STREAM = 1  # cudaStreamLegacy, the default stream by another name
 _BATCH_ARRAYS, _BATCH_BYTES = 64, 256 << 20  # one event marks the end of the work on this much
 
+used_ordinals: set[int] = set()  # waiting for any other device would only open a context on it
+
 
 def has_passed(event: Event) -> bool:
     """Asks without waiting: an event has a time only once its stream has reached it."""
@@ -40,6 +42,7 @@ class Queue(Opaque):
 
     def __init__(self, stream: Stream, *, is_created: bool = False) -> None:
         self.stream, self.ordinal, self.is_created = stream, stream.ordinal, is_created
+        used_ordinals.add(stream.ordinal)
         self.dot_scratch: dict[tuple[bool, int], Buffer] = {}
         self._lock = threading.Lock()
         self._held: dict[int, object] = {}
@@ -48,6 +51,15 @@ class Queue(Opaque):
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, Queue.check("the stream", self).stream.ptr
+
+    def follow(self, other: Queue) -> None:
+        """Makes later work wait for what `other` has queued. The host does not wait."""
+        self.stream.wait_for(other._mark())
+
+    def _mark(self) -> Event:
+        event = get_device().create_event(self.ordinal)
+        self.stream.record(event)
+        return event
 
     def hold(self, arrays: Iterable[tuple[object, int]]) -> None:
         """Keeps each (array, its bytes) alive until the work queued so far is done."""
@@ -64,9 +76,7 @@ class Queue(Opaque):
     def _close_batch(self) -> None:
         while self._batches and has_passed(self._batches[0][0]):
             self._batches.popleft()
-        event = get_device().create_event(self.ordinal)
-        self.stream.record(event)
-        self._batches.append((event, self._held))
+        self._batches.append((self._mark(), self._held))
         self._held, self._held_bytes = {}, 0
 
     def take_held(self) -> object:
@@ -99,11 +109,6 @@ def create_queue(ordinal: int) -> Queue:
 
 def default_queue(ordinal: int) -> Queue:
     return _defaults.get(ordinal) or _defaults.setdefault(ordinal, Queue(get_device().stream(ordinal)))
-
-
-def used_ordinals() -> set[int]:
-    """Waiting for any other device would only open a context on it."""
-    return {*_defaults, *(queue.ordinal for queue in _created.copy())}
 
 
 def synchronize_device(ordinal: int) -> None:

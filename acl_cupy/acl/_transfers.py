@@ -8,7 +8,7 @@ from typing import Any
 from ..device import get_device
 from ._calls import RUNTIME, Refusal, entry
 from ._constants import MallocPolicy, MemcpyKind
-from ._memory import HOST, VOID, Memory, device_memory, fit, host_memory, is_null, register, release
+from ._memory import HOST, NOWHERE, VOID, Memory, device_memory, fit, host_memory, is_null, register, release
 from ._operands import Operands
 from ._scalars import output
 from ._streams import Queue, default_queue, queue_for
@@ -16,7 +16,6 @@ from ._values import SIZE_MAX, constant, integer
 
 _FROM_DEVICE = (MemcpyKind.ACL_MEMCPY_DEVICE_TO_HOST, MemcpyKind.ACL_MEMCPY_DEVICE_TO_DEVICE)
 _TO_DEVICE = (MemcpyKind.ACL_MEMCPY_HOST_TO_DEVICE, MemcpyKind.ACL_MEMCPY_DEVICE_TO_DEVICE)
-_NOWHERE: Memory = (0, 0, HOST, None)  # a null pointer to no bytes
 
 
 @entry(RUNTIME)
@@ -66,8 +65,8 @@ def _copy(dst: Any, dstMax: Any, src: Any, count: Any, kind: Any, queue: Queue |
     dstMax, count = _count_within("dstMax", dstMax, count)
     find_dst = device_memory if kind in _TO_DEVICE else host_memory
     find_src = device_memory if kind in _FROM_DEVICE else host_memory
-    target = _NOWHERE if not dstMax and is_null(dst) else find_dst("dst", dst, writable=True)
-    source = _NOWHERE if not count and is_null(src) else find_src("src", src)
+    target = NOWHERE if not dstMax and is_null(dst) else find_dst("dst", dst, writable=True)
+    source = NOWHERE if not count and is_null(src) else find_src("src", src)
     fit("dst", target, dstMax, VOID[1])
     between_devices = queue is None and HOST != source[2] != target[2] != HOST
     queue = queue or _queue_beside(target, source)
@@ -97,7 +96,7 @@ def _fill(pointer: Any, maxCount: Any, byte: Any, count: Any, queue: Queue | Non
     maxCount, count = _count_within("maxCount", maxCount, count)
     byte = integer("byte", byte, -128, 255)
     is_nothing = not maxCount and is_null(pointer)
-    target = _NOWHERE if is_nothing else device_memory("pointer", pointer, writable=True, or_page_locked=True)
+    target = NOWHERE if is_nothing else device_memory("pointer", pointer, writable=True, or_page_locked=True)
     fit("pointer", target, maxCount, VOID[1])
     queue = queue or _queue_beside(target)
     operands = Operands(queue.ordinal)

@@ -103,7 +103,8 @@ class Host(Argument):
         ok(acl.aclrtFreeHost(pinned))
         wrong = [*NOT_POINTERS, pinned, session.junk(nbytes), self.good[1:], np.zeros(2 * nbytes, "u1")[::2]]
         yield NULL
-        yield from map(Fault, [*wrong, np.array([None] * nbytes), *[bytes(nbytes)] * self.written])
+        wrong += [np.array([None] * nbytes), ctypes.pointer(ctypes.c_int()), np.uint64(4096)]
+        yield from map(Fault, [*wrong, *[bytes(nbytes)] * self.written])
 
     def state(self):
         return self.good.tobytes()

@@ -5,8 +5,23 @@ import numpy as np
 from acl_cupy import acl
 
 from .faults import (
-    NOT_NUMBERS, NULL, Allocated, Argument, Device, DeviceOrPinned, Fault, Host, HostFloat, Object, Out, Tensor,
-    constant, count, dimensions, integer, size,
+    NOT_NUMBERS,
+    NULL,
+    Allocated,
+    Argument,
+    Device,
+    DeviceOrPinned,
+    Fault,
+    Host,
+    HostFloat,
+    Object,
+    Out,
+    Tensor,
+    constant,
+    count,
+    dimensions,
+    integer,
+    size,
 )  # fmt: skip
 from .operators import ALG1, DEVICE_MODE, NUMERIC, Kl, M, csr_arrays
 from .session import HUGE_FIRST, TO_DEVICE, TO_HOST, ok, view

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from acl_cupy import acl
+
 ROOT = Path(__file__).parents[2]
 OUTPUTS = {
     "csrgeam2": "bufferSize = 16 bytes nnzC = 5 Result C (CSR): rowPtr: 0 2 4 5 colInd: 0 2 0 1 0"
@@ -27,3 +29,10 @@ def test_an_example_runs_as_a_script(tmp_path):
     command, environment = [sys.executable, ROOT / "examples" / "dot.py"], os.environ | {"PYTHONPATH": path}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr, done.returncode) == (OUTPUTS["dot"].split(), "", 0)
+
+
+def test_the_program_in_the_reference(session):
+    page, names = (ROOT / "docs" / "c-api.md").read_text(encoding="utf-8"), {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["result"][0] == 14
+    assert [name for name in acl.__all__ if name.startswith("acl") and name not in page] == []

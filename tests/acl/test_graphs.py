@@ -65,6 +65,18 @@ def test_a_handle_moves_between_the_branches_of_a_graph_and_out_again(session, c
     total.run().verify()
 
 
+def test_a_handle_leaves_the_default_stream_during_a_capture(session, cupy):
+    """Any use of the default stream would spoil the capture of a blocking one, so the handle catches up afterwards."""
+    total, stream = Sum(session, M, M, on_device=True).run(), cupy.cuda.Stream(non_blocking=False)
+    move(total, None)
+    total.run()
+    with capturing(cupy, stream, []):
+        move(total, stream)
+        total.run()
+    move(total, session.stream)
+    total.run().verify()
+
+
 def test_host_mode_is_refused_without_spoiling_the_capture(session, cupy):
     total, stream = Sum(session, M, M).run(), cupy.cuda.Stream()
     move(total, stream)

@@ -9,7 +9,9 @@ import pytest
 
 from acl_cupy import acl
 from acl_cupy.acl._objects import Opaque
+from acl_cupy.device import Buffer
 
+from ..conftest import is_physical_gpu
 from .operators import ALG1, DEFAULT, MEAN, NUMERIC, SUM, Dot, Kl, M, Sum, Transpose, every_operator, move, plan_kl
 from .session import HUGE_FIRST, got, is_junk, ok, read, refused, view
 
@@ -31,6 +33,8 @@ def used_bytes(device):
     ok(acl.aclrtSynchronizeDevice())
     if device.name == "emulator":
         return device.memory.used
+    if is_physical_gpu(device):  # other processes share it, so there the count of buffers has to serve
+        return None
     import cupy
 
     return -cupy.cuda.runtime.memGetInfo()[0]
@@ -143,7 +147,7 @@ def test_ten_thousand_calls_leak_nothing(session, device):
     def census():
         return used_bytes(device), sum(type(o) in kinds for o in gc.get_objects())
 
-    kinds = {*Opaque.__subclasses__(), type(dot.handle), type(total.handle), type(short)}
+    kinds = {Buffer, *Opaque.__subclasses__(), type(dot.handle), type(total.handle), type(short)}
     fifty_calls(launches=True)
     before = census()
     for round in range(200):

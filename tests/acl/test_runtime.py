@@ -82,8 +82,14 @@ def test_copies_in_all_four_directions(session):
 
 @pytest.mark.parametrize(
     "make",
-    [bytearray, lambda n: (ctypes.c_char * n)(), lambda n: memoryview(bytearray(n)), lambda _: ctypes.c_double()]
-    + [lambda n: np.zeros(n // 2, ml_dtypes.bfloat16), lambda _: np.zeros((2, 4), "u1", order="F")],
+    [
+        bytearray,
+        lambda n: (ctypes.c_char * n)(),
+        lambda n: memoryview(bytearray(n)),
+        lambda _: ctypes.c_double(),
+        lambda n: np.zeros(n // 2, ml_dtypes.bfloat16),
+        lambda _: np.zeros((2, 4), "u1", order="F"),
+    ],
 )
 def test_any_contiguous_buffer_is_host_memory(session, make):
     pointer, host = session.upload(range(8), "u1"), make(8)
@@ -117,6 +123,13 @@ def test_no_bytes(session):
         ok(acl.aclrtMemset(pointer, 0, 0, 0))
     refused(acl.aclrtMemset(int(empty), 1, 0, 1), INVALID, "has 0")
     ok(acl.aclrtFree(int(empty)))
+
+
+def test_the_end_of_an_allocation(session):
+    odd, whole = session.malloc(8), session.malloc(256)
+    refused(acl.aclrtMemset(odd + 12, 1, 0, 1), INVALID, "has 0")
+    ok(acl.aclrtMemset(whole + 255, 1, 0, 1))
+    ok(acl.aclrtMemset(whole + 256, 0, 0, 0))
 
 
 def test_an_address_is_an_int_that_stays_freed(session):
@@ -156,7 +169,7 @@ def test_ctypes_variables_serve_as_outputs_and_come_back_as_arguments(session):
 
 def test_host_memory_serves_as_an_output(session, device):
     narrow, wide, raw, pinned = ctypes.c_int(-1), np.full(2, -1), bytearray(b"\xff" * 5), session.malloc_host(4)
-    for out in (narrow, wide, raw, pinned):
+    for out in (ctypes.pointer(narrow), wide, raw, pinned):
         ok(acl.aclrtGetDeviceCount(out))
     count = device.count()
     assert (narrow.value, wide.tolist(), list(raw)) == (count, [count, -1], [count, 0, 0, 0, 255])

@@ -1,4 +1,4 @@
-"""Order between streams, threads and devices. Both test devices run work as late as they may, so a missing wait shows."""
+"""Order between streams, threads and devices. Without a GPU, work runs as late as it may, so a missing wait shows."""
 
 import gc
 import weakref
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
+from acl_cupy.ops import dot as dot_op
 
 from ..conftest import is_physical_gpu
 from .operators import Dot, M, Sum, Transpose, every_operator, move, random_csr
@@ -87,13 +88,11 @@ def test_a_handle_outlives_its_stream(session):
 
 
 def test_streams_share_no_dot_scratch(session, monkeypatch):
-    from acl_cupy.ops import dot as operator
-
-    scratches, launch, dot = [], operator.dot, Dot(session)
-    monkeypatch.setattr(operator, "dot", lambda *a: (scratches.append(a[10]), launch(*a)))
+    scratches, launch, dot = [], dot_op.dot, Dot(session)
+    monkeypatch.setattr(dot_op, "dot", lambda *a: (scratches.append(a[10]), launch(*a)))
     for stream in [None, *(session.new_stream() for _ in range(70))]:  # more than one slab's worth
         ok(acl.aclblasCdotu(dot.x, dot.y, session.malloc(8), dot.n // 2, stream))
-    assert np.diff(sorted(scratches)).min() >= operator.scratch_bytes(session.stream.stream.multiprocessors)
+    assert np.diff(sorted(scratches)).min() >= dot_op.scratch_bytes(session.stream.stream.multiprocessors)
 
 
 def test_queued_work_survives_freeing_and_destroying(session):
