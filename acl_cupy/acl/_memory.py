@@ -103,8 +103,10 @@ def _at_address(name: str, value: Any, expected: str) -> Memory:
         index = bisect.bisect_right(_live, address)
         start, nbytes, ordinal, _ = _live[index - 1].memory if index else NOWHERE
     room = start + nbytes - address
-    if start and address - start < round_up(max(nbytes, 1), _ALLOCATION_ALIGNMENT):
-        return address, max(room, 0), ordinal, None
+    if room > 0:
+        return address, room, ordinal, None
+    if start and room > -_ALLOCATION_ALIGNMENT and address - start < round_up(nbytes or 1, _ALLOCATION_ALIGNMENT):
+        return address, 0, ordinal, None
     if location := get_device().locate(address):
         return address, UNKNOWN_ROOM, location.ordinal if location.on_device else HOST, None
     if room == 0:  # C allows a pointer one past the end
