@@ -14,6 +14,7 @@ constexpr int WARP = 32;
 constexpr u32 ALL_LANES = ~0u;
 
 #define DEVICE __device__ __forceinline__
+#define ON_DEMAND template <int = 0>  // NVRTC compiles every plain kernel of a file, but only the templates asked for
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 

@@ -23,6 +23,7 @@ template <class Predicate> DEVICE void report_first(u32* first, i64 count, Predi
 }
 
 // Entries are judged by the rows that the pointers give them, so a fault in order means something only if those are sound.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
 inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFaults* faults) {
   report_first(&faults->pointer, i64(rows) + 1, [&](i64 row) {
@@ -44,6 +45,7 @@ inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFa
   report(&faults->order, order);
 }
 
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS) find_difference(const int* actual, const int* expected, i64 count, u32* first) {
   report_first(first, count, [&](i64 i) { return actual[i] != expected[i]; });
 }

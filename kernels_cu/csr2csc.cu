@@ -9,7 +9,7 @@ struct StripeCounts {
   int scanned;   // whether `open` holds the sums over earlier stripes
 
   template <int BITS> DEVICE void add_open(Digits<BITS>& sum, u32 first, u32 end) const {
-    if (scanned) sum.add_row(open, end), sum.add_row(open, first, -1);
+    if (scanned) sum.add_row(open, end), sum.add_row(open, first, true);
     else _Pragma("unroll 4") for (u32 stripe = first; stripe < end; stripe++) sum.add_row(open, stripe);
   }
 };

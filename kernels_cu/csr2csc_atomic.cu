@@ -23,6 +23,7 @@ struct Striped {
 DEVICE bool leads(u32 peers) { return (peers & lanes_below()) == 0; }
 
 // `table` starts as zeros.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS) csr2csc_atomic_count(Striped striped) {
   EntryStripe stripe(striped.a.entries, striped.stripe_entries);
   for (i64 begin = stripe.begin; begin < stripe.end; begin += TILE) {
@@ -37,6 +38,7 @@ __global__ void __launch_bounds__(THREADS) csr2csc_atomic_count(Striped striped)
 }
 
 // A block takes `span` columns. Each count becomes that of the earlier stripes, and each column gets its start within the span.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
 csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local_starts, u32* span_totals) {
   constexpr int BATCH = 8;
@@ -63,6 +65,7 @@ csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local
 }
 
 // A stripe's base in a column is that column's pointer plus the stripe's cell of the table.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
 csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index columns, i64 span, Offset* pointers, int base) {
   __shared__ WarpTotals<u32, THREADS> totals;

@@ -21,6 +21,7 @@ DEVICE void publish_total(i64 outputs, Index rows, Offset* pointers, int base, O
 }
 
 // Writes C's row pointers as if the stripe were the first. With one stripe, that is all there is to do.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 csrgeam2_count(Path path, i64 stripe_steps, Offset* pointers, int base, Offset* total, StripeCount* counts) {
   __shared__ PathStorage shared;
@@ -50,6 +51,7 @@ csrgeam2_count(Path path, i64 stripe_steps, Offset* pointers, int base, Offset* 
 }
 
 // Adds the outputs of all earlier stripes to a stripe's row pointers.
+ON_DEMAND
 __global__ void __launch_bounds__(OFFSET_THREADS)
 csrgeam2_offset_rows(const StripeCount* counts, Index rows, Offset* pointers, int base, Offset* total) {
   constexpr int BATCH = 8;
@@ -76,6 +78,7 @@ csrgeam2_offset_rows(const StripeCount* counts, Index rows, Offset* pointers, in
 
 // C's pointers say where a row's outputs start, but a stripe may start inside a row.
 // This counts each stripe's outputs in the row that it leaves open, so that the blocks share a long row's recount.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT) csrgeam2_count_tails(Path path, i64 stripe_steps, u32* tails) {
   __shared__ PathStorage shared;
   Stripe stripe(path, stripe_steps);
@@ -178,6 +181,7 @@ csrgeam2_fill(Path path, i64 stripe_steps, Csr c, const u32* tails, const T* __r
 }
 
 // Writes C's columns, and for a plan the sources of its values. `plan` starts as zeros.
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 csrgeam2_record(Path path, i64 stripe_steps, Csr c, const u32* tails, Sources* plan) {
   __shared__ PathStorage shared;

@@ -35,6 +35,7 @@ find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, I
   else if (blockIdx.x == gridDim.x - 1) runs[next] = a.entries;
 }
 
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS) point_at_runs(Csr a, Index rows, const Offset* runs, Offset count, Offset* pointers) {
   u32 row = blockIdx.x * THREADS + threadIdx.x;
   if (row > u32(rows)) return;

@@ -19,10 +19,10 @@ template <class T> struct Operand {
   DEVICE Offset place_of(Offset sorted) const { return order ? order[sorted] : sorted; }
 
   // The whole warp must call it. Each stage loads for the whole batch before the next one waits for it.
-  template <class W> DEVICE void load(const bool (&has)[BATCH], Offset (&entry)[BATCH], W (&sum)[BATCH]) const {
+  template <bool RUNS, class W> DEVICE void load(const bool (&has)[BATCH], Offset (&entry)[BATCH], W (&sum)[BATCH]) const {
     Offset end[BATCH] = {}, place[BATCH];
     T first[BATCH] = {};
-    if (runs) UNROLL for (int i = 0; i < BATCH; i++) {
+    if (RUNS && runs) UNROLL for (int i = 0; i < BATCH; i++) {
       const Offset* run = runs + (has[i] ? entry[i] : 0);
       entry[i] = run[0], end[i] = run[1];
     }
@@ -31,7 +31,7 @@ template <class T> struct Operand {
     UNROLL for (int i = 0; i < BATCH; i++)
       if (has[i]) first[i] = stored(place[i]);
     UNROLL for (int i = 0; i < BATCH; i++) sum[i] = promote<W>(first[i]);
-    if (runs) UNROLL for (int i = 0; i < BATCH; i++) sum[i] = add_duplicates(sum[i], entry[i] + 1, has[i] ? end[i] : 0);
+    if (RUNS && runs) UNROLL for (int i = 0; i < BATCH; i++) sum[i] = add_duplicates(sum[i], entry[i] + 1, has[i] ? end[i] : 0);
   }
 
   // A lane adds a short run alone, in stored order. The warp shares each longer one, and sums it in fp64.
@@ -54,8 +54,9 @@ template <class T> struct Operand {
   }
 };
 
-template <class A, class B, class C>
-__global__ void __launch_bounds__(THREADS)
+// RUNS says whether either operand has duplicates. The code for them would double the registers of every other sum.
+template <class A, class B, class C, bool RUNS>
+__global__ void __launch_bounds__(THREADS, 2)
 planned_sum(const Sources* __restrict__ plan, Offset outputs, Operand<A> a, Operand<B> b, C* __restrict__ out,
             i64 out_stride, Scalar alpha_at, Scalar beta_at) {
   using W = Wide<C>;
@@ -69,8 +70,8 @@ planned_sum(const Sources* __restrict__ plan, Offset outputs, Operand<A> a, Oper
     entry_b[i] = group.b(), has_b[i] = group.has_b() & u32(entry_b[i]) < u32(b.entries);
   }
   W from_a[BATCH], from_b[BATCH], alpha = alpha_at.as<W>(), beta = beta_at.as<W>();
-  a.load(has_a, entry_a, from_a);
-  b.load(has_b, entry_b, from_b);
+  a.template load<RUNS>(has_a, entry_a, from_a);
+  b.template load<RUNS>(has_b, entry_b, from_b);
   UNROLL for (int i = 0; i < BATCH; i++)
     if (first + i * THREADS < u32(outputs))
       out[(first + i * THREADS) * out_stride] = combine<C>(alpha, has_a[i], from_a[i], beta, has_b[i], from_b[i]);

@@ -62,8 +62,8 @@ template <int BITS> struct Digits {
     UNROLL for (int d = 0; d < OWNED; d++) total += of[d];
     return total;
   }
-  DEVICE void add_row(const u32* table, u32 row, u32 sign = 1) {
-    UNROLL for (int d = 0; d < OWNED; d++) of[d] += sign * __ldg(table + row * RADIX + first() + d);
+  DEVICE void add_row(const u32* table, u32 row, bool subtract = false) {
+    UNROLL for (int d = 0; d < OWNED; d++) of[d] += (subtract ? ~0u : 1u) * __ldg(table + row * RADIX + first() + d);
   }
   DEVICE void store_row(u32* table, u32 row) const {
     UNROLL for (int d = 0; d < OWNED; d++) table[row * RADIX + first() + d] = of[d];

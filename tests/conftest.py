@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 import warnings
 
@@ -21,6 +22,18 @@ def is_physical_gpu(device):
 def pytest_configure():
     # Child processes use the same device, without a warning of their own.
     os.environ["ACL_CUPY_DEVICE"] = chosen_device().name
+
+
+class NeedsHypothesis(pytest.Module):
+    def collect(self):
+        pytest.skip("needs Hypothesis")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """A GPU machine that is offline may lack Hypothesis, and should still run the other tests."""
+    if not importlib.util.find_spec("hypothesis") and "from hypothesis import" in module_path.read_text():
+        return NeedsHypothesis.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_report_header():

@@ -51,7 +51,7 @@ class Parameter:
 
 
 class Kernel:
-    """A `__global__` function template. `kernel["float", 3]` is one variant; `kernel[()]`, a plain function.
+    """A `__global__` function template. `kernel["float", 3]` is one variant; `kernel[()]`, the only one of `ON_DEMAND`.
 
     `parameters` declares the signature, a `Parameter` a word. `samples` are template arguments that between them
     reach all of the kernel's code: the tests compile these for every architecture.
@@ -82,7 +82,7 @@ class Variant:
 
     def __init__(self, kernel: Kernel, arguments: tuple[TemplateArgument, ...]) -> None:
         spelled = ", ".join(str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)
-        self.expression = f"{kernel.name}<{spelled}>" if arguments else kernel.name
+        self.expression = f"{kernel.name}<{spelled}>"
         self.source, self.parameters, self.threads = kernel.source, kernel.parameters, kernel.threads
         self.loaded: dict[object, Any] = {}  # each device's own callable
 

@@ -21,7 +21,7 @@ SUM = Kernel(
     "planned_sum",
     f"P i {_OPERAND} {_OPERAND} P q {SCALAR} {SCALAR}",
     THREADS,
-    samples=[("Half", "short", "Half"), ("float", "Complex<float>", "Complex<double>")],
+    samples=[("Half", "short", "Half", False), ("float", "Complex<float>", "Complex<double>", True)],
 )
 
 
@@ -49,5 +49,5 @@ def add(
 ) -> None:
     """`dtypes` are those of A, B and the result."""
     if entries:
-        kernel = SUM[OPERAND_TYPES[dtypes[0]], OPERAND_TYPES[dtypes[1]], C_NAMES[dtypes[2]]]
+        kernel = SUM[OPERAND_TYPES[dtypes[0]], OPERAND_TYPES[dtypes[1]], C_NAMES[dtypes[2]], bool(a.runs or b.runs)]
         stream.launch(kernel, ceil_div(entries, TILE), sources, entries, a, b, out, out_stride, alpha, beta)

@@ -73,8 +73,9 @@ def test_unchecked_junk_stays_in_bounds(library, layout):
     for bad in zip(junk_indices(rng, first, 700), junk_indices(rng, second, 50), strict=True):
         a = library.put(stored(layout, good.shape, *bad, values))
         assert sorted(acl_cupy.transpose(a).data.tolist()) == sorted(values)
-        a.has_canonical_format = True
-        plan = acl_cupy.plan_csrgeam2(a, a.T)
+        b = a.T
+        a.has_canonical_format = b.has_canonical_format = True
+        plan = acl_cupy.plan_csrgeam2(a, b)
         assert plan(a.data, a.data).get().size == plan.nnz <= 2 * 700 + 50
 
 

@@ -104,5 +104,6 @@ def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
         sources = call.workspace(merge.sources_bytes(c.entries))
         merge.record(stream, *union.patterns, c, sources, union.scratch)
         planned_sum.add(stream, sources, c.entries, dtypes, term_a, term_b, out.address, 1, terms.alpha, terms.beta)
-    pattern = (call.deliver_indices(array, union.is_wide) for array in (union.pointers, union.indices))
-    return union.a.container.build("csr", union.shape, *pattern, context.deliver(out), has_canonical_format=True)
+    pointers, indices = (call.deliver_indices(array, union.is_wide) for array in (union.pointers, union.indices))
+    values = context.deliver(out)
+    return union.a.container.build("csr", union.shape, pointers, indices, values, has_canonical_format=True)

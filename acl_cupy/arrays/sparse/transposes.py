@@ -73,9 +73,9 @@ def _by_columns(a: Any, layout: str) -> Any:
     flags = {"has_canonical_format": True} if operand.canonical else {}
     if operand.layout != "csc":
         flags["has_sorted_indices"] = True
-    pattern = (call.deliver_indices(array, operand.is_wide) for array in (columns.pointers, columns.indices))
+    pointers, indices = (call.deliver_indices(array, operand.is_wide) for array in (columns.pointers, columns.indices))
     shape = operand.shape if layout == "csc" else columns.flipped.shape
-    return operand.container.build(layout, shape, *pattern, context.deliver(out), **flags)
+    return operand.container.build(layout, shape, pointers, indices, context.deliver(out), **flags)
 
 
 def csr2csc(a: Any) -> Any:

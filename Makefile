@@ -1,0 +1,47 @@
+# demo, test, lint and bench set up what they need in .venv. gpu-check uses the Python at hand and installs nothing.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The newest CUDA that the driver supports; empty with no GPU.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\)\..*/\1/p' | head -n 1)
+CUDA := $(if $(DRIVER),$(if $(filter 11 12,$(DRIVER)),12,13))
+GPU_EXTRA := $(if $(CUDA),cuda$(CUDA))
+# NVRTC needs no GPU, so on Linux the tests compile the kernels with it in any case.
+NVRTC_EXTRA := $(or $(GPU_EXTRA),$(if $(filter Linux,$(shell uname -s)),cuda13))
+needs = $(addprefix $(VENV)/.has-,package $(1))
+
+.PHONY: demo test lint bench gpu-check
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(call needs,$(GPU_EXTRA))
+	$(BIN)/acl-cupy demo $(ARGS)
+
+test: $(call needs,test $(NVRTC_EXTRA))
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(call needs,lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(call needs,bench $(GPU_EXTRA) $(if $(CUDA),peers))
+	$(BIN)/python -m bench $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(ARGS)
+
+$(VENV)/.has-package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+# The benchmark goes on without PyTorch if no build of it suits this machine.
+$(VENV)/.has-peers: $(VENV)/.has-$(GPU_EXTRA)
+	$(BIN)/python -m pip install --quiet 'cuda-toolkit[cublas,cusparse,nvjitlink]==$(CUDA).*'
+	-$(BIN)/python -m pip install --quiet '$(if $(filter 12,$(CUDA)),torch<2.11,torch)'
+	@touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-package
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,63 @@
+"""Every kernel, compiled by NVRTC for each generation of card. No GPU is needed."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+
+from acl_cupy import ops
+from acl_cupy.device import Kernel
+from acl_cupy.device.kernel import KERNEL_DIRECTORY
+
+pytestmark = pytest.mark.portable
+
+MODULES = [importlib.import_module(module.name) for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
+KERNELS = list({value: None for module in MODULES for value in vars(module).values() if isinstance(value, Kernel)})
+VARIANTS = [kernel[sample] for kernel in KERNELS for sample in kernel.samples]
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    pytest.importorskip("cupy")
+    return importlib.import_module("acl_cupy.device.nvrtc")
+
+
+def compiled_parameters(ptx, symbol):
+    """The size of each, and whether it is a struct, a float or an integer."""
+    listed = re.search(rf"\.entry {symbol}\((.*?)\)", ptx.decode(), re.DOTALL)[1]
+    found = re.findall(r"\.param (?:\.align \d+ )?\.([a-z])(\d+) [^,\[]*(?:\[(\d+)\])?", listed)
+    return [
+        ("struct", int(size)) if size else ("float" if kind == "f" else "integer", int(bits) // 8)
+        for kind, bits, size in found
+    ]
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_a_variant_compiles_as_declared(nvrtc, variant, target):
+    if nvrtc.target_for(int(target[3:])) != target:
+        pytest.skip(f"NVRTC {nvrtc.version()} predates {target}")
+    output = nvrtc.compile_variant(variant, target, "--ptxas-options=-v")
+    kinds = ["struct" if p.is_struct else "float" if p.codes in "fd" else "integer" for p in variant.parameters]
+    sizes = [parameter.layout.size for parameter in variant.parameters]
+    assert compiled_parameters(output.ptx, output.symbol) == list(zip(kinds, sizes, strict=True))
+    assert "warning" not in output.log
+    if target in ("sm_80", "sm_90"):
+        assert set(re.findall(r"(\d+) bytes spill", output.log)) == {"0"}
+
+
+def test_every_kernel_in_the_sources_is_declared():
+    sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.iterdir())
+    written = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(", sources)
+    assert set(written) == {kernel.name for kernel in KERNELS}
+
+
+def test_a_card_that_nvrtc_does_not_know_gets_ptx(nvrtc):
+    target = nvrtc.target_for(990)
+    assert target.startswith("compute_")
+    output = nvrtc.compile_variant(VARIANTS[0], target)
+    assert not output.cubin
+    assert output.symbol.encode() in output.ptx
+    with pytest.raises(RuntimeError, match=r"does not support compute capability 3\.0"):
+        nvrtc.target_for(30)

@@ -1,0 +1,93 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from acl_cupy.device import DeviceError, Kernel, Source
+from acl_cupy.ops.sizes import INT32_MAX
+from acl_cupy.ops.types import BFLOAT16, C_NAMES, FLOAT16
+from tests.memory import DeviceArray, assert_same_bits, junk
+
+PROBES = Source(str(Path(__file__).with_name("probes.cu")))
+FAULTY = Kernel(PROBES, "faulty", "P", 64)
+
+
+@pytest.fixture
+def emulated(device, stream):
+    if device.name != "emulator":
+        pytest.skip("these faults would be undefined on a GPU")
+    return stream
+
+
+@pytest.mark.parametrize("threads", [32, 96, 1024])
+def test_block_collectives(stream, threads):
+    values = np.random.default_rng(0).integers(-99, 99, threads, np.int32)
+    source, out = DeviceArray(stream, values), junk(stream, (3, threads), "i4")
+    stream.launch(Kernel(PROBES, "prefix_and_maximum", "P P", threads)[threads], 1, source.address, out.address)
+    assert out.get().tolist() == [list(values.cumsum() - values), [values.sum()] * threads, [values.max()] * threads]
+
+
+@pytest.mark.parametrize("lanes", [8, 32])
+@pytest.mark.parametrize("high", [0, 1, 8, 9, 33, 63, INT32_MAX])
+def test_group_search(stream, lanes, high):
+    answers = np.linspace(0, high, 64).round().astype("i4")
+    source, out = DeviceArray(stream, answers), junk(stream, 64, "i4")
+    stream.launch(Kernel(PROBES, "search_for", "P i P", 32)[lanes], 2 * lanes, source.address, high, out.address)
+    np.testing.assert_array_equal(out.get(), answers)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
+def test_a_double_is_rounded_once(stream, dtype):
+    infinity = int(np.array(np.inf, dtype).view("u2"))
+    bits = np.concatenate([np.arange(1500), np.arange(infinity - 548, infinity)]).astype("u2")
+    low = bits.view(dtype).astype("f8")
+    middle = low + np.append(np.diff(low), low[-1] - low[-2]) / 2
+    middle[1499] = (low[1499] + float(np.uint16(1500).view(dtype))) / 2
+    values = np.concatenate([low, np.nextafter(middle, 0), middle, -np.nextafter(middle, np.inf)])
+    expected = np.concatenate([bits, bits, bits + bits % 2, (bits + 1) | 0x8000]).view(dtype)
+    source, rounded, widened = DeviceArray(stream, values), *(junk(stream, len(values), t) for t in (dtype, "f4"))
+    kernel = Kernel(PROBES, "round_and_widen", "P P P", 256)[C_NAMES[dtype]]
+    stream.launch(kernel, len(values) // 256, source.address, rounded.address, widened.address)
+    assert_same_bits(rounded.get(), expected)
+    assert_same_bits(widened.get(), expected.astype("f4"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("DIVERGENT_BARRIER", "not every thread reaches the barrier"),
+        ("DIVERGENT_SHUFFLE", "the lanes of a warp diverge"),
+        ("PARTIAL_MASK", "a warp mask does not name all 32 lanes"),
+    ],
+)
+def test_the_emulator_names_a_fault_and_goes_on(emulated, fault, message):
+    out = junk(emulated, (), "i4")
+    emulated.launch(FAULTY[fault], 2, out.address)
+    with pytest.raises(DeviceError, match=rf"{message}, at \S*probes.cu:\d+"):
+        emulated.synchronize()
+    emulated.fill(out.address, 0, 4)
+    assert out.get() == 0
+
+
+def test_the_emulator_poisons_memory(emulated):
+    out = emulated.temporary(8)
+    emulated.launch(FAULTY["UNWRITTEN_SHARED_MEMORY"], 1, out.address)
+    assert emulated.read(out.address, 8, "u1").tolist() == [0xFB] * 8
+
+
+def test_the_emulator_refuses_a_bad_launch(emulated):
+    with pytest.raises(DeviceError, match="cannot launch 0 blocks"):
+        emulated.launch(FAULTY["PARTIAL_MASK"], 0, 0)
+    with pytest.raises(DeviceError, match="the declared signature differs"):
+        emulated.launch(Kernel(PROBES, "faulty", "i", 64)["PARTIAL_MASK"], 1, 0)
+
+
+def test_the_emulator_runs_work_only_for_a_wait(emulated, device):
+    word, other, event = DeviceArray(emulated, np.uint8(1)), device.create_stream(0), device.create_event(0)
+    emulated.fill(word.address, 2, 1)
+    emulated.record(event)
+    emulated.fill(word.address, 3, 1)
+    assert other.read(word.address, (), "u1") == 1
+    other.wait_for(event)
+    assert other.read(word.address, (), "u1") == 2
+    assert word.get() == 3
