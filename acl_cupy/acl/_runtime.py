@@ -13,7 +13,7 @@ from ._constants import Status
 from ._dot_scratch import recycle_scratch
 from ._objects import object_output
 from ._scalars import output
-from ._streams import AclEvent, Queue, create_queue, has_passed, queue_for, synchronize_device, used_ordinals
+from ._streams import AclEvent, Queue, create_queue, queue_for, synchronize_device, used_ordinals
 from ._values import integer
 
 
@@ -138,6 +138,6 @@ def aclrtEventElapsedTime(out: Any, start: Any, end: Any) -> None:
     for name, mark in (("start", first), ("end", last)):
         if not mark.is_recorded:
             raise Refusal(name, "have been recorded", "has not")
-        if not has_passed(mark.event):
+        if not mark.event.is_done():
             raise Refusal(name, "have been waited for", "is still queued", Status.ACL_ERROR_RT_FAILURE)
     target.value = last.event.milliseconds_since(first.event)

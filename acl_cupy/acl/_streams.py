@@ -19,15 +19,6 @@ _BATCH_ARRAYS, _BATCH_BYTES = 64, 256 << 20  # one event marks the end of the wo
 used_ordinals: set[int] = set()  # waiting for any other device would only open a context on it
 
 
-def has_passed(event: Event) -> bool:
-    """Asks without waiting: an event has a time only once its stream has reached it."""
-    try:
-        event.milliseconds_since(event)
-    except RuntimeError:
-        return False
-    return True
-
-
 class AclEvent(Opaque):
     description = "an event"
 
@@ -74,7 +65,7 @@ class Queue(Opaque):
                 self._close_batch()
 
     def _close_batch(self) -> None:
-        while self._batches and has_passed(self._batches[0][0]):
+        while self._batches and self._batches[0][0].is_done():
             self._batches.popleft()
         self._batches.append((self._mark(), self._held))
         self._held, self._held_bytes = {}, 0

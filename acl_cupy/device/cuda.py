@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from .kernel import Parameter, Variant
 from .protocol import Buffer, Device, DeviceError, Event, Location, Stream
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_SMALL_READ_BYTES = 4096
 _PASSED_AS_IS = ("P", "q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
 
 
@@ -45,6 +47,9 @@ class CudaEvent(Event):
 
     def synchronize(self) -> None:
         self.native.synchronize()
+
+    def is_done(self) -> bool:
+        return bool(self.native.done)
 
     def milliseconds_since(self, start: Event) -> float:
         assert isinstance(start, CudaEvent)
@@ -94,6 +99,17 @@ class CudaStream(Stream):
 
     def synchronize(self) -> None:
         self._call(runtime.streamSynchronize, self.ptr)
+
+    def read(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        if not 0 < array.nbytes <= _SMALL_READ_BYTES:
+            return super().read(address, shape, dtype)
+        # Straight into page-locked memory: the driver stages a pageable copy, and waits for it by itself.
+        staging = cupy.cuda.alloc_pinned_memory(array.nbytes)
+        self.copy(staging.ptr, address, array.nbytes)
+        self.synchronize()
+        ctypes.memmove(array.ctypes.data, staging.ptr, array.nbytes)
+        return array
 
     def is_capturing(self) -> bool:
         return self.ptr != 0 and bool(runtime.streamIsCapturing(self.ptr))

@@ -38,6 +38,10 @@ class Event(ABC):
     def synchronize(self) -> None: ...
 
     @abstractmethod
+    def is_done(self) -> bool:
+        """Asks without waiting."""
+
+    @abstractmethod
     def milliseconds_since(self, start: Event) -> float:
         """Both events must have been recorded and waited for."""
 

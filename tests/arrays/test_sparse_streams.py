@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import acl_cupy
-from acl_cupy.device import Stream
 from tests.arrays.sparse_libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
 from tests.patterns import exactly, junk_indices, triplet_sum
 
@@ -14,9 +13,9 @@ library = sparse_fixture("cupy")
 
 
 @pytest.fixture
-def waits(monkeypatch):
-    seen, read = [], Stream.read
-    monkeypatch.setattr(Stream, "read", lambda *arguments: seen.append(arguments) or read(*arguments))
+def waits(monkeypatch, stream):
+    seen, synchronize = [], type(stream).synchronize
+    monkeypatch.setattr(type(stream), "synchronize", lambda self: seen.append(self) or synchronize(self))
     return seen
 
 

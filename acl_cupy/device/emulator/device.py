@@ -31,6 +31,9 @@ class EmulatorEvent(Event):
         if self.mark:
             self.mark[0].run_until(self.mark[1])
 
+    def is_done(self) -> bool:
+        return self.mark is None or self.reached_at is not None
+
     def milliseconds_since(self, start: Event) -> float:
         assert isinstance(start, EmulatorEvent)
         if start.reached_at is None or self.reached_at is None:
