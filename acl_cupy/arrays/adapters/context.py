@@ -109,10 +109,6 @@ class Context(ABC):
     def _refusal(self, name: str, array: object) -> TypeError:
         return TypeError(f"{name} must be {self.kind} like the other operands, but its type is {type_name(array)}")
 
-    def _check_ordinal(self, name: str, ordinal: int) -> None:
-        if ordinal != self.stream.ordinal:
-            raise ValueError(f"{name} must be on GPU {self.stream.ordinal} like the other operands, not GPU {ordinal}")
-
 
 @functools.lru_cache(maxsize=256)
 def _promote(*dtypes: np.dtype) -> np.dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -15,6 +16,7 @@ from .context import Context, Shape, View, packed_strides
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy lets through when its pool is off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+_view = functools.partial(tuple.__new__, View)  # skips the constructor that `NamedTuple` writes in Python
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -40,6 +42,8 @@ class CupyContext(Context):
 
     def __init__(self, ordinal: int) -> None:
         self.stream = get_device().stream(ordinal, _current_stream(ordinal).ptr)
+        self._is_capturing = self.stream.is_capturing()
+        self._is_elsewhere = ordinal != _current_device()
         self._temporaries: list[object] = []
 
     def accept(self, name: str, array: Any) -> Any:
@@ -47,11 +51,15 @@ class CupyContext(Context):
             if foreign.place_of(array) != foreign.CUDA:
                 raise self._refusal(name, array)
             self._origin, array = array, _as_cupy(name, array)
-        self._check_ordinal(name, array.data.device_id)
+        if array.data.device_id != self.stream.ordinal:
+            expected, found = self.stream.ordinal, array.data.device_id
+            raise ValueError(f"{name} must be on GPU {expected} like the other operands, not GPU {found}")
         return array
 
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
         size, address, strides = array.itemsize, array.data.ptr, array.strides
+        if strides == (size,) and dtype is None and not address % size:  # the commonest operand, at half the cost
+            return _view((address, array.shape, (1,), array.dtype, array))
         if address % (size & -size) or not (array.flags.c_contiguous or all(s % size == 0 for s in strides)):
             as_bytes = cupy.ndarray((*array.shape, size), _BYTE, array.data, (*strides, 1))
             aligned = cupy.ndarray(array.shape, array.dtype, self._temporary(as_bytes.copy).data)
@@ -59,14 +67,14 @@ class CupyContext(Context):
         if dtype is not None and dtype != array.dtype:
             return self.view(self._temporary(array.astype, dtype, "C"))
         if array.flags.c_contiguous:
-            return View(address, array.shape, packed_strides(array.shape, size), array.dtype, array)
+            return _view((address, array.shape, packed_strides(array.shape, size), array.dtype, array))
         if packed:
             return self.view(self._temporary(array.copy))
-        return View(address, array.shape, tuple([stride // size for stride in strides]), array.dtype, array)
+        return _view((address, array.shape, tuple([stride // size for stride in strides]), array.dtype, array))
 
     def _allocating(self, function: Any, *arguments: Any) -> Any:
         try:
-            if _current_device() == self.stream.ordinal:
+            if not self._is_elsewhere:
                 return function(*arguments)
             with cupy.cuda.Device(self.stream.ordinal):
                 return function(*arguments)
@@ -83,7 +91,9 @@ class CupyContext(Context):
     def empty(self, shape: Shape, dtype: np.dtype) -> View:
         strides = packed_strides(shape, dtype.itemsize)
         array = self._allocating(cupy.ndarray, shape, dtype)
-        return View(array.data.ptr, shape, strides, dtype, array)
+        if self._is_capturing:
+            self._temporaries.append(array.data)  # the caller may keep only some of a call's results
+        return _view((array.data.ptr, shape, strides, dtype, array))
 
     def scratch(self, nbytes: int) -> int:
         return self._temporary(cupy.cuda.alloc, nbytes or 1).ptr
@@ -93,7 +103,7 @@ class CupyContext(Context):
 
     def deliver(self, result: View) -> Any:
         array = result.owner
-        if self._temporaries and self.stream.is_capturing():
+        if self._is_capturing:
             # Each replay uses the temporaries again, so the pool must not hand them out while the result is in use.
             weakref.finalize(array, self._temporaries.copy().clear)
         return array if self._origin is None else foreign.like(self._origin, array, default=array)

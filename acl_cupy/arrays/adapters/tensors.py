@@ -13,6 +13,8 @@ from ...device import get_device
 from .context import Context, Shape, View, packed_strides
 from .host import NumpyContext
 
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+
 
 class OutOfMemoryError(MemoryError, torch.OutOfMemoryError):
     """Caught both by this library's users and by code that retries PyTorch's failures with a smaller batch."""
@@ -33,7 +35,10 @@ TORCH_TYPES = {numpy_type: dtype for dtype, numpy_type in NUMPY_TYPES.items()}
 def needs_derivative(tensor: Any) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    # Inside an operator's kernel, autograd has been dealt with and a tangent cannot be asked for.
+    if forward_ad._current_level < 0 or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _allocating(function: Any, *arguments: Any, **options: Any) -> Any:

@@ -1,0 +1,119 @@
+"""The dense functions on the caller's stream and device, in graphs, and from several threads."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import acl_cupy
+from tests.arrays.libraries import Torch, library_fixture
+
+library = library_fixture()
+
+# Long enough that each needs scratch memory.
+CALLS = {
+    "dot": lambda x, t: acl_cupy.dot(x[0], t[0]),
+    "kl_div": lambda x, t: acl_cupy.kl_div(x, t, "sum"),
+    "kl_div_backward": lambda x, t: acl_cupy.kl_div_backward(2.0, x, t[:, :1], "sum")[1],
+    "kl_div_from_logits": lambda x, t: acl_cupy.kl_div_from_logits(x, t),
+}
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def data(seed):
+    return np.random.default_rng(seed).uniform(0.1, 1, (2, 1, 40_000)).astype("f4")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.mark.cuda
+@each_call
+def test_work_is_queued_on_cupys_current_stream(cupy, call):
+    source, both = cupy.asarray(data(0)), cupy.zeros_like(data(0))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        both[...] = source
+        result = call(*both)
+        litter = [cupy.full(size, 255, "u1") for size in (8, 600, 4000)]  # it takes the scratch, in stream order
+        assert result.get() == call(*data(0))
+    assert all(part.get().min() == 255 for part in litter)
+
+
+@pytest.mark.cuda
+@each_call
+def test_a_cupy_graph_replays_on_new_data(cupy, call):
+    expected = call(*data(1))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        both = cupy.asarray(data(0))
+        call(*both)
+        stream.begin_capture()
+        result = call(*both)
+        graph = stream.end_capture()
+        gc.collect(0)
+        bystanders = [cupy.full(512, 255, "u1") for _ in range(64)]  # they would take any scratch that was set free
+        both.set(data(1))
+        graph.launch()
+        assert result.get() == expected
+        assert all(part.get().min() == 255 for part in bystanders)
+
+
+@pytest.mark.gpu
+@each_call
+def test_a_pytorch_graph_replays_on_new_data(call):
+    """Capture runs on a side stream, and fails on any wait or on work for the default stream."""
+    library = Torch("cuda")
+    torch, both = library.module, library.put(data(0))
+    call(*both)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call(*both)
+    both.copy_(library.put(data(1)))
+    graph.replay()
+    assert library.get(result) == call(*data(1))
+
+
+def test_threads_get_their_own_answers(library):
+    def work(seed):
+        both = library.put(data(seed))
+        return [library.get(call(*both)).item() for call in CALLS.values()]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(3))) == [work(seed) for seed in range(3)]
+
+
+@pytest.mark.cuda
+@each_call
+def test_two_devices_work_side_by_side_and_do_not_mix(cupy, device, call):
+    if device.count() < 2:
+        pytest.skip("needs two GPUs")
+    first = cupy.asarray(data(0))
+    with cupy.cuda.Device(1):
+        second = cupy.asarray(data(1))
+    results = call(*first), call(*second)
+    assert [result.device.id for result in results] == [0, 1]
+    assert cupy.cuda.Device().id == 0
+    np.testing.assert_allclose([result.get() for result in results], [call(*data(0)), call(*data(1))], 1e-5)
+    with pytest.raises(ValueError, match=r"(y|target) must be on GPU 0 like the other operands, not GPU 1"):
+        call(first[0], second[1])
+
+
+@pytest.mark.cuda
+def test_host_and_device_operands_do_not_mix(cupy):
+    with pytest.raises(TypeError, match=r"target must be a CuPy array .* numpy.ndarray"):
+        acl_cupy.kl_div(cupy.ones(2), np.ones(2))
+    with pytest.raises(TypeError, match=r"target must be a NumPy array .* cupy.ndarray"):
+        acl_cupy.kl_div(np.ones(2), cupy.ones(2))
+
+
+@pytest.mark.cuda
+def test_calls_give_their_memory_back(cupy):
+    both, pool = cupy.asarray(data(0)), cupy.get_default_memory_pool()
+    gc.collect()
+    before = pool.used_bytes()
+    for call in CALLS.values():
+        call(*both)
+    assert pool.used_bytes() == before
