@@ -27,6 +27,10 @@ def query(function: Callable[..., Any], *arguments: Any) -> Any:
     return output.value
 
 
+def bound(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    return functools.partial(function, *arguments)
+
+
 @functools.cache
 def handle(machine: Machine, create: Callable[..., Any]) -> Any:
     """One of each kind for a run."""

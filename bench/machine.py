@@ -12,7 +12,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,19 @@ class MissingError(Exception):
     """A contender or an input cannot run on this machine, through no fault of its own."""
 
 
-def require(module: str) -> Any:
+@contextlib.contextmanager
+def optional_imports() -> Iterator[None]:
     try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingError(f"{str(error.name).partition('.')[0]} is not installed") from error
+    except ImportError as error:  # for a missing NVIDIA library, CuPy goes on to list the folders that it searched
+        raise MissingError(one_line(error).partition(": No such file")[0]) from error
+
+
+def require(module: str) -> Any:
+    with optional_imports():
         return importlib.import_module(module)
-    except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError)
-        raise MissingError(
-            f"{str(error.name).partition('.')[0]} is not installed" if absent else one_line(error)
-        ) from error
 
 
 class Machine:
@@ -84,10 +89,8 @@ class Machine:
         if not self.is_cuda:
             return a
         parts = tuple(self.arrays.asarray(part) for part in (a.data, a.indices, a.indptr))
-        try:
+        with optional_imports():  # the constructor loads cuSPARSE
             uploaded = require("cupyx.scipy.sparse").csr_matrix(parts, shape=a.shape)
-        except ImportError as error:  # the constructor loads cuSPARSE
-            raise MissingError(one_line(error)) from error
         uploaded.has_canonical_format = True
         return uploaded
 

@@ -63,8 +63,8 @@ FAMILIES: dict[str, Callable[[int, Generator], Pattern]] = {
     "uniform": _uniform,
     "power-law rows": _power_law_rows,
     "power-law columns": _power_law_columns,
-    "one giant row": lambda size, random: _scattered(size, 1, 4 * size, random),
     "nearly empty": lambda size, random: _scattered(max(size // _ROWS_AN_ENTRY, 1), size, size, random),
+    "one giant row": lambda size, random: _scattered(size, 1, 4 * size, random),  # last: a peer may take long
 }
 
 

@@ -17,8 +17,9 @@ from .results import COPY, Row
 # A peer's error is reported, not judged: it need only be computing the same thing.
 _PEER_TOLERANCE = 0.1
 _FEWEST_SAMPLES = 3
-_SECONDS_A_CONTENDER = 0.5
+_SECONDS_A_CONTENDER, _MOST_SECONDS_A_CONTENDER = 0.5, 3
 _MOST_COPIED = 1 << 30
+_LONGEST_NOTE = 400
 
 
 class Job(NamedTuple):
@@ -72,7 +73,7 @@ def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]
         # Each turn starts with the next contender, so that none always runs after the same one's pause.
         first = turn % max(len(running), 1)
         for row, job, times in running[first:] + running[:first]:
-            if row.status == "ok" and (len(times) < _FEWEST_SAMPLES or sum(times) < _SECONDS_A_CONTENDER):
+            if row.status == "ok" and not _has_had_its_share(times):
                 with recording_failure(row):
                     seconds = machine.seconds(job.run, job.on_host, case.level != "buffers" and row.contender != COPY)
                     if turn >= 0:
@@ -83,14 +84,18 @@ def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]
     return rows
 
 
+def _has_had_its_share(times: list[float]) -> bool:
+    return sum(times) >= (_SECONDS_A_CONTENDER if len(times) >= _FEWEST_SAMPLES else _MOST_SECONDS_A_CONTENDER)
+
+
 @contextlib.contextmanager
 def recording_failure(row: Row) -> Iterator[None]:
     try:
         yield
     except MissingError as error:
-        row.status, row.note = "missing", one_line(error)[:200]
+        row.status, row.note = "missing", one_line(error)[:_LONGEST_NOTE]
     except Exception as error:  # whatever one contender does, the rest go on
-        row.status, row.note = "failed", f"{type(error).__name__}: {one_line(error)}"[:200]
+        row.status, row.note = "failed", f"{type(error).__name__}: {one_line(error)}"[:_LONGEST_NOTE]
 
 
 def _check(job: Job, row: Row, tolerance: float) -> None:

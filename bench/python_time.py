@@ -18,7 +18,7 @@ from .machine import Machine
 from .method import Job, recording_failure
 from .results import OURS, PYTHON_TIME, YARDSTICK, Row
 
-_CALLS_A_SAMPLE = 100
+_SAMPLES, _CALLS_A_SAMPLE = 51, 50
 
 
 def _jobs(machine: Machine) -> dict[tuple[str, str], Callable[[], Job]]:
@@ -30,7 +30,8 @@ def _jobs(machine: Machine) -> dict[tuple[str, str], Callable[[], Job]]:
     return {
         ("buffers", "dot"): partial(real.on_buffers, real.ours),
         ("buffers", "vdot"): partial(complex_.on_buffers, complex_.ours),
-        ("buffers", "csrgeam2"): partial(total.on_buffers, total.ours),
+        ("buffers", "csrgeam2 Nnz"): partial(total.on_buffers, partial(total.ours, computes=False)),
+        ("buffers", "csrgeam2 Compute"): partial(total.on_buffers, partial(total.ours, counts=False)),
         ("buffers", "csr2csc"): partial(transpose.on_buffers, transpose.ours),
         ("buffers", "kl_div"): loss.on_buffers,
         ("call", "dot"): partial(real.whole_call, acl_cupy, "dot"),
@@ -44,7 +45,7 @@ def _jobs(machine: Machine) -> dict[tuple[str, str], Callable[[], Job]]:
     }
 
 
-def measure(machine: Machine, samples: int) -> list[Row]:
+def measure(machine: Machine) -> list[Row]:
     rows = []
     for (level, name), prepare in _jobs(machine).items():
         rows.append(ours := Row(PYTHON_TIME, level, name, OURS))
@@ -53,7 +54,7 @@ def measure(machine: Machine, samples: int) -> list[Row]:
             timers = [timeit.Timer(job.run), timeit.Timer(partial(np.sum, np.ones(8)))]
             with _device_left_out(machine, job.run):
                 turns = [
-                    [timer.timeit(_CALLS_A_SAMPLE) / _CALLS_A_SAMPLE for timer in timers] for _ in range(samples + 1)
+                    [timer.timeit(_CALLS_A_SAMPLE) / _CALLS_A_SAMPLE for timer in timers] for _ in range(_SAMPLES + 1)
                 ]
             rows.append(Row(PYTHON_TIME, level, name, YARDSTICK))
             for row, times in zip(rows[-2:], zip(*turns[1:], strict=True), strict=True):

@@ -14,7 +14,7 @@ from acl_cupy import acl
 from acl_cupy.cli._references import expected_sum, relative_error, sparse_error
 
 from . import vendor
-from .buffers import Buffer, Compressed, handle, ok, query
+from .buffers import Buffer, Compressed, bound, handle, ok, query
 from .machine import Machine, MissingError, to_host
 from .method import Case, Contenders, Job
 from .results import OURS
@@ -43,10 +43,7 @@ class _Operator:
         return Job(partial(function, *operands, out=out), lambda _: relative_error(to_host(out), self.expected.data))
 
     def _cupyx(self, name: str) -> Callable[..., Any]:
-        try:
-            cusparse = self.machine.require_cuda("cupyx.cusparse")
-        except ImportError as error:
-            raise MissingError("the cusparse library is not installed") from error
+        cusparse = self.machine.require_cuda("cupyx.cusparse")
         if not (hasattr(cusparse, name) and cusparse.check_availability(name)):
             raise MissingError(f"this build of CuPy has no {name}")
         return getattr(cusparse, name)
@@ -68,7 +65,7 @@ class Sum(_Operator):
     def matrices(self) -> tuple[Any, Any]:
         return self.machine.matrix(self.a), self.machine.matrix(self.b)
 
-    def ours(self, c: Compressed) -> vendor.Prepared:
+    def ours(self, c: Compressed, counts: bool = True, computes: bool = True) -> vendor.Prepared:
         (a, b), (alpha, beta), nnz = self.buffers, map(float, self.scales), acl.Ref()
         start, descr = (
             (handle(self.machine, acl.aclsparseCreate), *self.a.shape),
@@ -77,10 +74,14 @@ class Sum(_Operator):
         arguments = (*start, alpha, descr, a.nnz, *a.addresses, beta, descr, b.nnz, *b.addresses, descr, *c.addresses)
         patterns = (*start, descr, a.nnz, a.pointers, a.indices, descr, b.nnz, b.pointers, b.indices, descr, c.pointers)
         workspace = Buffer(self.machine, query(acl.aclsparseScsrgeam2_bufferSizeExt, *arguments))
+        count, compute = bound(acl.aclsparseXcsrgeam2Nnz, patterns), bound(acl.aclsparseScsrgeam2, arguments)
+        ok(count(nnz, workspace.address))  # Compute alone needs C's row pointers
 
         def run() -> None:
-            ok(acl.aclsparseXcsrgeam2Nnz(*patterns, nnz, workspace.address))
-            ok(acl.aclsparseScsrgeam2(*arguments, workspace.address))
+            if counts:
+                ok(count(nnz, workspace.address))
+            if computes:
+                ok(compute(workspace.address))
 
         return vendor.Prepared(run, workspace)
 
@@ -134,7 +135,8 @@ class Transpose(_Operator):
         start = (handle(self.machine, acl.aclsparseCreate), *self.a.shape, self.a.nnz)
         arguments = (*start, *self.buffers.addresses, *result.addresses, acl.ACL_FLOAT, *options)
         workspace = Buffer(self.machine, query(acl.aclsparseCsr2cscEx2_bufferSize, *arguments))
-        return vendor.Prepared(lambda: ok(acl.aclsparseCsr2cscEx2(*arguments, workspace.address)), workspace)
+        convert = bound(acl.aclsparseCsr2cscEx2, arguments)
+        return vendor.Prepared(lambda: ok(convert(workspace.address)), workspace)
 
     def cusparse(self, result: Compressed) -> vendor.Prepared:
         return vendor.csr2csc(self.machine, self.a.shape, self.buffers, result)

@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
 _REAL_WORDS, _ALL_TYPES = (32_000, 50_257, 151_936), tuple(kl.TYPES)
 SIZES = {
-    "tiny": Size([1000], [1 << 12], 4, [257], ["fp32"], 3),
+    "tiny": Size([1000], [1 << 12], 64, [257], ["fp32"], 3),
     "small": Size([1000, 100_000], [1 << 12, 1 << 22], 8, [50_257], _ALL_TYPES, 5),
     "short": Size([10**4, 10**6, 10**7], [1 << 16, 1 << 24, 1 << 28], 4096, [50_257], ["bf16"], 11),
     "full": Size(
@@ -66,7 +66,7 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
     listed = [
         workload(op, name, _file_cases, op, path) for name, path in files.items() for op in ("csrgeam2", "csr2csc")
     ]
-    listed.append(Workload(PYTHON_TIME, "", partial(python_time.measure, machine, size.samples)))
+    listed.append(Workload(PYTHON_TIME, "", partial(python_time.measure, machine)))
     listed += generated(size.entries[:-1])
     listed += [
         workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .buffers import Buffer, Compressed
-from .machine import Machine, MissingError
+from .machine import Machine, MissingError, optional_imports
 
 _CUDA_R_32F = 0
 _FIRST_WITH_SPGEAM = 12801
@@ -29,10 +29,8 @@ class Prepared(NamedTuple):
 @functools.cache
 def library(machine: Machine, name: str) -> Library:
     """A handle of our own, so that CuPy's keeps its pointer mode. The bindings give it CuPy's current stream."""
-    try:
+    with optional_imports():
         calls = getattr(machine.require_cuda("cupy_backends.cuda.libs"), name)
-    except ImportError as error:
-        raise MissingError(f"the {name} library is not installed") from error
     handle = calls.create()
     if name == "cublas":
         calls.setPointerMode(handle, calls.CUBLAS_POINTER_MODE_DEVICE)

@@ -23,7 +23,7 @@ class StandIn:
 
     def __getattr__(self, name):
         binding = getattr(self.real, name)
-        if not callable(binding):
+        if not hasattr(type(self), f"do_{name}"):
             return binding
         names = re.findall(r"(\w+)[,)]", binding.__doc__.splitlines()[0])
 
@@ -37,8 +37,14 @@ class StandIn:
 
         return call
 
+    def do_setPointerMode(self, call):
+        pass
+
 
 class Blas(StandIn):
+    def do_getPointerMode(self, call):
+        return 0
+
     def product(self, call, function, dtype):
         assert call.incx == call.incy == 1
         x, y = (self.stream.read(address, call.n, dtype) for address in (call.x, call.y))

@@ -11,8 +11,6 @@ from bench.method import measure
 
 from . import stand_ins
 
-pytestmark = pytest.mark.portable
-
 
 @pytest.fixture
 def stand_in(machine, monkeypatch):
@@ -63,7 +61,24 @@ def test_cusparse_transpose(machine, stand_in):
 def test_cublas(machine, stand_in, name):
     stand_in("cublas", stand_ins.Blas)
     assert measured(machine, dots.Dot(machine, name, 4096), "buffers", "cuBLAS").error < 1e-4
-    assert callable(getattr(importlib.import_module("cupy.cublas"), dots.KINDS[name].cupy_function))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("operands", [1, 2])
+def test_cupyx_whole_calls(machine, stand_in, monkeypatch, operands):
+    monkeypatch.setattr("cupyx.cusparse._cusparse", stand_in("cusparse", stand_ins.Sparse))
+    monkeypatch.setattr("cupy.cuda.device.get_cusparse_handle", lambda: 0)
+    operator = (sparse.Transpose, sparse.Sum)[operands - 1](machine, *map(lopsided, range(operands)))
+    assert measured(machine, operator, "call", "cuSPARSE").workspace_bytes >= stand_ins.WORKSPACE_BYTES
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", dots.KINDS)
+def test_cupy_cublas_whole_calls(machine, stand_in, monkeypatch, name):
+    calls = stand_in("cublas", stand_ins.Blas)
+    monkeypatch.setattr("cupy.cublas.cublas", calls)
+    monkeypatch.setattr("cupy.cuda.device.get_cublas_handle", lambda: 0)
+    assert measured(machine, dots.Dot(machine, name, 4096), "call", "cuBLAS").error < 1e-4
 
 
 @pytest.fixture
@@ -74,6 +89,7 @@ def torch(machine, monkeypatch):
     return module
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("name", kl.LOSSES)
 def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name):
     monkeypatch.setattr(machine, "require_cuda", lambda _: None)
@@ -81,12 +97,14 @@ def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name):
     assert measured(machine, kl.Divergence(machine, name, (64, 33), "fp32"), "call", "torch.compile").error < 1e-5
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("name", ["kl_div + backward", "from logits"])
 def test_liger_is_called_as_the_torch_loss_that_it_subclasses(machine, torch, monkeypatch, name):
     monkeypatch.setattr(machine, "require_cuda", lambda _: SimpleNamespace(LigerKLDIVLoss=torch.nn.KLDivLoss))
     assert measured(machine, kl.Divergence(machine, name, (4, 33), "fp32"), "call", "Liger-Kernel").error < 1e-5
 
 
+@pytest.mark.portable
 @pytest.mark.usefixtures("torch")
 def test_one_wrong_gradient_in_a_repeated_block_is_seen(machine):
     divergence = kl.Divergence(machine, "kl_div + backward", (96, 5), "fp32")

@@ -1,0 +1,106 @@
+"""Whole runs of `python -m bench`, at the smallest sizes."""
+
+import sys
+from unittest import mock
+
+import pytest
+
+import acl_cupy
+from bench import __main__ as command
+from bench import python_time, suite
+from bench.buffers import Buffer
+from bench.results import COPY, OURS, PYTHON_TIME, Results
+
+MATRIX = "%%MatrixMarket matrix coordinate complex general\n2 3 2\n1 1 inf 0\n2 3 0 0\n"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs as on a machine that has neither matplotlib nor tqdm."""
+    for name in ("matplotlib.figure", "tqdm"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setitem(suite.SIZES, "tiny", suite.SIZES["tiny"]._replace(samples=1))
+
+    def bench(*arguments, status=0):
+        assert command.main(["--size", "tiny", "--out", str(tmp_path / "out"), *map(str, arguments)]) == status
+        return Results.load(tmp_path / "out") if status != 2 else None
+
+    return bench
+
+
+def cases_of(results, contender):
+    return {row.case[:2] for row in results.rows if row.contender == contender and row.status == "ok"}
+
+
+def test_sparse_operators_and_dots(run, tmp_path, capsys):
+    results = run("--only", "csr banded", "--only", "dot")
+    levels = {(operator, level) for operator in ("csrgeam2", "csr2csc", "dot") for level in ("buffers", "call", "plan")}
+    assert cases_of(results, OURS) == cases_of(results, COPY) == levels - {("dot", "plan")}
+    assert cases_of(results, "SciPy") == {("csrgeam2", "call"), ("csr2csc", "call")}
+    assert "cuSPARSE" in {row.contender for row in results.rows}
+    assert results.complete
+    assert results.caption in (tmp_path / "out" / "results.md").read_text()
+    assert "No plots" in capsys.readouterr().out
+
+
+def test_kl(run, machine, monkeypatch):
+    monkeypatch.setattr(suite.kl.Divergence, "compiled", mock.Mock(side_effect=RuntimeError("too slow for a test")))
+    results = run("--only", "fp32")
+    forward = {("kl_div", "buffers"), ("kl_div", "call"), ("kl_div per token", "call"), ("from logits", "call")}
+    assert cases_of(results, OURS) == forward | cases_of(results, "PyTorch")
+    if not machine.is_cuda and "torch" in sys.modules:
+        assert len(cases_of(results, "PyTorch")) == len(suite.kl.LOSSES)
+
+
+def test_python_time_sends_nothing_to_the_device(machine):
+    dot = suite.dots.Dot(machine, "sdot", 64)
+    call = dot.ours(result := Buffer(machine, 1, "f4"))
+    fill = machine.stream.fill  # bound now, so that it stays real
+    with python_time._device_left_out(machine, call):
+        fill(result.address, 0, 4)
+        call()
+    assert result.get() == 0
+    call()
+    assert result.get() == pytest.approx(dot.expected)
+
+
+def test_python_time_covers_both_apis(run, monkeypatch):
+    monkeypatch.setattr(python_time, "_SAMPLES", 1)
+    results = run("--only", PYTHON_TIME)
+    assert cases_of(results, OURS) == {(PYTHON_TIME, level) for level in ("buffers", "call", "plan")}
+
+
+@pytest.mark.portable
+def test_a_folder_of_files_of_which_one_is_bad(run, tmp_path):
+    (folder := tmp_path / "mine" / "deeper").mkdir(parents=True)
+    for name, text in {"good.mtx": MATRIX, "cut.mtx": MATRIX[:-8], "notes.txt": "no matrix"}.items():
+        (folder / name).write_text(text)
+    results = run(tmp_path / "mine", "--only", "files", status=1)
+    assert {(row.input, row.status) for row in results.rows if row.is_ours} == {("good.mtx", "ok")}
+    assert {row.input for row in results.rows if "declares 2 entries" in row.note} == {"cut.mtx"}
+
+
+@pytest.mark.portable
+def test_a_wrong_result_fails_the_run(run, monkeypatch):
+    monkeypatch.setattr(acl_cupy, "vdot", acl_cupy.dot)
+    faults = [row for row in run("--only", "cdotc", status=1).rows if row.is_fault]
+    assert [(row.level, row.status, row.seconds) for row in faults] == [("call", "wrong", 0)]
+
+
+@pytest.mark.portable
+def test_an_interrupted_run_reports_what_it_has(run, monkeypatch):
+    monkeypatch.setattr(acl_cupy, "vdot", mock.Mock(side_effect=KeyboardInterrupt))
+    results = run("--only", "dot", status=130)
+    assert not results.complete
+    assert {row.input for row in results.rows} == {"sdot 4 KiB", "cdotu 4 KiB"}
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["absent.mtx"], "absent.mtx: no such file"), (["--only", "gemm"], "no input matches")]
+)
+def test_bad_arguments_stop_the_run_before_it_writes(run, tmp_path, capsys, arguments, cause):
+    run(*arguments, status=2)
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
