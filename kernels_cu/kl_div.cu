@@ -1,5 +1,5 @@
 // Pointwise KL divergence and its gradients, stored or summed over any axes.
-// From ops/walk.py: THREADS, AXES and each Real's BLOCKS_PER_MULTIPROCESSOR.
+// From ops/walk.py: THREADS, AXES, MOST_DEPTH, FLOAT32_BLOCKS and FLOAT64_BLOCKS.
 #include "log_exp.cuh"
 #include "map_reduce.cuh"
 
@@ -34,13 +34,14 @@ template <class Real, bool LOG_TARGET, bool ROUGH_LOG> struct Gradients : Target
 };
 
 template <class Term>
-constexpr int RESIDENT_BLOCKS = is_same<typename Term::Real, double> ? FLOAT64_BLOCKS : BLOCKS_PER_MULTIPROCESSOR;
+constexpr int RESIDENT_BLOCKS = is_same<typename Term::Real, double> ? FLOAT64_BLOCKS : FLOAT32_BLOCKS;
 
 template <class Term, class Ops>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Term>)
     kl_map_kernel(char* input, char* target, char* grad_output, char* first, char* second, double ignored, Walk walk) {
   using Real = typename Term::Real;
-  map_terms<Ops>({{input, target, grad_output, first, second}}, walk, Term{{Real(ignored), Real(walk.inverse_divisor)}});
+  Term term{{Real(ignored), Real(walk.inverse_divisor)}};
+  map_terms<Ops>({{input, target, grad_output, first, second}}, walk, term);
 }
 
 template <class Term, class Ops, int SUMS, int RESULT>

@@ -32,13 +32,14 @@ struct Axis {
 
 struct Walk {
   i64 kept_visits, summed_visits;  // the products of the two lists of axes
-  i64 packs, width;                // along the folded axis, and in each of its parts
+  i64 width;                       // packs in a part
+  i64 last_fold;                   // where the folded axis ends, in `last_part`
   i64 ragged_length;               // the folded axis in values if its ends need peeling, otherwise 0
-  i64 steps[SLOTS];                // bytes from one part to the next
+  i64 parts[MOST_DEPTH][SLOTS];    // where each part starts, in bytes
   double divisor, inverse_divisor;
   int kept_rank, summed_rank;
   u32 team, spacing, splits;  // see map_reduce.cuh
-  int sum_type;
+  int last_part, sum_type;
   Axis axes[AXES];  // innermost first: the kept ones from the front, the summed ones from the back
 };
 
@@ -62,15 +63,23 @@ template <bool SUMMED> DEVICE Cursor advanced(Cursor cursor, u64 index, const Wa
   return cursor;
 }
 
+// One operand's pack. An aligned one stays in whole words until it is used, so that nothing waits for its load early.
 template <class Op, int N> struct Held {
   using T = typename Op::Value;
   static constexpr int COUNT = Op::value_stride ? N : 1;
-  Pack<T, COUNT> pack = {};
+  static constexpr bool IN_WORDS = Op::access == Access::aligned && COUNT > 1 && sizeof(T) == 2;
+  using Unit = Choose<IN_WORDS, u32, T>;
+  static constexpr int UNITS = IN_WORDS ? COUNT / 2 : COUNT;
+  Pack<Unit, UNITS> units = {};
 
   DEVICE void load(const char* at) {
-    if constexpr (Op::is_used) pack = load_pack<COUNT, Op::access == Access::aligned>(reinterpret_cast<const T*>(at));
+    if constexpr (Op::is_used)
+      units = load_pack<UNITS, Op::access == Access::aligned>(reinterpret_cast<const Unit*>(at));
   }
-  DEVICE auto operator[](int i) const { return widen(pack.of[i % COUNT]); }
+  DEVICE Wide<T> operator[](int i) const {
+    if constexpr (IN_WORDS) return widen(T{u16(units.of[i / 2] >> i % 2 * 16)});
+    else return widen(units.of[i % COUNT]);
+  }
 };
 
 // The five operands of a kernel, with packs of N values.
@@ -91,13 +100,15 @@ struct Operands {
 
   // Calls `taker.take(inputs, cursor)` for each pack of the visit, and for each peeled value that falls to it.
   template <class Taker> static DEVICE void visit(Cursor cursor, const Walk& walk, Taker& taker) {
-    i64 packs = walk.packs;
+    i64 last_fold = walk.last_fold;
     if constexpr (N > 1) {
       if (walk.ragged_length) {
         int head = values_before_packs<OpX, OpY, OpZ, FirstOut, SecondOut>(cursor.at);
-        packs = u64(walk.ragged_length - head) / N;
-        ROLLED for (i64 peeled = cursor.fold; peeled < walk.ragged_length - packs * N; peeled += walk.width) {
-          Cursor single = moved(cursor, peeled + (peeled < head ? 0 : packs * N) - cursor.fold * N);
+        int tail = u32(walk.ragged_length - head) % N;
+        last_fold -= head + tail >= N;  // between them they took a pack's worth
+        ROLLED for (i64 peeled = cursor.fold; peeled < head + tail; peeled += walk.width) {
+          i64 place = peeled < head ? peeled : walk.ragged_length - 1 - (peeled - head);
+          Cursor single = moved(cursor, place - cursor.fold * N);
           Inputs<1> inputs;
           inputs.load(single);
           taker.take(inputs, single);
@@ -105,18 +116,26 @@ struct Operands {
         cursor = moved(cursor, head);
       }
     }
+    int parts = walk.last_part + (cursor.fold <= last_fold);
     Inputs<N> inputs[DEPTH];
-    i64 left = packs - cursor.fold;
     UNROLL for (int part = 0; part < DEPTH; part++)
-      if (part * walk.width < left) inputs[part].load(in_part(cursor, part, walk));
-    UNROLL for (int part = 0; part < DEPTH; part++)
-      if (part * walk.width < left) taker.take(inputs[part], in_part(cursor, part, walk));
+      if (part < parts) inputs[part].load(in_part(cursor, part, walk));
+    UNROLL for (int part = 0; part < DEPTH; part++) {
+      if (part >= parts) break;
+      taker.take(inputs[part], in_part(cursor, part, walk));
+    }
   }
 
  private:
+  static DEVICE Cursor in_part(Cursor cursor, int part, const Walk& walk) {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part ? walk.parts[part][slot] : 0;
+    return cursor;
+  }
+
   // The aligned operands all have the same head, so the first one tells.
   template <class Op, class... Later> static DEVICE int values_before_packs(char* const* at) {
-    if constexpr (Op::access == Access::aligned) return values_before_pack<N>(reinterpret_cast<typename Op::Value*>(*at));
+    if constexpr (Op::access == Access::aligned)
+      return values_before_pack<N>(reinterpret_cast<typename Op::Value*>(*at));
     else return values_before_packs<Later...>(at + 1);
   }
 
@@ -124,11 +143,6 @@ struct Operands {
     constexpr int strides[] = {OpX::value_stride, OpY::value_stride, OpZ::value_stride, FirstOut::value_stride,
                                SecondOut::value_stride};
     UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += values * strides[slot];
-    return cursor;
-  }
-
-  static DEVICE Cursor in_part(Cursor cursor, int part, const Walk& walk) {
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part * walk.steps[slot];
     return cursor;
   }
 };

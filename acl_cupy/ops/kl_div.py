@@ -19,28 +19,20 @@ import numpy as np
 from ..device import Kernel, Source, Stream, Variant
 from . import walk
 from .axes import Layout, Shape, broadcast_shape, padded_shape
+from .packing import spell_operands
 from .reduce import PACK_BYTES, THREADS, ready_scratch
 from .types import FLOAT64
 
 _SOURCE = Source("kl_div.cu", **walk.CONSTANTS)
-
-
-def _operands(pack: int, depth: int, *operands: str) -> str:
-    spelled = (f"Operand<{word.replace(' ', ', Access::')}>" if word else "Unused" for word in operands)
-    return f"Operands<{pack}, {depth}, {', '.join(spelled)}>"
-
-
+_FLOAT, _HALF, _BFLOAT, _DOUBLE = ((name, "aligned") for name in ("float", "Half", "BFloat16", "double"))
 _MAP = Kernel(
     _SOURCE,
     "kl_map_kernel",
     f"P P P P P d {walk.WALK}",
     THREADS,
     samples=[
-        ("Loss<float, false, false>", _operands(4, 4, "float aligned", "float shifted", "", "float aligned")),
-        (
-            "Gradients<float, true, true>",
-            _operands(8, 4, "BFloat16 aligned", "Half aligned", "float uniform", "BFloat16 aligned", "Half aligned"),
-        ),
+        ("Loss<float, false, false>", spell_operands(4, 4, _FLOAT, ("float", "shifted"), None, _FLOAT)),
+        ("Gradients<float, true, false>", spell_operands(8, 4, _BFLOAT, _HALF, ("float", "uniform"), _BFLOAT, _HALF)),
     ],
 )
 _SUM = Kernel(
@@ -49,8 +41,8 @@ _SUM = Kernel(
     f"P P P P d {walk.WALK} P P",
     THREADS,
     samples=[
-        ("Loss<float, false, true>", _operands(8, 4, "Half aligned", "Half aligned", ""), 1, 0),
-        ("Gradients<double, false, false>", _operands(2, 3, "double aligned", "double aligned", "float uniform"), 2, 1),
+        ("Loss<float, false, true>", spell_operands(8, 4, _HALF, _HALF, None), 1, 0),
+        ("Gradients<double, false, false>", spell_operands(2, 4, _DOUBLE, _DOUBLE, ("float", "uniform")), 2, 1),
     ],
 )
 
@@ -241,7 +233,7 @@ def _plan_launch(
     if term == "Gradients" and outputs[1] is None:
         inputs = [None, *inputs[1:]]
     result = int(outputs[0] is None)
-    is_sum = any(is_summed and size != 1 for size, is_summed in zip(shape, summed, strict=True))
+    is_sum = walk.sums_anything(shape, summed)
     slots = [*inputs, outputs[result], None] if is_sum else inputs + outputs
     plan = walk.plan(multiprocessors, shape, summed, slots, divisor, is_float64)
     spelled = f"{term}<{'double' if is_float64 else 'float'}, {str(bool(log_target)).lower()}, {str(is_rough).lower()}>"

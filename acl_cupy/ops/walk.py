@@ -1,51 +1,57 @@
-"""Plans a launch of `map_reduce.cuh`: which operands move in packs, which axis is folded, and who sums what.
-
-Operands sit in five slots: three inputs, then two outputs. An empty slot holds None.
-"""
+"""Plans a launch of `map_reduce.cuh`: which axis is folded, in what order threads visit, and who sums what."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from .axes import MOST_AXES, Axis, Layout, Shape, broadcast_strides, simplify
-from .reduce import BLOCKS_PER_MULTIPROCESSOR, PACK_BYTES, REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
+from .packing import INPUTS, MOST_DEPTH, SLOTS, Layouts, choose_depth, choose_packing, spell_operands
+from .reduce import PACK_BYTES, REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
 from .sizes import ceil_div, round_up
 from .types import C_NAMES
 
-SLOTS, INPUTS, FIRST_OUT = 5, 3, 3
 WARP = 32
 AXES = MOST_AXES + 1  # the folded axis may be cut in two
+MOST_ELEMENTS = 2**60
 
 # Modelled or estimated, not measured.
-FLOAT64_BLOCKS = 2  # a multiprocessor; fp64 logarithms need the registers
-HELD_WORDS = 36  # registers for a visit's loads
+FLOAT32_BLOCKS, FLOAT64_BLOCKS = 3, 2  # a multiprocessor; more would leave too few registers for the loads in flight
 MOST_SUMS = 4  # fp64 sums a thread
-SHORTEST_RAGGED_ROW = 16  # in packs; below it, peeling costs more than packs save
-FEW_VISITS = 4  # a thread makes this many before more threads, or more blocks, are worth their sum
+FEW_VISITS = 4  # a thread makes this many before more threads, or more blocks, are worth adding up
 MOST_WAVES = 32  # of resident blocks; beyond, each block takes several turns
 CROSSING_RUN = 16  # the side of a block's square where two operands are transposed to each other
 REUSING_RUN = 2 * THREADS  # visits along a broadcast operand before the next reader of the same values starts
 
-_HEAD = struct.Struct(f"5q{SLOTS}q2d2i3Ii")
-_AXIS = struct.Struct(f"2Q2q{SLOTS}q")
-WALK = f"{{0q{_HEAD.size + AXES * _AXIS.size}s}}"  # `struct Walk` as a kernel parameter, packed once by the plan
 CONSTANTS = {
     "THREADS": THREADS,
     "AXES": AXES,
-    "BLOCKS_PER_MULTIPROCESSOR": BLOCKS_PER_MULTIPROCESSOR,
+    "MOST_DEPTH": MOST_DEPTH,
+    "FLOAT32_BLOCKS": FLOAT32_BLOCKS,
     "FLOAT64_BLOCKS": FLOAT64_BLOCKS,
 }
+_HEAD = struct.Struct(f"5q{MOST_DEPTH * SLOTS}q2d2i3I2i0q")
+_AXIS = struct.Struct(f"2Q2q{SLOTS}q")
+WALK = f"{{0q{_HEAD.size + AXES * _AXIS.size}s}}"  # `struct Walk` as a kernel parameter, packed once by the plan
 
-Layouts = Sequence[Layout | None]
+_POINT = Axis(1, (0,) * SLOTS, False)
 
 
-class Packing(NamedTuple):
-    size: int  # values a pack
-    access: list[str]  # each slot's `Access`
-    is_ragged: bool = False  # rows start or end inside a pack
+class Digit(NamedTuple):
+    """An axis of the space of visits, and how far a step along it moves within a part of the folded axis."""
+
+    axis: Axis
+    fold_stride: int = 0
+
+
+class Fold(NamedTuple):
+    axis: Axis
+    width: int  # of each part
+    kept: list[Digit]  # innermost first
+    summed: list[Digit]
+    side: int  # how many neighbouring threads should follow the innermost axis
 
 
 class Teams(NamedTuple):
@@ -65,174 +71,167 @@ class Plan(NamedTuple):
     workspace_bytes: int
 
 
+def plan(
+    multiprocessors: int, shape: Shape, summed: Sequence[bool], layouts: Layouts, divisor: float, is_float64: bool
+) -> Plan:
+    """Every layout broadcasts to `shape`, which has at least one output. A sum has only its first output."""
+    if prod(shape) > MOST_ELEMENTS:
+        raise ValueError(f"shape {shape} has more than 2**60 elements")
+    is_sum = sums_anything(shape, summed)
+    axes, origins, lead = _order_axes(shape, summed, layouts, is_sum)
+    along_rows = axes[0].summed
+
+    itemsizes = [layout.dtype.itemsize if layout else 0 for layout in layouts]
+    moving = [slot for slot in range(INPUTS if is_sum else SLOTS) if axes[0].strides[slot]]
+    largest = PACK_BYTES // (8 if is_float64 else max(itemsizes[slot] for slot in [lead, *moving]))
+    packing = choose_packing(
+        axes, layouts, origins, lead, min(largest, MOST_SUMS) if is_sum and not along_rows else largest
+    )
+    depth = choose_depth(packing, layouts, is_float64)
+    packs = axes[0].coarsened(packing.size, axes[0].size // packing.size)
+    fold = _fold([packs, *axes[1:]], depth, is_sum, packing.is_ragged)
+
+    resident = multiprocessors * (FLOAT64_BLOCKS if is_float64 else FLOAT32_BLOCKS)
+    teams = _choose_teams(fold, along_rows, resident) if is_sum else Teams()
+    groups = ceil_div(_visits(fold.kept) * teams.size, THREADS)
+    sums = 0 if not is_sum else 1 if along_rows else packing.size
+    partials_offset = round_up(4 * resident, SCRATCH_ALIGNMENT)
+    workspace_bytes = SCRATCH_ALIGNMENT + partials_offset + resident * (THREADS // teams.size) * sums * 8
+
+    operands = [layout and (C_NAMES[layout.dtype], packing.access[slot]) for slot, layout in enumerate(layouts)]
+    ragged_length = axes[0].size if packing.is_ragged else 0
+    return Plan(
+        operands=spell_operands(packing.size, depth, *operands[: INPUTS if is_sum else SLOTS]),
+        sums=sums,
+        blocks=min(groups, MOST_WAVES * resident) * teams.splits,
+        origins=_in_bytes(origins, itemsizes),
+        walk=(
+            _pack_head(fold, teams, ragged_length, divisor, layouts[INPUTS], itemsizes) + _pack_axes(fold, itemsizes),
+        ),
+        tickets=groups if teams.splits > 1 else 0,
+        partials_offset=partials_offset,
+        workspace_bytes=workspace_bytes if teams.splits > 1 else 0,
+    )
+
+
+def sums_anything(shape: Shape, summed: Sequence[bool]) -> bool:
+    return any(is_summed and size != 1 for size, is_summed in zip(shape, summed, strict=True))
+
+
+def division_by(size: int) -> tuple[int, int]:
+    """`reciprocal` and `shift` such that `index // size == index * reciprocal >> 63 + shift` below 2**63."""
+    shift = (size - 1).bit_length()
+    return ceil_div(1 << 63 + shift, size), shift
+
+
 def _power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _choose_packing(axes: list[Axis], starts: list[int], layouts: Layouts, lead: int, size: int) -> Packing:
-    """Packs run along the innermost axis. `starts` is each operand's address in elements."""
-    singles = Packing(1, ["aligned" if layout else "unused" for layout in layouts])
-    inner, outer = axes[0], axes[1:]
-    steps = inner.strides
-    if steps[lead] != 1 or any(step not in (0, 1) for step in steps):
-        return singles
-    if not inner.summed and any(layouts[slot] and not steps[slot] for slot in range(INPUTS, SLOTS)):
-        return singles
+def _visits(digits: list[Digit]) -> int:
+    return prod(digit.axis.size for digit in digits)
 
-    def phases(slot: int) -> list[int]:
-        return [starts[slot] % size, *(axis.strides[slot] % size for axis in outer)]
 
-    is_ragged = bool(inner.size % size) or any(phases(lead))
-    runs_across_outputs = not inner.summed and any(axis.summed for axis in outer)
-    if is_ragged and (runs_across_outputs or inner.size < SHORTEST_RAGGED_ROW * size):
-        return singles
-    access = [
-        "unused"
-        if not layout
-        else "uniform"
-        if not steps[slot]
-        else "aligned"
-        if phases(slot) == phases(lead)
-        else "shifted"
-        for slot, layout in enumerate(layouts)
+def _order_axes(
+    shape: Shape, summed: Sequence[bool], layouts: Layouts, is_sum: bool
+) -> tuple[list[Axis], list[int], int]:
+    """The walk follows the memory of a *lead*: an output that is stored whole, or else the largest input."""
+    is_empty = 0 in shape  # the inputs are not read, and their strides mean nothing
+    strides = [
+        broadcast_strides(None if is_empty and slot < INPUTS else own, len(shape)) for slot, own in enumerate(layouts)
     ]
-    return Packing(size, access, is_ragged)
+    axes = [Axis(*fields) for fields in zip(shape, zip(*strides, strict=True), summed, strict=True)]
+    weights = {
+        slot: (slot >= INPUTS, layout.dtype.itemsize * prod(axis.size for axis in axes if axis.strides[slot]))
+        for slot, layout in enumerate(layouts[: INPUTS if is_sum else SLOTS])
+        if layout
+    }
+    lead = max(weights, key=weights.__getitem__)
+    axes, origins = simplify([_POINT, *axes], lead)
+    return axes or [_POINT], origins, lead
 
 
-def _choose_depth(packing: Packing, layouts: Layouts, is_float64: bool) -> int:
-    words = 0
-    for layout, access in zip(layouts[:INPUTS], packing.access, strict=False):
-        if layout:
-            values = 1 if access == "uniform" else packing.size
-            whole, each = ceil_div(values * layout.dtype.itemsize, 4), ceil_div(layout.dtype.itemsize, 4)
-            words += whole if access == "aligned" else values * each
-    return min(HELD_WORDS // words, 8 if packing.size == 1 and not is_float64 else 4)
-
-
-def _find_partner(axes: list[Axis], layouts: Layouts) -> tuple[int, int]:
+def _find_partner(axes: list[Axis]) -> tuple[int, int]:
     """An outer axis along which some input stays nearer than along the innermost one, or 0; and how many visits to
     make along the innermost before a step along it, so that what was fetched for one row serves the next."""
-    for slot in range(INPUTS):
-        own = [abs(axis.strides[slot]) for axis in axes]
-        if own[0] > 1 and (nearest := min(filter(None, own))) < own[0]:
-            return own.index(nearest), CROSSING_RUN
-    for slot in range(INPUTS):
-        own = [axis.strides[slot] for axis in axes]
-        if own[0] and 0 in own and axes[0].size >= REUSING_RUN:
-            return own.index(0), REUSING_RUN
+    inputs = [[abs(axis.strides[slot]) for axis in axes] for slot in range(INPUTS)]
+    for strides in inputs:
+        if strides[0] and (nearest := min(filter(None, strides))) < strides[0]:
+            return strides.index(nearest), CROSSING_RUN
+    for strides in inputs:
+        if strides[0] and 0 in strides and axes[0].size >= REUSING_RUN:
+            return strides.index(0), REUSING_RUN
     return 0, 0
 
 
-def _choose_teams(kept: int, summed: int, along_rows: bool, side: int, resident: int) -> Teams:
-    """`side` neighbouring threads must read neighbouring memory: members along rows, and teams down columns."""
-    size = min(side, _power_of_two(summed)) if along_rows else 1
-    largest = THREADS if along_rows and side == WARP else THREADS // min(side, _power_of_two(kept))
-    while size < largest and summed > size and (summed >= 2 * FEW_VISITS * size or kept * size < resident * THREADS):
+def _fold(axes: list[Axis], depth: int, is_sum: bool, is_ragged: bool) -> Fold:
+    """Cuts one axis into `depth` parts: the longest that a thread may walk alone, unless the innermost must be."""
+    partner, run = _find_partner(axes)
+    if partner:
+        axes.insert(1, axes.pop(partner))
+    foldable = [position for position, axis in enumerate(axes) if axis.summed == is_sum]
+    needs_innermost = foldable[0] == 0 and (is_ragged or 0 < run <= axes[0].size)
+    position = 0 if needs_innermost else max(foldable, key=lambda position: axes[position].size)
+    folded = axes[position]
+    width = max(ceil_div(folded.size, depth), 1)
+    if position == 0:
+        width = round_up(width, min(WARP, _power_of_two(width)))  # so that a warp's lanes have the same parts
+
+    digits = [Digit(axis) for axis in axes]
+    digits[position] = Digit(folded._replace(size=width), 1)
+    partner_is_apart = bool(partner) and axes[1].summed != axes[0].summed
+    side = min(run, WARP) if partner_is_apart else WARP
+    if partner and not partner_is_apart and position == 0 and width > run:
+        runs = ceil_div(width, run)
+        run = round_up(ceil_div(width, runs), min(run, WARP))
+        width = run * runs
+        digits[0] = Digit(folded._replace(size=run), 1)
+        digits.insert(2, Digit(folded.coarsened(run, runs), run))
+    kept, summed = ([d for d in digits if d.axis.summed == kind and d.axis.size != 1] for kind in (False, True))
+    return Fold(folded, width, kept, summed, side)
+
+
+def _choose_teams(fold: Fold, along_rows: bool, resident: int) -> Teams:
+    """Neighbouring threads are members of one team along rows, and of different teams down columns."""
+    outputs, visits = _visits(fold.kept), _visits(fold.summed)
+    size = min(fold.side, _power_of_two(visits)) if along_rows else 1
+    largest = THREADS if along_rows and fold.side == WARP else THREADS // min(fold.side, _power_of_two(outputs))
+    while size < min(largest, visits) and (visits >= 2 * FEW_VISITS * size or outputs * size < resident * THREADS):
         size *= 2
-    turns = ceil_div(summed, size)
-    splits = min(resident // ceil_div(kept * size, THREADS), turns) if turns > FEW_VISITS else 1
+    turns = ceil_div(visits, size)
+    splits = min(resident // ceil_div(outputs * size, THREADS), turns) if turns > FEW_VISITS else 1
     return Teams(size, 1 if along_rows else THREADS // size, max(splits, 1))
-
-
-def _pack_axis(axis: Axis, fold_stride: int, itemsizes: list[int]) -> bytes:
-    shift = max(axis.size - 1, 0).bit_length()
-    reciprocal = ceil_div(1 << 63 + shift, max(axis.size, 1))  # exact for every index below 2**63
-    return _AXIS.pack(axis.size, reciprocal, shift, fold_stride, *_in_bytes(axis.strides, itemsizes))
 
 
 def _in_bytes(strides: Sequence[int], itemsizes: list[int]) -> tuple[int, ...]:
     return tuple(stride * itemsize for stride, itemsize in zip(strides, itemsizes, strict=True))
 
 
-def plan(
-    multiprocessors: int, shape: Shape, summed: Sequence[bool], layouts: Layouts, divisor: float, is_float64: bool
-) -> Plan:
-    """Every layout broadcasts to `shape`, which has at least one output. A sum has only its first output."""
-    itemsizes = [layout.dtype.itemsize if layout else 0 for layout in layouts]
-    columns = zip(*(broadcast_strides(layout, len(shape)) for layout in layouts), strict=True)
-    axes = [Axis(*fields) for fields in zip(shape, columns, summed, strict=True)]
-    is_sum = any(axis.summed and axis.size != 1 for axis in axes)
-    moving = [slot for slot in range(INPUTS if is_sum else SLOTS) if layouts[slot]]
-
-    def traffic(slot: int) -> tuple[bool, int]:
-        return slot >= INPUTS, itemsizes[slot] * prod(axis.size for axis in axes if axis.strides[slot])
-
-    lead = max(moving, key=traffic)
-    lone = Axis(1, (0,) * SLOTS, False)
-    axes, origins = simplify([lone, *axes], lead)
-    axes = axes or [lone]
-
-    along_rows = axes[0].summed
-    widest = 8 if is_float64 else max(itemsizes[slot] for slot in moving if slot == lead or axes[0].strides[slot])
-    pack_size = min(PACK_BYTES // widest, MOST_SUMS if is_sum and not along_rows else PACK_BYTES)
-    starts = [
-        origin + (la.misalignment // la.dtype.itemsize if la else 0)
-        for origin, la in zip(origins, layouts, strict=True)
-    ]
-    packing = _choose_packing(axes, starts, layouts, lead, pack_size)
-    depth = _choose_depth(packing, layouts, is_float64)
-    ragged_length = axes[0].size if packing.is_ragged else 0
-    axes[0] = axes[0].coarsened(packing.size, axes[0].size // packing.size)
-
-    partner, run = _find_partner(axes, layouts)
-    if partner:
-        axes.insert(1, axes.pop(partner))
-    foldable = [position for position, axis in enumerate(axes) if axis.summed == is_sum]
-    keeps_inner = foldable[0] == 0 and (ragged_length or (partner and axes[0].size >= run))
-    position = 0 if keeps_inner else max(foldable, key=lambda position: axes[position].size)
-    folded = axes[position]
-    width = ceil_div(folded.size, depth)
-    if position == 0:
-        width = round_up(width, min(WARP, _power_of_two(width)))
-    digits = [(axis, 0) for axis in axes]
-    digits[position] = folded._replace(size=width), 1
-    if position == 0 and partner and axes[1].summed == folded.summed and width > run:
-        runs = ceil_div(width, run)
-        run = round_up(ceil_div(width, runs), min(run, WARP))
-        width = run * runs
-        digits[0] = folded._replace(size=run), 1
-        digits.insert(2, (folded.coarsened(run, runs), run))
-
-    kept_digits, summed_digits = (
-        [d for d in digits if d[0].summed == kind and d[0].size != 1] for kind in (False, True)
-    )
-    kept, visits = (prod(axis.size for axis, _ in some) for some in (kept_digits, summed_digits))
-    resident = multiprocessors * (FLOAT64_BLOCKS if is_float64 else BLOCKS_PER_MULTIPROCESSOR)
-    crosses = run == CROSSING_RUN and axes[1].summed != along_rows
-    teams = _choose_teams(kept, visits, along_rows, CROSSING_RUN if crosses else WARP, resident) if is_sum else Teams()
-    groups = ceil_div(kept * teams.size, THREADS)
-    sums = 0 if not is_sum else 1 if along_rows else packing.size
-
-    out = layouts[FIRST_OUT]
-    head = _HEAD.pack(
-        kept,
-        visits,
-        folded.size,
-        width,
+def _pack_head(
+    fold: Fold, teams: Teams, ragged_length: int, divisor: float, out: Layout | None, itemsizes: list[int]
+) -> bytes:
+    last_part, last_fold = divmod(fold.axis.size - 1, fold.width)
+    steps = _in_bytes(fold.axis.strides, itemsizes)
+    return _HEAD.pack(
+        _visits(fold.kept),
+        _visits(fold.summed),
+        fold.width,
+        last_fold,
         ragged_length,
-        *_in_bytes(folded.coarsened(width, 0).strides, itemsizes),
+        *(min(part, last_part) * fold.width * step for part in range(MOST_DEPTH) for step in steps),
         divisor,
-        1 / divisor if divisor else float("inf"),
-        len(kept_digits),
-        len(summed_digits),
+        1 / divisor if divisor else inf,
+        len(fold.kept),
+        len(fold.summed),
         *teams,
+        last_part,
         REAL_TYPES[out.dtype] if out else 0,
     )
-    spare = [(lone, 0)] * (AXES - len(kept_digits) - len(summed_digits))
-    walk = head + b"".join(_pack_axis(*digit, itemsizes) for digit in [*kept_digits, *spare, *reversed(summed_digits)])
-    spelled = [
-        f"Operand<{C_NAMES[layout.dtype]}, Access::{access}>" if layout else "Unused"
-        for layout, access in list(zip(layouts, packing.access, strict=True))[: INPUTS if is_sum else SLOTS]
-    ]
-    is_split = teams.splits > 1
-    partials_offset = round_up(4 * resident, SCRATCH_ALIGNMENT)
-    return Plan(
-        operands=f"Operands<{packing.size}, {depth}, {', '.join(spelled)}>",
-        sums=sums,
-        blocks=min(groups, MOST_WAVES * resident) * teams.splits,
-        origins=_in_bytes(origins, itemsizes),
-        walk=(walk,),
-        tickets=groups if is_split else 0,
-        partials_offset=partials_offset,
-        workspace_bytes=(SCRATCH_ALIGNMENT + partials_offset + resident * THREADS // teams.size * sums * 8) * is_split,
+
+
+def _pack_axes(fold: Fold, itemsizes: list[int]) -> bytes:
+    spare = [Digit(_POINT)] * (AXES - len(fold.kept) - len(fold.summed))
+    return b"".join(
+        _AXIS.pack(axis.size, *division_by(max(axis.size, 1)), fold_stride, *_in_bytes(axis.strides, itemsizes))
+        for axis, fold_stride in [*fold.kept, *spare, *reversed(fold.summed)]
     )

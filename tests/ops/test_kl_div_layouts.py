@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from acl_cupy.ops import walk
 from acl_cupy.ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.memory import assert_same_bits
 from tests.ops.kl import (
@@ -18,6 +19,7 @@ from tests.ops.kl import (
     sample,
 )
 
+TURN = walk.MOST_WAVES * walk.FLOAT32_BLOCKS * walk.THREADS  # the threads of the largest grid, on one multiprocessor
 seeded = settings(
     derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -40,7 +42,7 @@ def check_backward(stream, x, t, axes, wanted=(True, True), out_layouts=({}, {})
 
 
 # In float32: a pack, the shortest peeled row, a warp's visits, a block's, the most for one block, and a grid's.
-@pytest.mark.parametrize("edge", [4, 64, 512, 4096, 4 * 4096, 8 * 4096])
+@pytest.mark.parametrize("edge", [4, 64, 512, 4096, 4 * 4096, 2 * walk.FLOAT32_BLOCKS * 4096])
 @pytest.mark.parametrize("axes", [(), None])
 def test_lengths_around_each_boundary(stream, edge, axes):
     stream.multiprocessors = 2
@@ -74,8 +76,8 @@ def test_more_splits_than_a_team_has_members(stream):
 
 def test_blocks_take_several_turns(stream):
     stream.multiprocessors = 1
-    check_forward(stream, *sample((128 * 256 + 300, 2)), (1,))
-    x, t = sample(128 * 256 * 8 + 300)
+    check_forward(stream, *sample((TURN + 300, 2)), (1,))
+    x, t = sample(TURN * 8 + 300)
     check_forward(stream, View(stream, x, steps=[-1]), t, ())
 
 
