@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,7 +26,12 @@ def _converter(parameter: Parameter) -> Callable[[Any], Any]:
     if not parameter.is_struct:
         return np.dtype(parameter.codes).type
     pack, blob = parameter.layout.pack, np.dtype((np.void, parameter.layout.size))
-    return lambda fields: np.frombuffer(pack(*fields), blob)  # a one-element array goes by value
+
+    def convert(fields: tuple[Any, ...]) -> np.ndarray:
+        return np.frombuffer(pack(*fields), blob)  # a one-element array goes by value
+
+    # Loops pass the same addresses again and again. A float cannot be a key, since 0.0 == -0.0.
+    return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=32)(convert)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import acl_cupy
+from acl_cupy.arrays.sparse import direct
 from tests.arrays.sparse_libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
 from tests.patterns import exactly, junk_indices, triplet_sum
 
@@ -90,3 +91,22 @@ def test_two_devices(library, device):
         acl_cupy.csrgeam2(here, there)
     with pytest.raises(ValueError, match="values must be on GPU 0 like the plan"):
         plan(there.data[:3])
+
+
+@pytest.mark.parametrize("flavour", ["matrix", "array"])
+@pytest.mark.parametrize("flagged", [False, True])
+def test_the_short_cut_gives_what_the_general_route_does(library, monkeypatch, flavour, flagged):
+    kind, rng = getattr(library.module, f"csr_{flavour}"), np.random.default_rng(4)
+    a, b = (kind(library.put(exactly(rng, 50, 1100, 4000))) for _ in range(2))
+    if flagged:
+        a.has_canonical_format = True
+    assert direct.add(a, b, 2, 0.5) is not None
+    assert direct.by_columns(a, "csc") is not None
+    results = []
+    for check in ("0", "1"):
+        monkeypatch.setenv("ACL_CUPY_CHECK", check)
+        results.append([acl_cupy.csrgeam2(a, b, 2, 0.5), acl_cupy.csr2csc(a), acl_cupy.transpose(a)])
+    for short, general in zip(*results, strict=True):
+        assert type(short) is type(general)
+        assert short.has_canonical_format
+        assert_same_matrix(short.get(), general.get())

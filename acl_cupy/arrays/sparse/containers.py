@@ -45,15 +45,20 @@ class Container(NamedTuple):
         if self.library == TORCH:
             make = getattr(library, f"sparse_{layout}_tensor")
             return make(pointers, indices, values, shape, device=values.device, check_invariants=False)
-        kind = getattr(library, f"{layout}_{self.flavour}")
-        if self.library == CUPY and hasattr(kind, "_from_parts"):
-            return kind._from_parts(values, indices, pointers, shape, **flags)
-        # The usual constructor may refuse the value type, convert the indices, or wait for the device.
-        matrix = kind(shape)
-        matrix.indptr, matrix.indices, matrix.data = pointers, indices, values
-        for flag, value in flags.items():
-            setattr(matrix, flag, value)
-        return matrix
+        return build_matrix(getattr(library, f"{layout}_{self.flavour}"), shape, pointers, indices, values, flags)
+
+
+def build_matrix(
+    kind: Any, shape: tuple[int, int], pointers: Any, indices: Any, values: Any, flags: dict[str, bool]
+) -> Any:
+    """The usual constructor may refuse the value type, convert the indices, or wait for the device."""
+    if hasattr(kind, "_from_parts"):  # CuPy's own way round that
+        return kind._from_parts(values, indices, pointers, shape, **flags)
+    matrix = kind(shape)
+    matrix.indptr, matrix.indices, matrix.data = pointers, indices, values
+    for flag, value in flags.items():
+        setattr(matrix, flag, value)
+    return matrix
 
 
 def take_apart(name: str, matrix: Any) -> Container:

@@ -9,6 +9,7 @@ from ...ops import planned_sum
 from ...ops.csr import Csr
 from ...ops.sizes import INT32_MAX
 from ..adapters import View
+from . import direct
 from .call import INT32, Call
 from .containers import take_apart
 from .operand import Operand
@@ -89,6 +90,8 @@ def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
     >>> acl_cupy.csrgeam2(s, s.T, beta=-1).data
     array([ 0.,  2., -2.,  0.])
     """
+    if (result := direct.add(a, b, alpha, beta)) is not None:
+        return result
     union = Union(a, b)
     call, context, stream = union.call, union.call.context, union.call.stream
     terms = Terms(context, {side.container.values.name: side.values for side in (union.a, union.b)}, alpha, beta)

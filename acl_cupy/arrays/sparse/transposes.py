@@ -9,6 +9,7 @@ import numpy as np
 from ...ops import csr2csc as sort
 from ...ops import permute
 from ...ops.csr import Csr
+from . import direct
 from .call import INT32, Call
 from .containers import take_apart
 from .operand import Operand
@@ -55,6 +56,8 @@ class Columns:
 
 
 def _by_columns(a: Any, layout: str) -> Any:
+    if (result := direct.by_columns(a, layout)) is not None:
+        return result
     columns = Columns(a)
     call, operand, context = columns.call, columns.operand, columns.call.context
     check_movable(operand.container.values.name, context.dtype(operand.values))
