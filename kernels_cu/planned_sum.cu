@@ -27,7 +27,7 @@ template <class T> struct Operand {
       entry[i] = run[0], end[i] = run[1];
     }
     UNROLL for (int i = 0; i < BATCH; i++) place[i] = entry[i];
-    if (order) UNROLL for (int i = 0; i < BATCH; i++) place[i] = order[has[i] ? entry[i] : 0];
+    if (order && entries) UNROLL for (int i = 0; i < BATCH; i++) place[i] = order[has[i] ? entry[i] : 0];
     UNROLL for (int i = 0; i < BATCH; i++)
       if (has[i]) first[i] = stored(place[i]);
     UNROLL for (int i = 0; i < BATCH; i++) sum[i] = promote<W>(first[i]);
