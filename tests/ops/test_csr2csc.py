@@ -62,6 +62,12 @@ def test_alg1_entries_that_end_at_a_boundary(stream, entries, offset):
     check(stream, scrambled(entries, 300, 256 + offset, entries + offset), atomic=True)
 
 
+@pytest.mark.parametrize(("columns", "multiprocessors"), [(2, 1), (5000, 1), (258 * csr2csc_atomic.THREADS, 132)])
+def test_alg1_columns_from_one_bit_to_long_and_many_spans(stream, columns, multiprocessors):
+    stream.multiprocessors = multiprocessors
+    check(stream, scrambled(columns, 9, columns, 499), atomic=True)
+
+
 @pytest.mark.parametrize("columns", [1, 2, 256, 257, 512, 513, 1024, 1025, 2**16 + 1, 2**20, 2**20 + 1])
 def test_columns_on_both_sides_of_each_digit(stream, columns):
     check(stream, scrambled(columns, 50, columns, ONE_BLOCK_LENGTH + 9 if columns < 2**20 else 60), base=1)
@@ -90,6 +96,12 @@ def test_segments_that_end_at_a_boundary(stream, first_segment, offset):
     rng, stream.multiprocessors = np.random.default_rng(1), 4
     columns = np.concatenate([rng.integers(0, 60, first_segment + offset), rng.integers(1984, 2000, TILE + 5)])
     check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 2000)))
+
+
+def test_a_segment_is_counted_where_the_one_before_it_was_sorted(stream):
+    rng, stream.multiprocessors = np.random.default_rng(1), 1
+    columns = np.repeat(np.arange(0, 1100, 140), THREADS * WIDE_ITEMS + 1)
+    check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 1100)), dtype="u8")
 
 
 @both_algorithms

@@ -177,6 +177,15 @@ def test_a_count_past_int32_is_minus_one(stream, last, base, expected):
     assert pointers.get().view("i4").tolist() == [base, expected]
 
 
+@pytest.mark.parametrize("stripes", [2, 3, 4, 5])
+def test_no_other_thread_overwrites_the_minus_one(stream, stripes):
+    rows = csrgeam2.OFFSET_THREADS
+    counts = DeviceArray(stream, np.uint32([[2**30, 0]] * (stripes - 1) + [[2**30, rows]]))
+    pointers, total = junk(stream, rows + 1, "i4"), junk(stream, (), "i4")
+    stream.launch(csrgeam2.OFFSET_ROWS[()], stripes, counts.address, rows, pointers.address, 0, total.address)
+    assert pointers.get()[-1] == -1
+
+
 @pytest.mark.parametrize("multiprocessors", [1, 4, 132])
 def test_the_largest_path_is_covered_by_stripes_whose_counts_fit(multiprocessors):
     stripes, stripe_steps = csrgeam2.split(3 * INT32_MAX, multiprocessors)
