@@ -6,6 +6,7 @@ The array API imports this module when it first meets a tensor, even while `torc
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -122,8 +123,8 @@ def kl_div(input: Any, target: Any, options: pointwise.Options, dtype: Any) -> A
 
 def kl_div_backward(grad_output: Any, input: Any, target: Any, options: pointwise.Options) -> tuple[Any, Any]:
     _check_tensor("target", target)
-    if isinstance(grad_output, (int, float)):
-        grad_output = input.new_full((), grad_output, dtype=_at_least_float32(input, target))
+    if isinstance(grad_output, (int, float, Real)):
+        grad_output = input.new_full((), float(grad_output), dtype=_at_least_float32(input, target))
     _check_tensor("grad_output", grad_output)
     return _KL_DIV_BACKWARD(grad_output, input, target, *options, True, True)
 

@@ -43,6 +43,16 @@ def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
     pass
 
 
+def _with_all_tensors(function: Function) -> Function:
+    def kernel(*arguments: Any) -> Any:
+        result = function(*arguments)
+        if not isinstance(result, tuple):
+            return result
+        return tuple(arguments[0].new_empty(0) if part is None else part for part in result)
+
+    return kernel
+
+
 def register(
     schema: str, compute: Function, fake: Function, save: Function = _save_nothing, backward: Function = _no_derivative
 ) -> Function:
@@ -60,7 +70,7 @@ def register(
         return all(map(_is_plain, arguments[:tensors])) and not _is_watched()
 
     def is_differentiated(arguments: tuple[Any, ...]) -> bool:
-        return any([needs_derivative(tensor) for tensor in arguments[:tensors] if tensor is not None])  # noqa: C419
+        return any(map(needs_derivative, arguments[:tensors]))
 
     def below_autograd(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -78,18 +88,17 @@ def register(
     def with_autograd(*arguments: Any) -> Any:
         return dispatched.apply(*arguments) if is_differentiated(arguments) else below_autograd(*arguments)
 
-    def with_all_tensors(function: Function) -> Function:
-        def kernel(*arguments: Any) -> Any:
-            result = function(*arguments)
-            if not isinstance(result, tuple):
-                return result
-            return tuple(arguments[0].new_empty(0) if part is None else part for part in result)
+    def checked_fake(*arguments: Any) -> Any:
+        # One meta tensor is enough to come here, and the result must not pass for a real one.
+        devices = [str(tensor.device) for tensor in arguments[:tensors] if tensor is not None]
+        if len(set(devices)) > 1:
+            raise ValueError(f"the operands of {name} must be on one device, but are on {', '.join(devices)}")
+        return fake(*arguments)
 
-        return kernel
-
-    _LIBRARY.impl(name, with_all_tensors(compute), "CompositeExplicitAutograd")
+    # After a graph break, torch.compile would otherwise trace its way into the launch code.
+    _LIBRARY.impl(name, torch._disable_dynamo(_with_all_tensors(compute)), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, with_autograd, "Autograd")
-    torch.library.register_fake(operator, with_all_tensors(fake), lib=_LIBRARY)
+    torch.library.register_fake(operator, _with_all_tensors(checked_fake), lib=_LIBRARY)
 
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -52,8 +52,8 @@ _MAKERS = {"numpy": Numpy, "cupy": Cupy, "torch-cpu": lambda: Torch("cpu"), "tor
 _MARKS = {"cupy": pytest.mark.cuda, "torch-cuda": pytest.mark.gpu}
 
 
-def library_fixture(*names):
-    @pytest.fixture(params=[pytest.param(name, marks=_MARKS.get(name, ())) for name in names or _MAKERS])
+def library_fixture():
+    @pytest.fixture(params=[pytest.param(name, marks=_MARKS.get(name, ())) for name in _MAKERS])
     def fixture(request):
         return _MAKERS[request.param]()
 

@@ -1,15 +1,18 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from acl_cupy.arrays.adapters import adopt, context_for, new_context
+from acl_cupy.arrays.adapters import context_for
 from tests.arrays.libraries import BFLOAT16, library_fixture
 from tests.memory import assert_same_bits
+from tests.processes import run_python
 
 library = library_fixture()
+
+
+def adopt(**operands):
+    context = context_for(*next(iter(operands.items())))
+    return context, *(context.accept(name, array) for name, array in operands.items())
 
 
 def contents(context, view):
@@ -90,7 +93,7 @@ def test_a_misaligned_cupy_array_is_realigned():
 @pytest.mark.parametrize("dtype", ["?", "i2", BFLOAT16, "f8", "c16"], ids=str)
 def test_a_result_is_of_the_callers_kind(library, dtype):
     expected = np.arange(6).reshape(2, 3).astype(dtype)
-    context = context_for("x", library.put([1.0])).renewed()
+    context = context_for("x", library.put([1.0]))
     result = context.empty((2, 3), expected.dtype)
     context.stream.write(result.address, expected)
     assert_same_bits(library.get(context.deliver(result)), expected)
@@ -121,6 +124,7 @@ def test_other_kinds_of_operand_are_refused_by_name(library):
         adopt(x=library.put([1.0]), y=np.ma.array([1.0]))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
 def test_tensors_that_cannot_be_read_are_refused_by_name():
     torch = pytest.importorskip("torch")
     x = torch.ones(2, 2)
@@ -144,7 +148,7 @@ def test_every_pytorch_type_comes_back_as_itself():
     torch = pytest.importorskip("torch")
     for dtype in (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.uint16, torch.bits16):
         tensor = torch.arange(8, dtype=torch.uint8).view(dtype)
-        context = new_context("torch")
+        context = context_for("x", tensor)
         result = context.deliver(context.view(context.accept("x", tensor)))
         assert result.dtype is dtype
         assert result.view(torch.uint8).tolist() == list(range(8))
@@ -162,11 +166,10 @@ def test_the_emulator_refuses_gpu_memory_and_names_the_extra(device):
 
 
 @pytest.mark.portable
-def test_a_numpy_caller_imports_neither_cupy_nor_pytorch(monkeypatch):
-    monkeypatch.setenv("ACL_CUPY_DEVICE", "emulator")
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    script = (
-        "import sys, numpy; from acl_cupy.arrays.adapters import adopt; adopt(x=numpy.ones(2));"
-        "assert not {'cupy', 'torch'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_a_numpy_caller_imports_neither_cupy_nor_pytorch():
+    script = """
+import sys, numpy, acl_cupy
+acl_cupy.dot(numpy.ones(2), numpy.ones(2))
+assert not {"cupy", "torch"} & set(sys.modules)
+"""
+    run_python(script, ACL_CUPY_DEVICE="emulator", PYTHONPATH="")

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -7,6 +5,7 @@ import pytest
 
 import acl_cupy
 from tests.logits_reference import from_logits
+from tests.processes import run_python
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
@@ -83,6 +82,30 @@ def test_half_precision_gradients_from_logits(pair):
     for gradient, exact in zip(gradients, expected[1:], strict=True):
         assert gradient.dtype is torch.bfloat16
         np.testing.assert_allclose(gradient.cpu().double().numpy(), exact, rtol=2**-8, atol=1e-8)
+
+
+def test_the_route_of_cuda_tensors_with_the_emulator_reading_cpu_ones(device, monkeypatch):
+    if device.name != "emulator":
+        pytest.skip("needs a device that can read host memory")
+    from acl_cupy.arrays.adapters import libraries, tensors
+
+    def open_as_cuda(name, tensor):
+        context = tensors.CudaTensorContext(0)
+        context.device = tensor.device
+        return context
+
+    def launch_now(*arguments):  # the CPU's allocator does not order reuse by stream
+        launch(*arguments)
+        stream.synchronize()
+
+    stream, launch = device.stream(0), device.stream(0).launch
+    x, t = (torch.rand(3, 9000, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    expected = with_gradients(lambda x, t: all_together(x, t, 2), x, t)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 0, raising=False)
+    monkeypatch.setattr(stream, "launch", launch_now)
+    monkeypatch.setitem(libraries._openers, torch.Tensor, open_as_cuda)
+    torch.testing.assert_close(with_gradients(lambda x, t: all_together(x, t, 2), x, t), expected)
+    assert acl_cupy.dot(torch.arange(6)[::2], torch.ones(3, dtype=torch.float64)) == 6
 
 
 class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
@@ -165,6 +188,8 @@ def test_no_grad_inference_and_meta_tensors(pair, loss):
         assert not result.requires_grad
         assert result == loss(x, t)
     assert loss(x.to("meta"), t.to("meta")).is_meta
+    with pytest.raises(ValueError, match="must be on one device"):
+        loss(x, t.to("meta"))
 
 
 def test_autocast_gives_float32_and_reads_the_inputs_as_they_are(pair):
@@ -221,4 +246,4 @@ def loss(x, t):
     return acl_cupy.kl_div(x, t) + acl_cupy.kl_div_from_logits(x, t)
 assert loss(torch.ones(3, 5).double(), torch.ones(3, 5).double()) == -1
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    run_python(script)

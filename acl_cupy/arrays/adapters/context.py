@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,11 +56,8 @@ class Context(ABC):
     stream: Stream
 
     @abstractmethod
-    def __init__(self, ordinal: int) -> None: ...
-
-    def renewed(self) -> Self:
-        """A context for another call with the same library and device, on the stream that is current now."""
-        return type(self)(self.stream.ordinal)
+    def __init__(self, ordinal: int) -> None:
+        """For a call on that device, on the stream that is current there now."""
 
     @abstractmethod
     def accept(self, name: str, array: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -18,36 +18,10 @@ Opener = Callable[[str, Any], Context]
 _openers: dict[type, Opener] = {}
 
 
-def adopt(**operands: Any) -> list[Any]:
-    """The context of the first operand, and then every operand as that context has accepted it."""
-    adopted: list[Any] = []
-    for name, array in operands.items():
-        if not adopted:
-            adopted.append(context_for(name, array))
-        adopted.append(adopted[0].accept(name, array))
-    return adopted
-
-
 def context_for(name: str, array: Any) -> Context:
     """A context for the library and device of `array`, which it has yet to accept."""
     opener = _openers.get(type(array)) or _openers.setdefault(type(array), _opener_for(name, array))
     return opener(name, array)
-
-
-def new_context(library: Literal["numpy", "cupy", "torch"], ordinal: int | None = None) -> Context:
-    """A context with no operand at hand. With no `ordinal`, PyTorch's is for CPU tensors."""
-    if library == "numpy":
-        return NumpyContext(get_device().current() if ordinal is None else ordinal)
-    if library == "torch" and ordinal is None:
-        from .tensors import CpuTensorContext
-
-        return CpuTensorContext(get_device().current())
-    _require_cuda("the data")
-    if library == "torch":
-        from .tensors import CudaTensorContext as DeviceContext
-    else:
-        from .cupy_arrays import CupyContext as DeviceContext  # type: ignore[assignment]
-    return DeviceContext(get_device().current() if ordinal is None else ordinal)
 
 
 def is_tensor(value: object) -> bool:
@@ -64,7 +38,7 @@ def _require_cuda(name: str) -> None:
 
 def _opener_for(name: str, array: Any) -> Opener:
     if isinstance(array, np.ndarray | np.generic):
-        return lambda name, array: new_context("numpy")
+        return _open_numpy
     if is_tensor(array):
         return _tensor_opener()
     if foreign.is_instance(array, "cupy", "ndarray"):
@@ -73,6 +47,10 @@ def _opener_for(name: str, array: Any) -> Opener:
 
         return lambda name, array: CupyContext(array.data.device_id)
     return _open_foreign
+
+
+def _open_numpy(name: str, array: Any) -> Context:
+    return NumpyContext(get_device().current())
 
 
 def _tensor_opener() -> Opener:
@@ -92,7 +70,7 @@ def _tensor_opener() -> Opener:
 def _open_foreign(name: str, array: Any) -> Context:
     place = foreign.place_of(array)
     if place == foreign.HOST:
-        return new_context("numpy")
+        return _open_numpy(name, array)
     if place != foreign.CUDA:
         raise TypeError(
             f"{name} must be a NumPy, CuPy or PyTorch array, or offer host or CUDA memory through DLPack or "

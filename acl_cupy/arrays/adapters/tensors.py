@@ -32,7 +32,9 @@ NUMPY_TYPES = {dtype: _numpy_type(dtype) for dtype in vars(torch).values() if is
 TORCH_TYPES = {numpy_type: dtype for dtype, numpy_type in NUMPY_TYPES.items()}
 
 
-def needs_derivative(tensor: Any) -> bool:
+def needs_derivative(tensor: torch.Tensor | None) -> bool:
+    if tensor is None:
+        return False
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
     # Inside an operator's kernel, autograd has been dealt with and a tangent cannot be asked for.
