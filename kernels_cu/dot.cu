@@ -51,8 +51,8 @@ DEVICE void add_packs(Products<X, Y>& sums, const X* x, i64 x_stride, const Y* y
 
 // Peels values off the front until x is aligned, and off the back until whole packs are left.
 template <int N, class X, class Y> DEVICE void add_contiguous(Products<X, Y>& sums, const X* x, const Y* y, i64 n) {
-  int head = min(i64(values_before_pack<N>(x)), n);
-  i64 packs = (n - head) / N;
+  int head = values_before_pack<N>(x);
+  i64 packs = (n - head) / N;  // rounds toward 0 if n is less than the head
   if (is_pack_aligned<N>(y + head)) add_packs<N, LOADS, true, true>(sums, x + head, N, y + head, N, packs);
   else add_packs<N, LOADS, true, false>(sums, x + head, N, y + head, N, packs);
   i64 peeled = threadIdx.x + (int(threadIdx.x) < head ? 0 : packs * N);

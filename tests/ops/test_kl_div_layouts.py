@@ -51,8 +51,9 @@ def test_lengths_around_each_boundary(stream, edge, axes):
 
 
 @pytest.mark.parametrize("axes", [(), None, (1,)])
-def test_every_alignment(stream, axes):
-    x, t = sample((5, 67))
+@pytest.mark.parametrize("words", [67, 68, 69])
+def test_every_alignment(stream, words, axes):
+    x, t = sample((5, words))
     for x_offset in range(4):
         for t_offset in (x_offset, 3 - x_offset):
             views = View(stream, x, offset=x_offset), View(stream, t, offset=t_offset)
@@ -74,9 +75,17 @@ def test_more_splits_than_a_team_has_members(stream):
     check_forward(stream, *sample((1500, 33)), (0,))
 
 
+def test_split_groups_finish_apart(stream):
+    """Several warps of a block write partial sums, and each group of blocks has its own ticket."""
+    stream.multiprocessors = 32
+    x, t = sample((128, 1500))
+    check_forward(stream, x, View(stream, t, order=[1, 0]), (1,))
+
+
 def test_blocks_take_several_turns(stream):
     stream.multiprocessors = 1
     check_forward(stream, *sample((TURN + 300, 2)), (1,))
+    check_forward(stream, *sample((65, TURN // 2 + 301)), (0,))  # teams that span warps
     x, t = sample(TURN * 8 + 300)
     check_forward(stream, View(stream, x, steps=[-1]), t, ())
 

@@ -32,6 +32,11 @@ def test_a_log_target_too_small_for_any_probability_is_a_target_of_zero(stream):
     np.testing.assert_array_equal(forward(stream, x, t, (), log_target=True, zero_target_is_nan=True), [NAN, 0, 0])
 
 
+def test_a_target_of_zero_has_no_gradient_even_if_the_loss_was_scaled_to_infinity(stream):
+    gradients = backward(stream, np.float32(INF), np.float32([-1] * 3), np.zeros(3, FLOAT32), None)
+    assert_same_bits(gradients, np.zeros((2, 3), FLOAT32))
+
+
 def test_an_impossible_input_costs_infinity(stream):
     assert forward(stream, logs(0, 0.5, 0.5), np.float32([0.5, 0.25, 0.25]), None) == INF
 
