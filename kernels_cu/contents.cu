@@ -33,12 +33,16 @@ inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFa
 
   u32 range = NONE, order = NONE;
   if (rows == 0) return;
-  for_each_entry_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, const Index* row) {
-    Neighbours<ITEMS> entries(a, tile, row);
-    UNROLL for (int i = 0; i < ITEMS; i++) {
-      u32 entry = i < tile.mine ? tile.entry(i) : NONE;
-      if (u32(entries.column[i]) - a.base >= u32(columns)) range = min(range, entry);
-      if (entries.column[i] <= entries.previous[i] && !entries.starts_row[i]) order = min(order, entry);
+  for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, RowExpansion<ITEMS>&, const Index* marks) {
+    Neighbours<ITEMS> entries(a, tile, marks);
+    // Faults are rare, so the common tile costs no more than the comparisons.
+    auto is_outside = [&](int i) { return i < tile.mine & u32(entries.column[i]) - a.base >= u32(columns); };
+    auto is_unordered = [&](int i) { return i < tile.mine & entries.column[i] <= entries.previous[i] & !entries.starts_row[i]; };
+    bool any = false;
+    UNROLL for (int i = 0; i < ITEMS; i++) any |= is_outside(i) | is_unordered(i);
+    if (any) UNROLL for (int i = 0; i < ITEMS; i++) {
+      if (is_outside(i)) range = min(range, tile.entry(i));
+      if (is_unordered(i)) order = min(order, tile.entry(i));
     }
   });
   report(&faults->range, range);

@@ -83,7 +83,9 @@ template <class Value>
 __global__ void __launch_bounds__(THREADS)
 csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* pointers, Index* out_rows, Value* out_values) {
   const int base = striped.a.base;
-  for_each_entry_tile<ITEMS>(striped.a, striped.rows, striped.stripe_entries, [&](const EntryTile& tile, const Index* row) {
+  for_each_marked_tile<ITEMS>(striped.a, striped.rows, striped.stripe_entries, [&](const EntryTile& tile, RowExpansion<ITEMS>& expansion, const Index* marks) {
+    Index row[ITEMS] = {};
+    expansion.spread(tile, marks, row);
     u32 column[ITEMS], peers[ITEMS] = {}, taken[ITEMS] = {};
     striped.load_columns(tile, column);
     tile.for_each_item<ITEMS>([&](int i) { peers[i] = lanes_with_same(column[i], striped.column_bits()); });
@@ -95,6 +97,7 @@ csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* point
         });
       __syncthreads();
     }
+    expansion.join(row);
     tile.for_each_item<ITEMS>([&](int i) {
       u32 rank = __shfl_sync(ALL_LANES, taken[i], __ffs(peers[i]) - 1) + __popc(peers[i] & lanes_below());
       if (i >= tile.mine) return;

@@ -12,8 +12,8 @@ find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, I
     for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) next += counts[earlier];
     next = block_reduce(next, totals);
   }
-  for_each_entry_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, const Index* row) {
-    Neighbours<ITEMS> entries(a, tile, row);
+  for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, RowExpansion<ITEMS>&, const Index* marks) {
+    Neighbours<ITEMS> entries(a, tile, marks);
     u32 heads[ITEMS], in_warp = 0;
     UNROLL for (int i = 0; i < ITEMS; i++) {
       heads[i] = __ballot_sync(ALL_LANES, i < tile.mine & (entries.starts_row[i] | entries.column[i] != entries.previous[i]));

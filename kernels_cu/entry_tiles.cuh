@@ -100,7 +100,7 @@ template <int N> struct RowExpansion {
   }
 
   // Gives each entry the nearest mark at or before it in its warp's run.
-  DEVICE void spread(const EntryTile& tile, const Marks& marks, Index (&rows)[N]) {
+  DEVICE void spread(const EntryTile& tile, const Index* marks, Index (&rows)[N]) {
     Index carried = 0;
     tile.for_each_item<N>([&](int i) {
       Index mark = max(marks[tile.first + i * WARP], lane_id() == 0 ? carried : 0);
@@ -127,22 +127,20 @@ struct EntryStripe {
       : begin(min(i64(blockIdx.x) * length, i64(entries))), end(min(i64(begin) + length, i64(entries))) {}
 };
 
-// Calls `visit(tile, rows)` for each tile of this block's stripe, with a barrier before every call.
-template <int N, class Visit> DEVICE void for_each_entry_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
+// Calls `visit(tile, expansion, marks)` for each tile of this block's stripe, once its rows are marked.
+// There is a barrier before and after every call.
+template <int N, class Visit> DEVICE void for_each_marked_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
   __shared__ RowExpansion<N> expansion;
   __shared__ typename RowExpansion<N>::Marks marks;
   auto [begin, end] = EntryStripe(a.entries, stripe_entries);
   for (int number = 0; begin < end; number++) {
     EntryTile tile(begin, min(end - begin, THREADS * N));
-    Index row[N] = {};
     expansion.clear(a, rows, tile, number, end, marks);
     __syncthreads();
     expansion.mark(a, tile, number, marks);
     __syncthreads();
-    expansion.spread(tile, marks, row);
+    visit(tile, expansion, marks);
     __syncthreads();
-    expansion.join(row);
-    visit(tile, row);
     begin += tile.count;
   }
 }
@@ -152,10 +150,15 @@ template <int N> struct Neighbours {
   Index column[N], previous[N];
   bool starts_row[N];
 
-  DEVICE Neighbours(const Csr& a, const EntryTile& tile, const Index* row) {
+  DEVICE Neighbours(const Csr& a, const EntryTile& tile, const Index* marks) {
+    const Index* mine = a.indices + i64(tile.begin) + tile.first;
     tile.load(a.indices, column);
-    UNROLL for (int i = 0; i < N; i++) previous[i] = __ldg(a.indices + (clamp(tile.entry(i), 1u, u32(a.entries)) - 1));
-    UNROLL for (int i = 0; i < N; i++) starts_row[i] = tile.entry(i) == u32(a.start(row[i]));
+    UNROLL for (int i = 0; i < N; i++) {
+      previous[i] = i < tile.mine && (i > 0 || tile.entry(0) > 0) ? __ldg(mine + i * WARP - 1) : 0;
+      // The tile's first entry is marked with its row even if that began earlier.
+      int at = tile.first + i * WARP;
+      starts_row[i] = i == 0 && at == 0 ? a.start(marks[0]) == tile.begin : marks[at] > marks[at - 1];
+    }
   }
 };
 

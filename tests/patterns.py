@@ -11,6 +11,7 @@ SHARED_MATRICES = sorted((Path(__file__).resolve().parents[2] / "shared" / "matr
 def from_pairs(rng, rows, columns, shape):
     """Canonical CSR; pairs that repeat become one entry."""
     matrix = sp.coo_array((np.ones(len(rows), "f4"), (rows, columns)), shape=shape).tocsr()
+    matrix.indptr, matrix.indices = matrix.indptr.astype("i4"), matrix.indices.astype("i4")
     matrix.data = rng.standard_normal(matrix.nnz, "f4")
     return matrix
 

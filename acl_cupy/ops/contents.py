@@ -12,7 +12,7 @@ from .csr import CSR, Csr
 from .sizes import ceil_div
 from .types import INTEGER_C_NAMES
 
-THREADS, ITEMS = 256, 8
+THREADS, ITEMS = 256, 16
 TILE = THREADS * ITEMS
 _BLOCKS_PER_MULTIPROCESSOR = 4
 

@@ -131,5 +131,14 @@ inline unsigned lanes_agreeing(unsigned key, unsigned bit, EMULATOR_SITE) {
   return key & bit ? set : ~set;
 }
 
-inline void start_copy(int* to, const int* from) { *to = *from; }
-inline void finish_copies() {}
+inline void finish_copies() {
+  for (emulator::Copies& mine = emulator::launch->copies[threadIdx.x]; mine.count > 0; mine.count--)
+    *mine.started[mine.count - 1].to = mine.started[mine.count - 1].value;
+}
+
+inline void start_copy(int* to, const int* from) {
+  emulator::Copies& mine = emulator::launch->copies[threadIdx.x];
+  if (mine.count == mine.MOST) finish_copies();
+  mine.started[mine.count++] = {to, *from};
+  *to = 0xFBFBFBFB;
+}

@@ -21,6 +21,13 @@ struct Site { Stop stop; const char* file; int line; };
 // What the lanes of a warp bring to one collective.
 struct Exchange { unsigned long long values[WARP]; unsigned ballot; };
 
+// A thread's asynchronous copies to shared memory, which land only when it waits for them.
+struct Copies {
+  static constexpr int MOST = 64;
+  struct { int* to; int value; } started[MOST];
+  int count;
+};
+
 // Lives on the launcher's stack, so that the library's zeroed data is the kernel's shared memory and nothing else.
 struct Launch {
   const char* arguments;
@@ -28,6 +35,7 @@ struct Launch {
   unsigned long message_bytes;
   Index thread, block, threads, blocks;
   Fiber host, *fibers;
+  Copies* copies;
   unsigned turn, phase;  // turn: how many threads of the block have had theirs in this phase
   Site warp_site, block_site;
   Exchange exchanges[2];  // a lane may be one collective ahead of a lane that has yet to read
@@ -100,12 +108,16 @@ inline int run(void (*body)(), const char* arguments, unsigned blocks, unsigned 
                unsigned long message_bytes) {
   Launch l{arguments, message, message_bytes, {}, {}, {threads, 1, 1}, {blocks, 1, 1}};
   launch = &l;
-  char* stacks = static_cast<char*>(__builtin_malloc(threads * (STACK_BYTES + sizeof(Fiber))));
+  char* stacks = static_cast<char*>(__builtin_malloc(threads * (STACK_BYTES + sizeof(Fiber) + sizeof(Copies))));
   if (!stacks) return __builtin_snprintf(message, message_bytes, "no memory for the threads' stacks");
   l.fibers = reinterpret_cast<Fiber*>(stacks + threads * STACK_BYTES);
+  l.copies = reinterpret_cast<Copies*>(l.fibers + threads);
   for (l.block.x = blocks; l.block.x-- > 0 && !l.failed;) {
     poison_shared_memory();
-    for (unsigned thread = 0; thread < threads; thread++) prepare(l.fibers[thread], stacks + thread * STACK_BYTES, body);
+    for (unsigned thread = 0; thread < threads; thread++) {
+      prepare(l.fibers[thread], stacks + thread * STACK_BYTES, body);
+      l.copies[thread].count = 0;
+    }
     l.turn = l.phase = 0;
     transfer(&l.host, select_thread());
   }
