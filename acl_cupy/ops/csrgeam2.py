@@ -6,7 +6,7 @@ import numpy as np
 
 from ..device import Kernel, Source, Stream
 from .csr import CSR, Csr, write_empty_pointers
-from .sizes import ceil_div
+from .sizes import ceil_div, round_up
 from .types import C_NAMES
 
 # All modelled or estimated; none is measured.
@@ -42,8 +42,8 @@ RECORD = Kernel(_SOURCE, "csrgeam2_record", f"{_PATH} q {CSR} P P", THREADS)
 
 
 def split(steps: int, multiprocessors: int) -> tuple[int, int]:
-    """How many stripes a path of `steps` >= 1 has, and the steps in each."""
-    stripe_steps = max(TILE, ceil_div(steps, multiprocessors * STRIPES_PER_MULTIPROCESSOR))
+    """How many stripes a path of `steps` >= 1 has, and the steps in each. A short tile costs nearly a full one."""
+    stripe_steps = round_up(ceil_div(steps, multiprocessors * STRIPES_PER_MULTIPROCESSOR), TILE)
     return ceil_div(steps, stripe_steps), stripe_steps
 
 
