@@ -27,7 +27,7 @@ template <class Real> struct Outputs {
   i64 reduction;
 
   DEVICE void add_token(i64 token, const Tally<Real>& tally, Total& total) const {
-    Saved<Real> kept{{0, 0}};
+    Saved<Real> kept{};
     Real value = tally.is_masked() ? Real(0) : tally.divergence(kept);
     if (saved) saved[token] = kept;
     if (reduction == NONE) result[token] = value;
@@ -66,7 +66,7 @@ template <class X, class T, bool ALIGNED, class Real> struct AddTile {
     UNROLL for (int run = 0; run < DEPTH; run++)
       UNROLL for (int i = 0; i < N; i++) tops = Higher{}(tops, Tops<Real>{widen(xs[run].of[i]), widen(ts[run].of[i])});
     tally.raise(tops, temperature);
-    Sums<Real> sums;  // apart from the tally, which then rounds once a tile
+    Sums<Real> sums{};  // apart from the tally, which then rounds once a tile
     UNROLL for (int run = 0; run < DEPTH; run++) {
       if (run > 0 && run >= tile.count) break;
       UNROLL for (int i = 0; i < N; i++)

@@ -33,7 +33,7 @@ template <class Real> DEVICE Real small_excess(Real d) {
   return d * d * sum * Real(0.5 / coefficient);
 }
 
-template <class Real> struct Tops { Real x = LOWEST<Real>, t = LOWEST<Real>; };  // finite, so that -inf lies below them
+template <class Real> struct Tops { Real x, t; };
 
 struct Higher {
   template <class Real> DEVICE Tops<Real> operator()(Tops<Real> p, Tops<Real> q) const {
@@ -61,7 +61,7 @@ template <class Real> struct Temperature {
 template <class Real> DEVICE Real gap_or_stand_in(Real gap, Real weight) { return weight == 0 ? Real(1) : gap; }
 
 template <class Real> struct Sums {
-  Real a = 0, b = 0, gaps = 0, excess = 0;
+  Real a, b, gaps, excess;
 
   DEVICE void add(Word<Real> word) {
     Real gap = gap_or_stand_in(word.gap, word.b);
@@ -77,9 +77,8 @@ template <class Real> struct Sums {
     Real gap = gap_or_stand_in(old.gap, to.b), series = small_excess(gap);
     Real old_gaps = to.b == 0 ? Real(0) : gaps * old.b;
     to.gaps = fma(to.b, gap, old_gaps);
-    // An excess larger than the weights would cancel against the gaps, and needs no such care.
-    bool small = is_small_gap(gap) && excess <= b;
-    to.excess = pick(small, fma(excess, old.a, fma(to.b, series, old_gaps * (gap + series))), to.a - to.b - to.gaps);
+    Real second_order = fma(excess, old.a, fma(to.b, series, old_gaps * (gap + series)));
+    to.excess = pick(is_small_gap(gap), second_order, to.a - to.b - to.gaps);
     return to;
   }
 
@@ -94,10 +93,10 @@ template <class Real> struct Saved {
 
 // Some of a token's words.
 template <class Real> struct Tally {
-  Tops<Real> tops;
-  Sums<Real> sums;
+  Tops<Real> tops{LOWEST<Real>, LOWEST<Real>};  // finite, so that -inf lies below them
+  Sums<Real> sums{};
 
-  DEVICE static Tally masked() { return {{}, {0, -1}}; }  // merging keeps the weight negative
+  DEVICE static Tally masked() { return {{0, 0}, {0, -1}}; }  // merging keeps the weight negative
   DEVICE bool is_masked() const { return sums.b < 0; }
 
   DEVICE void raise(Tops<Real> others, Temperature<Real> temperature) {

@@ -70,8 +70,9 @@ def test_identical_log_inputs_give_exactly_zero(kl_div):
 
 
 @pytest.mark.gpu
-def test_billions_of_elements():
+def test_billions_of_elements(request):
     cupy = pytest.importorskip("cupy")
+    request.addfinalizer(cupy.get_default_memory_pool().free_all_blocks)
     shape = 32_768, 151_936
     if cupy.cuda.Device().mem_info[0] < 4.5 * shape[0] * shape[1]:
         pytest.skip("needs 21 GiB of free GPU memory")

@@ -158,6 +158,13 @@ def test_small_divergences_keep_their_digits(stream, noise, shift, words):
     check(stream, t + noise * offsets + shift, t, rtol=1e-4 if shift else 2e-5)
 
 
+@pytest.mark.parametrize(("dtype", "rtol"), [(FLOAT32, 3e-6), (FLOAT64, 1e-13)], ids=str)
+def test_gaps_on_both_sides_of_the_series_limit(stream, dtype, rtol):
+    gaps = np.array([0.3, 0.45, 0.499, 0.501, 0.7, 1.0])
+    t = np.tile([0.0, -1.0], (12, 1))
+    check(stream, (t + np.outer([*gaps, *-gaps], [0, 1])).astype(dtype), t.astype(dtype), rtol=rtol)
+
+
 def test_rising_logits_move_the_maxima_at_every_tile(stream):
     stream.multiprocessors = 1
     t = np.linspace(-5, 5, 60_000, dtype="f4").copy()
@@ -207,11 +214,11 @@ def test_masked_tokens_are_not_read(stream):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_offsets_past_32_bits(stream, axis):
+def test_offsets_past_32_bits(device, stream, axis):
     x, t = logits((2, 2), BFLOAT16)
     far = 2**32 + 8
     try:
-        memory = stream.temporary(2 * (far + 2))  # hardly any of it is touched
+        memory = device.allocate(2 * (far + 2), stream.ordinal)  # hardly any of it is touched
     except MemoryError:
         pytest.skip("needs 8 GiB of address space on the device")
     for index in range(2):
