@@ -7,7 +7,8 @@
 template <class T, int BLOCK> struct WarpTotals { T of[BLOCK / WARP]; };
 
 // Every thread gets the result. The order of operations is fixed, so the bits repeat.
-template <class T, int BLOCK, class Op = Plus> DEVICE T block_reduce(T value, WarpTotals<T, BLOCK>& totals, Op op = {}) {
+template <class T, int BLOCK, class Op = Plus>
+DEVICE T block_reduce(T value, WarpTotals<T, BLOCK>& totals, Op op = {}) {
   value = warp_reduce(value, op);
   if (lane_id() == 0) totals.of[warp_id()] = value;
   __syncthreads();

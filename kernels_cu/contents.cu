@@ -22,7 +22,7 @@ template <class Predicate> DEVICE void report_first(u32* first, i64 count, Predi
   report(first, found);
 }
 
-// Entries are judged by the rows that the pointers give them, so a fault in order means something only if those are sound.
+// A fault in order means something only if the pointers, which give the entries their rows, are sound.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
 inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFaults* faults) {
@@ -33,11 +33,13 @@ inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFa
 
   u32 range = NONE, order = NONE;
   if (rows == 0) return;
-  for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, RowExpansion<ITEMS>&, const Index* marks) {
-    Neighbours<ITEMS> entries(a, tile, marks);
+  for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
+    Neighbours<ITEMS> entries(a, tile);
     // Faults are rare, so the common tile costs no more than the comparisons.
     auto is_outside = [&](int i) { return i < tile.mine & u32(entries.column[i]) - a.base >= u32(columns); };
-    auto is_unordered = [&](int i) { return i < tile.mine & entries.column[i] <= entries.previous[i] & !entries.starts_row[i]; };
+    auto is_unordered = [&](int i) {
+      return i < tile.mine & entries.column[i] <= entries.previous[i] & !entries.starts_row[i];
+    };
     bool any = false;
     UNROLL for (int i = 0; i < ITEMS; i++) any |= is_outside(i) | is_unordered(i);
     if (any) UNROLL for (int i = 0; i < ITEMS; i++) {
@@ -50,7 +52,8 @@ inspect_pattern(Csr a, Index rows, Index columns, Offset stripe_entries, FirstFa
 }
 
 ON_DEMAND
-__global__ void __launch_bounds__(THREADS) find_difference(const int* actual, const int* expected, i64 count, u32* first) {
+__global__ void __launch_bounds__(THREADS)
+find_difference(const int* actual, const int* expected, i64 count, u32* first) {
   report_first(first, count, [&](i64 i) { return actual[i] != expected[i]; });
 }
 

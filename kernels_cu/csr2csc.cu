@@ -225,13 +225,15 @@ template <bool EXPAND, class Key, class NextKey, class Value, int BITS> struct S
 
 template <bool EXPAND, class Key, class NextKey, class Value, int BITS>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-csr2csc_scatter(Pass pass, Entries<Key, Value> in, Entries<NextKey, Value> out, Starts starts, StripeCounts counts, Index rows) {
+csr2csc_scatter(Pass pass, Entries<Key, Value> in, Entries<NextKey, Value> out, Starts starts, StripeCounts counts,
+                Index rows) {
   using Block = Scatter<EXPAND, Key, NextKey, Value, BITS>;
   __shared__ typename Block::Storage shared;
   const Block block{pass, in, out, starts, rows, shared};
   if (blockIdx.x == 0 && threadIdx.x == 0) starts.of[starts.count] = rebase(pass.entries, starts.base);
 
-  for (int segment = EXPAND ? 0 : pass.segment_at(pass.stripe_begin()); segment < (EXPAND ? 1 : pass.segments); segment++) {
+  const int segments = EXPAND ? 1 : pass.segments;
+  for (int segment = EXPAND ? 0 : pass.segment_at(pass.stripe_begin()); segment < segments; segment++) {
     Piece piece = pass.piece(segment);
     if (piece.first_stripe > blockIdx.x) break;
     if (piece.begin < piece.end) {

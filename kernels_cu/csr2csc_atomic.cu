@@ -16,7 +16,8 @@ struct Striped {
   // A column out of range counts as the last one. An entry past a tile's end is in column `columns`, which is spare.
   DEVICE void load_columns(const EntryTile& tile, u32 (&column)[ITEMS]) const {
     tile.load(reinterpret_cast<const u32*>(a.indices), column);
-    UNROLL for (int i = 0; i < ITEMS; i++) column[i] = i < tile.mine ? min(column[i] - a.base, u32(columns - 1)) : columns;
+    UNROLL for (int i = 0; i < ITEMS; i++)
+      column[i] = i < tile.mine ? min(column[i] - a.base, u32(columns - 1)) : columns;
   }
 };
 
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(THREADS) csr2csc_atomic_count(Striped striped)
   }
 }
 
-// A block takes `span` columns. Each count becomes that of the earlier stripes, and each column gets its start within the span.
+// A block takes `span` columns. Each count becomes that of the earlier stripes, and each column gets its start in
+// the span.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
 csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local_starts, u32* span_totals) {
@@ -67,7 +69,8 @@ csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local
 // A stripe's base in a column is that column's pointer plus the stripe's cell of the table.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
-csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index columns, i64 span, Offset* pointers, int base) {
+csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index columns, i64 span, Offset* pointers,
+                     int base) {
   __shared__ WarpTotals<u32, THREADS> totals;
   u32 before = 0;
   for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) before += span_totals[earlier];
@@ -81,11 +84,12 @@ csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index colu
 // The warps load and match together, and take turns only for the atomics, which keeps the entries in order.
 template <class Value>
 __global__ void __launch_bounds__(THREADS)
-csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* pointers, Index* out_rows, Value* out_values) {
+csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* pointers, Index* out_rows,
+                       Value* out_values) {
   const int base = striped.a.base;
-  for_each_marked_tile<ITEMS>(striped.a, striped.rows, striped.stripe_entries, [&](const EntryTile& tile, RowExpansion<ITEMS>& expansion, const Index* marks) {
+  for_each_marked_tile<ITEMS>(striped.a, striped.rows, striped.stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
     Index row[ITEMS] = {};
-    expansion.spread(tile, marks, row);
+    tile.expansion.spread(tile, tile.marks, row);
     u32 column[ITEMS], peers[ITEMS] = {}, taken[ITEMS] = {};
     striped.load_columns(tile, column);
     tile.for_each_item<ITEMS>([&](int i) { peers[i] = lanes_with_same(column[i], striped.column_bits()); });
@@ -97,7 +101,7 @@ csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* point
         });
       __syncthreads();
     }
-    expansion.join(row);
+    tile.expansion.join(row);
     tile.for_each_item<ITEMS>([&](int i) {
       u32 rank = __shfl_sync(ALL_LANES, taken[i], __ffs(peers[i]) - 1) + __popc(peers[i] & lanes_below());
       if (i >= tile.mine) return;

@@ -121,7 +121,8 @@ DEVICE void gather_sources(const Merged& merged, u32 first, u32 outputs, Sources
 // Merges a stripe and calls `write(tile, groups, origin, end)` for each tile: the groups describe the outputs from
 // `origin` on, and only those before `origin + end` have room in C.
 template <class Write>
-DEVICE void fill_stripe(const Path& path, i64 stripe_steps, const Csr& c, const u32* tails, PathStorage& shared, Write write) {
+DEVICE void fill_stripe(const Path& path, i64 stripe_steps, const Csr& c, const u32* tails, PathStorage& shared,
+                        Write write) {
   __shared__ Sources groups[GROUPS];
   Stripe stripe(path, stripe_steps);
   u32 room = clamp(rebase(c.pointers[path.rows], -c.base), 0, c.entries);
@@ -149,7 +150,9 @@ struct Output {
     has_a = group.has_a() && a < tile.a, has_b = group.has_b() && b < tile.b;
   }
   DEVICE bool exists() const { return has_a || has_b; }
-  DEVICE Index column(const Tile& tile, const PathStorage& shared) const { return shared.words[has_a ? a : tile.a + b]; }
+  DEVICE Index column(const Tile& tile, const PathStorage& shared) const {
+    return shared.words[has_a ? a : tile.a + b];
+  }
 };
 
 // Values never pass through shared memory: consecutive outputs read consecutive entries, which coalesces as it is.

@@ -12,11 +12,12 @@ find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, I
     for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) next += counts[earlier];
     next = block_reduce(next, totals);
   }
-  for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const EntryTile& tile, RowExpansion<ITEMS>&, const Index* marks) {
-    Neighbours<ITEMS> entries(a, tile, marks);
+  for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
+    Neighbours<ITEMS> entries(a, tile);
     u32 heads[ITEMS], in_warp = 0;
     UNROLL for (int i = 0; i < ITEMS; i++) {
-      heads[i] = __ballot_sync(ALL_LANES, i < tile.mine & (entries.starts_row[i] | entries.column[i] != entries.previous[i]));
+      bool is_head = entries.starts_row[i] | entries.column[i] != entries.previous[i];
+      heads[i] = __ballot_sync(ALL_LANES, i < tile.mine & is_head);
       in_warp += __popc(heads[i]);
     }
     auto prefix = block_prefix_sum(lane_id() == WARP - 1 ? in_warp : 0, totals);
@@ -36,9 +37,11 @@ find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, I
 }
 
 ON_DEMAND
-__global__ void __launch_bounds__(THREADS) point_at_runs(Csr a, Index rows, const Offset* runs, Offset count, Offset* pointers) {
+__global__ void __launch_bounds__(THREADS)
+point_at_runs(Csr a, Index rows, const Offset* runs, Offset count, Offset* pointers) {
   u32 row = blockIdx.x * THREADS + threadIdx.x;
   if (row > u32(rows)) return;
-  Offset start = a.start(row);
-  pointers[row] = ThreadSearch{}(max(start - (a.entries - count), 0), min(start, count), [&](Offset run) { return runs[run] < start; });
+  Offset start = a.start(row), duplicates = a.entries - count;
+  pointers[row] = ThreadSearch{}(max(start - duplicates, 0), min(start, count),
+                                 [&](Offset run) { return runs[run] < start; });
 }

@@ -42,11 +42,12 @@ struct EntryTile {
   }
 };
 
-// Expands row pointers to a row an entry, for consecutive full tiles from some entry on. The block calls `clear`, `mark`,
-// `spread` and `join` in turn, with a barrier after each but the last. Whatever the pointers hold, the rows are in range.
+// Expands row pointers to a row an entry, for consecutive full tiles from some entry on.
+// The block calls `clear`, `mark`, `spread` and `join` in turn, with a barrier after each but the last.
+// Whatever the pointers hold, the rows are in range.
 template <int N> struct RowExpansion {
   static constexpr int TILE = THREADS * N, SEARCH_LANES = 8, SEARCHES = THREADS / SEARCH_LANES;
-  static constexpr int MOST_ROWS_READ = 4 * TILE;  // estimated: beyond this, nearly all are empty and searching is cheaper
+  static constexpr int MOST_ROWS_READ = 4 * TILE;  // estimated: beyond this, most are empty and searching is cheaper
 
   using Marks = Index[TILE];  // needed only from `clear` to `spread`, so the caller may overlay them
   Index first_rows[SEARCHES], last_of_warp[WARPS];
@@ -127,9 +128,14 @@ struct EntryStripe {
       : begin(min(i64(blockIdx.x) * length, i64(entries))), end(min(i64(begin) + length, i64(entries))) {}
 };
 
-// Calls `visit(tile, expansion, marks)` for each tile of this block's stripe, once its rows are marked.
-// There is a barrier before and after every call.
-template <int N, class Visit> DEVICE void for_each_marked_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
+template <int N> struct MarkedTile : EntryTile {
+  RowExpansion<N>& expansion;  // ready for `spread`
+  const Index* marks;
+};
+
+// Calls `visit` with each `MarkedTile` of this block's stripe. There is a barrier before and after every call.
+template <int N, class Visit>
+DEVICE void for_each_marked_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
   __shared__ RowExpansion<N> expansion;
   __shared__ typename RowExpansion<N>::Marks marks;
   auto [begin, end] = EntryStripe(a.entries, stripe_entries);
@@ -139,7 +145,7 @@ template <int N, class Visit> DEVICE void for_each_marked_tile(const Csr& a, Ind
     __syncthreads();
     expansion.mark(a, tile, number, marks);
     __syncthreads();
-    visit(tile, expansion, marks);
+    visit(MarkedTile<N>{tile, expansion, marks});
     __syncthreads();
     begin += tile.count;
   }
@@ -150,8 +156,8 @@ template <int N> struct Neighbours {
   Index column[N], previous[N];
   bool starts_row[N];
 
-  DEVICE Neighbours(const Csr& a, const EntryTile& tile, const Index* marks) {
-    const Index* mine = a.indices + i64(tile.begin) + tile.first;
+  DEVICE Neighbours(const Csr& a, const MarkedTile<N>& tile) {
+    const Index *marks = tile.marks, *mine = a.indices + i64(tile.begin) + tile.first;
     tile.load(a.indices, column);
     UNROLL for (int i = 0; i < N; i++) {
       previous[i] = i < tile.mine && (i > 0 || tile.entry(0) > 0) ? __ldg(mine + i * WARP - 1) : 0;

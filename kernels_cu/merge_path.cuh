@@ -11,19 +11,21 @@
 
 static_assert(STEPS < 32, "a thread records its steps in one word");
 constexpr int TILE = THREADS * STEPS;
-constexpr int SEARCH_LANES = 8;                    // modelled: more lanes cost sectors, fewer cost latency
-constexpr int CUTS = THREADS / SEARCH_LANES;       // found at a time
+constexpr int SEARCH_LANES = 8;               // modelled: more lanes cost sectors, fewer cost latency
+constexpr int CUTS = THREADS / SEARCH_LANES;  // found at a time
 
 // A place on the path: how many row ends, entries of A and entries of B lie before it.
 struct Cut { Index row; Offset a, b; };
 
 // Where the first `steps` steps of one row end. A pair of equal columns is never parted: the cut moves past B's.
 template <class Search, class ColumnA, class ColumnB>
-DEVICE Cut cut_row(Cut start, Offset end_a, Offset end_b, i64 steps, ColumnA column_a, ColumnB column_b, Search search) {
+DEVICE Cut cut_row(Cut start, Offset end_a, Offset end_b, i64 steps, ColumnA column_a, ColumnB column_b,
+                   Search search) {
   int length_a = max(end_a - start.a, 0), length_b = max(end_b - start.b, 0);
   u32 taken = clamp(steps, 0ll, i64(length_a) + length_b);
   int low = taken - min(taken, u32(length_b)), high = min(taken, u32(length_a));
-  int from_a = search(low, high, [&](int i) { return column_a(start.a + i) <= column_b(start.b + int(taken - 1 - i)); });
+  auto is_taken = [&](int i) { return column_a(start.a + i) <= column_b(start.b + int(taken - 1 - i)); };
+  int from_a = search(low, high, is_taken);
   int from_b = taken - from_a;
   if (from_a > 0 && from_b < length_b && column_a(start.a + from_a - 1) == column_b(start.b + from_b)) from_b++;
   return {start.row, start.a + from_a, start.b + from_b};
@@ -69,7 +71,9 @@ struct PathStorage {
   WarpTotals<u32, THREADS> totals;
 
   // The merge loop counts in bytes, which saves it a shift for every load.
-  DEVICE int at(u32 bytes) const { return *reinterpret_cast<const int*>(reinterpret_cast<const char*>(words) + bytes); }
+  DEVICE int at(u32 bytes) const {
+    return *reinterpret_cast<const int*>(reinterpret_cast<const char*>(words) + bytes);
+  }
 };
 constexpr int WORD = sizeof(int);
 static_assert(sizeof(PathStorage::words) < 1 << 16, "a row's word holds two byte offsets");
@@ -89,7 +93,9 @@ DEVICE void load_tile(const Path& path, const Tile& tile, PathStorage& shared) {
   copy_to_shared(shared.words, path.a.indices + tile.begin.a, tile.a);
   copy_to_shared(columns_b, path.b.indices + tile.begin.b, tile.b);
 
-  auto pack = [&](u32 a, u32 b) { return int(min(a, u32(tile.a)) * WORD | (tile.a + min(b, u32(tile.b))) * WORD << 16); };
+  auto pack = [&](u32 a, u32 b) {
+    return int(min(a, u32(tile.a)) * WORD | (tile.a + min(b, u32(tile.b))) * WORD << 16);
+  };
   const Offset *ends_a = path.a.pointers + tile.begin.row + 1, *ends_b = path.b.pointers + tile.begin.row + 1;
   u32 origin_a = u32(tile.begin.a) + path.a.base, origin_b = u32(tile.begin.b) + path.b.base;
   _Pragma("unroll 4") for (int row = threadIdx.x; row < tile.rows; row += THREADS)
@@ -98,7 +104,8 @@ DEVICE void load_tile(const Path& path, const Tile& tile, PathStorage& shared) {
 
   finish_copies();
   if (path.a.base != path.b.base)  // each thread touches only what it copied
-    ROLLED for (int i = threadIdx.x; i < tile.b; i += THREADS) columns_b[i] = rebase(columns_b[i], path.a.base - path.b.base);
+    ROLLED for (int i = threadIdx.x; i < tile.b; i += THREADS)
+      columns_b[i] = rebase(columns_b[i], path.a.base - path.b.base);
   __syncthreads();
 }
 
@@ -144,7 +151,8 @@ DEVICE Merged merge_tile(const Tile& tile, const PathStorage& shared) {
 }
 
 // Calls `visit(tile)` for each tile of the steps [begin, end), with a barrier before every call.
-template <class Visit> DEVICE void for_each_tile(const Path& path, i64 begin, i64 end, PathStorage& shared, Visit visit) {
+template <class Visit>
+DEVICE void for_each_tile(const Path& path, i64 begin, i64 end, PathStorage& shared, Visit visit) {
   for (; begin < end; begin += (CUTS - 1) * TILE) {
     int mine = threadIdx.x / SEARCH_LANES;
     Cut cut = path.cut_at(min(begin + mine * TILE, end));

@@ -19,7 +19,8 @@ template <class T> struct Operand {
   DEVICE Offset place_of(Offset sorted) const { return order ? order[sorted] : sorted; }
 
   // The whole warp must call it. Each stage loads for the whole batch before the next one waits for it.
-  template <bool RUNS, class W> DEVICE void load(const bool (&has)[BATCH], Offset (&entry)[BATCH], W (&sum)[BATCH]) const {
+  template <bool RUNS, class W>
+  DEVICE void load(const bool (&has)[BATCH], Offset (&entry)[BATCH], W (&sum)[BATCH]) const {
     Offset end[BATCH] = {}, place[BATCH];
     T first[BATCH] = {};
     if (RUNS && runs) UNROLL for (int i = 0; i < BATCH; i++) {
@@ -31,7 +32,8 @@ template <class T> struct Operand {
     UNROLL for (int i = 0; i < BATCH; i++)
       if (has[i]) first[i] = stored(place[i]);
     UNROLL for (int i = 0; i < BATCH; i++) sum[i] = promote<W>(first[i]);
-    if (RUNS && runs) UNROLL for (int i = 0; i < BATCH; i++) sum[i] = add_duplicates(sum[i], entry[i] + 1, has[i] ? end[i] : 0);
+    if (RUNS && runs) UNROLL for (int i = 0; i < BATCH; i++)
+      sum[i] = add_duplicates(sum[i], entry[i] + 1, has[i] ? end[i] : 0);
   }
 
   // A lane adds a short run alone, in stored order. The warp shares each longer one, and sums it in fp64.

@@ -43,12 +43,16 @@ struct Pass {
     Offset begin = start(segment), end = start(segment + 1);
     i64 origin = place(segment, 0), first = origin + begin, last = max(origin + end - 1, first);
     auto within = [&](i64 at) { return Offset(clamp(at - origin, i64(begin), i64(end))); };
-    auto stripe_of = [&](i64 at) { return at >= stripe_begin() && at < stripe_end() ? blockIdx.x : u32(at / stripe_length); };
+    auto stripe_of = [&](i64 at) {  // mostly without a division
+      return at >= stripe_begin() && at < stripe_end() ? blockIdx.x : u32(at / stripe_length);
+    };
     return {within(stripe_begin()), within(stripe_end()), begin, stripe_of(first), stripe_of(last)};
   }
 
   // Only the caller's own keys, which have 32 bits, can be out of range. Later passes rely on this clamp.
-  template <class Key> DEVICE u32 checked(u32 key) const { return sizeof(Key) == 4 ? min(key - key_base, last_key) : key; }
+  template <class Key> DEVICE u32 checked(u32 key) const {
+    return sizeof(Key) == 4 ? min(key - key_base, last_key) : key;
+  }
 };
 
 // Counters for a pass's digits, of which each thread looks after a few consecutive ones.
@@ -79,7 +83,8 @@ DEVICE Digits<BITS> count_digits(const Pass& pass, const Piece& piece, const Key
   __syncthreads();
   u32* copy = counters + threadIdx.x % COPIES;
   keys += i64(piece.begin) + threadIdx.x;
-  ROLLED for (int left = piece.end - piece.begin - threadIdx.x; left > 0; left -= BATCH * THREADS, keys += BATCH * THREADS) {
+  int left = piece.end - piece.begin - threadIdx.x;
+  ROLLED for (; left > 0; left -= BATCH * THREADS, keys += BATCH * THREADS) {
     Key key[BATCH];
     UNROLL for (int i = 0; i < BATCH; i++) key[i] = i * THREADS < left ? __ldg(keys + i * THREADS) : Key(0);
     UNROLL for (int i = 0; i < BATCH; i++)

@@ -1,7 +1,9 @@
 import functools
 import importlib.util
 import os
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -19,21 +21,22 @@ def is_physical_gpu(device):
     return device.name == "cuda" and "simulated" not in device.describe()["card"]
 
 
+def skip_property_tests():
+    """A GPU machine that is offline may lack Hypothesis, and should still run the other tests in the same files."""
+
+    def skipped(test):
+        return pytest.mark.skip("needs Hypothesis")(functools.wraps(test)(lambda *_: pytest.skip("needs Hypothesis")))
+
+    sys.modules["hypothesis"] = mock.MagicMock(
+        given=lambda *_, **__: skipped, settings=lambda **_: lambda test: test, is_hypothesis_test=lambda _: False
+    )
+
+
 def pytest_configure():
+    if not importlib.util.find_spec("hypothesis"):
+        skip_property_tests()
     # Child processes use the same device, without a warning of their own.
     os.environ["ACL_CUPY_DEVICE"] = chosen_device().name
-
-
-class NeedsHypothesis(pytest.Module):
-    def collect(self):
-        pytest.skip("needs Hypothesis")
-
-
-def pytest_pycollect_makemodule(module_path, parent):
-    """A GPU machine that is offline may lack Hypothesis, and should still run the other tests."""
-    if not importlib.util.find_spec("hypothesis") and "from hypothesis import" in module_path.read_text():
-        return NeedsHypothesis.from_parent(parent, path=module_path)
-    return None
 
 
 def pytest_report_header():

@@ -44,7 +44,8 @@ def compile_variant(variant: Variant, target: str, *options: str) -> Output:
         try:
             nvrtc.addNameExpression(program, variant.expression)
             nvrtc.compileProgram(program, (*OPTIONS, f"-I{KERNEL_DIRECTORY}", f"-arch={target}", *options))
-            cubin = nvrtc.getCUBIN(program) if target.startswith("sm_") else b""
+            # CuPy takes the cubin's last byte, a zero, for a terminator and drops it. A file needs it back.
+            cubin = nvrtc.getCUBIN(program) + b"\0" if target.startswith("sm_") else b""
             symbol = nvrtc.getLoweredName(program, variant.expression)
             return Output(cubin, nvrtc.getPTX(program), symbol, nvrtc.getProgramLog(program))
         except nvrtc.NVRTCError as error:

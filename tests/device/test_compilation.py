@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+import struct
 
 import pytest
 
@@ -51,6 +52,12 @@ def test_every_kernel_in_the_sources_is_declared():
     sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.iterdir())
     written = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(", sources)
     assert set(written) == {kernel.name for kernel in KERNELS}
+
+
+def test_a_cubin_is_as_long_as_its_header_says(nvrtc):
+    cubin = nvrtc.compile_variant(VARIANTS[0], "sm_80").cubin
+    programs, sections, *sizes = struct.unpack_from("<32xQQ6x4H", cubin)
+    assert len(cubin) >= max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
 
 
 def test_a_card_that_nvrtc_does_not_know_gets_ptx(nvrtc):
