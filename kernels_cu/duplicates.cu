@@ -4,7 +4,7 @@
 // With WRITE false, counts the runs that start in each stripe. With it true, uses those counts to write where each
 // run starts, and its column.
 template <bool WRITE>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, RESIDENT)
 find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, Index* columns) {
   __shared__ WarpTotals<u32, THREADS> totals;
   u32 next = 0;

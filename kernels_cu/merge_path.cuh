@@ -80,8 +80,8 @@ static_assert(sizeof(PathStorage::words) < 1 << 16, "a row's word holds two byte
 
 DEVICE void copy_to_shared(int* to, const int* from, int count) {
   constexpr int BATCH = 8;
-  to += threadIdx.x, from += threadIdx.x;
-  ROLLED for (count -= threadIdx.x; count > 0; count -= BATCH * THREADS, to += BATCH * THREADS, from += BATCH * THREADS) {
+  to += threadIdx.x, from += threadIdx.x, count -= threadIdx.x;
+  ROLLED for (; count > 0; count -= BATCH * THREADS, to += BATCH * THREADS, from += BATCH * THREADS) {
     UNROLL for (int i = 0; i < BATCH * THREADS; i += THREADS)
       if (i < count) start_copy(to + i, from + i);
   }

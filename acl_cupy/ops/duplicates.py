@@ -10,7 +10,7 @@ THREADS, ITEMS = 256, 8
 TILE = THREADS * ITEMS
 _STRIPES_PER_MULTIPROCESSOR = 4
 
-_SOURCE = Source("duplicates.cu", THREADS=THREADS, ITEMS=ITEMS)
+_SOURCE = Source("duplicates.cu", THREADS=THREADS, ITEMS=ITEMS, RESIDENT=_STRIPES_PER_MULTIPROCESSOR)
 FIND_RUNS = Kernel(_SOURCE, "find_runs", f"{CSR} i i P P P", THREADS, samples=[(False,), (True,)])
 POINT_AT_RUNS = Kernel(_SOURCE, "point_at_runs", f"{CSR} i P i P", THREADS)
 
