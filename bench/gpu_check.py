@@ -22,9 +22,15 @@ from .results import new_folder
 ROOT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 10.0  # between the interrupt, on which pytest and the benchmark report what they have, and the kill
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# Side by side, so that even without pytest-xdist the time does not run out before the kernels' turn.
+TEST_STEPS = {
+    "kernel-tests": ["tests/ops"],
+    "array-tests": ["tests/arrays"],
+    "other-tests": ["tests", "--ignore", "tests/ops", "--ignore", "tests/arrays"],
+}
 _SANITIZER_FOUND_ERRORS = 86
 _USUAL_TOOLKIT = "/usr/local/cuda"
-_MOST_WORKERS = 8
+_MOST_WORKERS = 3  # for each test step
 _POLL_SECONDS = 0.05
 _SMALLEST_GPU_PROGRAM = (
     "from acl_cupy.device import get_device as d; s = d().stream(0); s.temporary(1); s.synchronize()"
@@ -55,6 +61,7 @@ def stages(folder: Path) -> list[Stage]:
     python = [sys.executable, "-u"]
     pytest = [*python, "-m", "pytest", "-p", "no:cacheprovider", "-q", "-ra", "--tb=short"]
     workers = ["-n", str(min(os.cpu_count() or 1, _MOST_WORKERS))] if importlib.util.find_spec("xdist") else []
+    on_device = [*pytest, *workers, "--durations=10", "-m", "not slow and not portable"]
     # CuPy makes calls that it expects to fail, and the tests read back whole buffers that kernels fill in part.
     sanitizer = [_find_sanitizer(), "--error-exitcode", str(_SANITIZER_FOUND_ERRORS), "--report-api-errors", "no"]
     sanitizer += ["--check-api-memory-access", "no", "--launch-timeout", "0"]
@@ -66,7 +73,7 @@ def stages(folder: Path) -> list[Stage]:
             Step("nvidia-smi", ["nvidia-smi"], optional=True),
             Step("sanitizer", [*sanitizer, *python, "-c", _SMALLEST_GPU_PROGRAM], optional=True),
         ]),
-        Stage(180, [Step("tests", [*pytest, *workers, "--durations=10"])]),
+        Stage(180, [Step(name, [*on_device, *paths]) for name, paths in TEST_STEPS.items()]),
         Stage(80, [Step(tool, [*sanitizer, "--tool", tool, *kernel_tests], needs="sanitizer") for tool in TOOLS]),
         Stage(170, [Step("benchmark", benchmark)]),
     ]  # fmt: skip

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from bench import gpu_check
-from bench.gpu_check import TOOLS, Stage, Step
+from bench.gpu_check import TEST_STEPS, TOOLS, Stage, Step
 from bench.sanitized_tests import sample
 
 pytestmark = pytest.mark.portable
@@ -35,7 +35,7 @@ def check(tmp_path, monkeypatch):
 def test_every_step_leaves_a_log(check, tmp_path):
     status, verdicts = check(dict.fromkeys(["python", "compute-sanitizer", "nvidia-smi"], 'echo "on $ACL_CUPY_DEVICE"'))
     assert status == 0
-    assert verdicts == dict.fromkeys(["info", "nvidia-smi", "sanitizer", "tests", *TOOLS, "benchmark"], "passed")
+    assert verdicts == dict.fromkeys(["info", "nvidia-smi", "sanitizer", *TEST_STEPS, *TOOLS, "benchmark"], "passed")
     assert all((tmp_path / "out" / f"{name}.log").read_text().endswith("\non cuda\n") for name in verdicts)
 
 
@@ -43,7 +43,7 @@ def test_a_failure_does_not_stop_later_steps(check):
     python, sanitizer = 'case "$*" in *"-m pytest"*) exit 1;; esac', 'case "$*" in *racecheck*) exit 86;; esac'
     status, verdicts = check({"python": python, "compute-sanitizer": sanitizer})
     assert status == 1
-    assert [name for name, verdict in verdicts.items() if verdict == "FAILED"] == ["tests", "racecheck"]
+    assert [name for name, verdict in verdicts.items() if verdict == "FAILED"] == [*TEST_STEPS, "racecheck"]
     assert verdicts["initcheck"] == verdicts["benchmark"] == "passed"
 
 
