@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Real>)
 }
 
 template <class Real>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
     kl_logits_merge_kernel(const Tally<Real>* tallies, i64 tokens, i64 stripes, i64 group_bits,
                            double inverse_temperature, Real* result, Saved<Real>* saved, void* scratch, i64 reduction) {
   __shared__ ForwardStorage<Real> storage;
