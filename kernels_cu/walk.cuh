@@ -14,6 +14,7 @@ enum class Access {
   aligned,  // one instruction moves a pack
   shifted,  // a pack's values are consecutive, but not aligned
   uniform,  // one value serves the whole pack
+  fixed,    // one value serves the whole visit
 };
 
 template <class T, Access ACCESS> struct Operand {
@@ -76,6 +77,9 @@ template <class Op, int N> struct Held {
     if constexpr (Op::is_used)
       units = load_pack<UNITS, Op::access == Access::aligned>(reinterpret_cast<const Unit*>(at));
   }
+  DEVICE void share(const Held& first) {
+    if constexpr (Op::access == Access::fixed) units = first.units;
+  }
   DEVICE Wide<T> operator[](int i) const {
     if constexpr (IN_WORDS) return widen(T{u16(units.of[i / 2] >> i % 2 * 16)});
     else return widen(units.of[i % COUNT]);
@@ -96,6 +100,8 @@ struct Operands {
     Held<OpZ, COUNT> z;
 
     DEVICE void load(const Cursor& cursor) { x.load(cursor.at[X]), y.load(cursor.at[Y]), z.load(cursor.at[Z]); }
+    // A fixed operand takes the first part's value. The compiler drops its other loads, and reuses its logarithm.
+    DEVICE void share(const Inputs& first) { x.share(first.x), y.share(first.y), z.share(first.z); }
   };
 
   // Calls `taker.take(inputs, cursor)` for each pack of the visit, and for each peeled value that falls to it.
@@ -122,6 +128,7 @@ struct Operands {
       if (part < parts) inputs[part].load(in_part(cursor, part, walk));
     UNROLL for (int part = 0; part < DEPTH; part++) {
       if (part >= parts) break;
+      inputs[part].share(inputs[0]);
       taker.take(inputs[part], in_part(cursor, part, walk));
     }
   }

@@ -42,7 +42,7 @@ _SUM = Kernel(
     THREADS,
     samples=[
         ("Loss<float, false, true>", spell_operands(8, 4, _HALF, _HALF, None), 1, 0),
-        ("Gradients<double, false, false>", spell_operands(2, 4, _DOUBLE, _DOUBLE, ("float", "uniform")), 2, 1),
+        ("Gradients<double, false, false>", spell_operands(2, 4, _DOUBLE, _DOUBLE, ("float", "fixed")), 2, 1),
     ],
 )
 

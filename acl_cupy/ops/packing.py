@@ -63,6 +63,16 @@ def choose_depth(packing: Packing, layouts: Layouts, is_float64: bool) -> int:
     return min(HELD_WORDS // sum(words), MOST_DEPTH if max(words) == 1 and not is_float64 else MOST_DEPTH // 2)
 
 
+def with_fixed_inputs(packing: Packing, folded: Axis) -> Packing:
+    """An input with one value a pack, which the folded axis does not move, is read once a visit."""
+    fixed = {
+        slot: "fixed"
+        for slot, access in packing.access.items()
+        if slot < INPUTS and not folded.strides[slot] and (packing.size == 1 or access == "uniform")
+    }
+    return packing._replace(access=packing.access | fixed)
+
+
 def spell_operands(size: int, depth: int, *operands: tuple[str, str] | None) -> str:
     """`struct Operands`, from each slot's type and access."""
     spelled = (f"Operand<{operand[0]}, Access::{operand[1]}>" if operand else "Unused" for operand in operands)

@@ -8,7 +8,7 @@ from math import inf, prod
 from typing import NamedTuple
 
 from .axes import MOST_AXES, Axis, Layout, Shape, broadcast_strides, simplify
-from .packing import INPUTS, MOST_DEPTH, SLOTS, Layouts, choose_depth, choose_packing, spell_operands
+from .packing import INPUTS, MOST_DEPTH, SLOTS, Layouts, choose_depth, choose_packing, spell_operands, with_fixed_inputs
 from .reduce import PACK_BYTES, REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
 from .sizes import ceil_div, round_up
 from .types import C_NAMES
@@ -90,6 +90,7 @@ def plan(
     depth = choose_depth(packing, layouts, is_float64)
     packs = axes[0].coarsened(packing.size, axes[0].size // packing.size)
     fold = _fold([packs, *axes[1:]], depth, is_sum, packing.is_ragged)
+    packing = with_fixed_inputs(packing, fold.axis)
 
     resident = multiprocessors * (FLOAT64_BLOCKS if is_float64 else FLOAT32_BLOCKS)
     teams = _choose_teams(fold, along_rows, resident) if is_sum else Teams()

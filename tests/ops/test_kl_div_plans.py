@@ -64,6 +64,12 @@ def test_odd_rows_still_move_in_whole_packs():
         assert launch.plan.operands.startswith("Operands<8,")
 
 
+def test_a_broadcast_target_is_read_once_for_all_the_rows_of_a_visit():
+    x, row = tensor(64, 50257, dtype=BFLOAT16), tensor(50257, dtype=BFLOAT16)
+    (launch,) = kl_div.backward(132, tensor(), x, row, None, row, None).launches
+    assert launch.plan.operands.endswith("Operand<BFloat16, Access::fixed>, Operand<float, Access::fixed>>")
+
+
 def test_only_a_16_bit_result_takes_the_rough_logarithm():
     half = tensor(64, dtype=BFLOAT16)
     terms = [str(kl_div.forward(4, half, half, out, ()).launches[0].kernel) for out in (half, tensor(64))]
