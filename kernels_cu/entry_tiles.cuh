@@ -38,7 +38,10 @@ struct EntryTile {
 
   template <class T, int N> DEVICE void load(const T* from, T (&to)[N], T absent = {}) const {
     from += i64(begin) + first;
-    UNROLL for (int i = 0; i < N; i++) to[i] = i < mine ? __ldg(from + i * WARP) : absent;
+    UNROLL for (int i = 0; i < N; i++) to[i] = absent;
+    for_each_item<N>([&](int i) {
+      if (i < mine) to[i] = __ldg(from + i * WARP);
+    });
   }
 };
 
