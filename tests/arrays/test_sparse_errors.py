@@ -1,9 +1,14 @@
+import contextlib
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import acl_cupy
-from acl_cupy.ops import csrgeam2
+from acl_cupy.arrays.adapters.host import NumpyContext
+from acl_cupy.ops import contents, csrgeam2
 from tests.arrays.sparse_libraries import M, sparse_fixture, stored
 
 library = sparse_fixture()
@@ -69,6 +74,40 @@ def test_bad_operands_are_named(b, error, message):
         acl_cupy.csrgeam2(M, b)
 
 
+@pytest.mark.parametrize(
+    ("alpha", "error", "message"),
+    [
+        (np.ones(1), ValueError, r"alpha must be a number or an array of rank 0, but has shape \(1,\)"),
+        (np.array("2"), TypeError, "alpha must hold integers, .* <U1"),
+        (np.datetime64("2020"), TypeError, "alpha must hold integers, .* datetime64"),
+    ],
+)
+def test_bad_factors_are_named(alpha, error, message):
+    with pytest.raises(error, match=message):
+        acl_cupy.csrgeam2(M, M, alpha)
+
+
+def test_a_call_that_runs_out_of_memory_holds_none_until_the_next_collection(monkeypatch):
+    contexts = []
+
+    def run_out(stream, *arguments):
+        raise MemoryError
+
+    def note(context, nbytes, scratch=NumpyContext.scratch):
+        contexts.append(weakref.ref(context))
+        return scratch(context, nbytes)
+
+    monkeypatch.setattr(NumpyContext, "scratch", note)
+    monkeypatch.setattr(contents, "inspect", run_out)
+    gc.disable()
+    try:
+        with contextlib.suppress(MemoryError):
+            acl_cupy.csrgeam2(M, M)
+        assert {context() for context in contexts} == {None}
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("dtype", ["O", "V17"])
 def test_values_that_cannot_move_as_bits(dtype):
     with pytest.raises(TypeError, match=r"a\.data must hold plain values of 1 to 16 bytes"):
@@ -84,6 +123,8 @@ def test_tensors_that_are_refused():
         acl_cupy.transpose(dense)
     with pytest.raises(ValueError, match="a must be sparse in both dimensions"):
         acl_cupy.transpose(dense.to_sparse(1))
+    with pytest.raises(TypeError, match=r"can promote, but have torch\.uint16 and torch\.int32"):
+        acl_cupy.plan_csrgeam2(M, M)(dense[0].to(torch.uint16), dense[0].int())
     for a in (dense.to_sparse().requires_grad_(), dense.to_sparse_csr().requires_grad_()):
         with pytest.raises(ValueError, match="a requires a gradient"):
             acl_cupy.csrgeam2(a, a)

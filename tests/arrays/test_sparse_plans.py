@@ -92,3 +92,17 @@ def test_misuse_is_named_and_writes_nothing(library):
 def test_out_must_be_writeable():
     with pytest.raises(ValueError, match="out must be writeable"):
         acl_cupy.plan_csr2csc(M)(M.data, out=np.broadcast_to(np.float32(0), 3))
+
+
+@pytest.mark.portable
+def test_torch_compile_steps_round_the_sparse_functions():
+    torch = pytest.importorskip("torch")
+    a = torch.tensor([[1.0, 2.0], [4.0, 0.0]]).to_sparse_csr()
+
+    @torch.compile(backend="eager")
+    def run(values):
+        add, move = acl_cupy.plan_csrgeam2(a, a), acl_cupy.plan_csr2csc(a)
+        unplanned = acl_cupy.transpose(acl_cupy.csrgeam2(a, a)).values()
+        return move(add(values, values)) + values[move.permutation] + unplanned
+
+    assert run(torch.tensor([10.0, 20.0, 40.0])).tolist() == [32, 128, 64]

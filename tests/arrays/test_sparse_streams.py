@@ -66,6 +66,61 @@ def test_plans_and_transposes_replay_on_new_values(library):
             assert moved.get().tolist() == columns.data.get().tolist() == original.tocsc().data.tolist()
 
 
+def test_a_captured_plan_keeps_the_temporary_of_a_converted_factor(library):
+    a, step = library.put(M), cupy.asarray(0.5)
+    plan = acl_cupy.plan_csrgeam2(a, a)
+    out = plan(a.data, a.data, 1, step)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        plan(a.data, a.data, 1, step, out=out)
+        graph = stream.end_capture()
+        bystander = cupy.full(1, 7, "f4")
+        step.fill(2)
+        graph.launch()
+        assert (out.get().tolist(), bystander.get().tolist()) == ([3, 6, 9], [7])
+
+
+def test_misuse_of_a_plan_on_the_device_is_named(library):
+    a = library.put(M)
+    add, move, out = acl_cupy.plan_csrgeam2(a, a), acl_cupy.plan_csr2csc(a), a.data.copy()
+    with pytest.raises(ValueError, match="out must not share memory with alpha"):
+        add(a.data, a.data, out[1], out=out)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(ValueError, match=r"permutation .* before a capture"):
+            _ = move.permutation
+        stream.end_capture()
+
+
+def test_a_plan_may_have_the_memory_that_the_pool_holds_unused(library, device, monkeypatch):
+    a, pool, allocate = library.put(M), cupy.get_default_memory_pool(), device.allocate
+
+    def allocate_unless_cached(nbytes, ordinal):
+        if pool.free_bytes() >= cached:
+            raise MemoryError
+        return allocate(nbytes, ordinal)
+
+    with cupy.cuda.Stream(), cupy.cuda.using_allocator(pool.malloc):
+        cupy.empty(1 << 24, "u1")  # on a stream of its own, so that the plan takes no part of it
+    cached = pool.free_bytes() - (1 << 23)
+    monkeypatch.setattr(device, "allocate", allocate_unless_cached)
+    assert acl_cupy.plan_csr2csc(a)(a.data).tolist() == [1, 3, 2]
+
+
+def test_a_matrix_flagged_as_unsorted_is_not_canonical_whatever_its_other_flag_says(library):
+    a = library.put(D)
+    a.has_canonical_format, a.has_sorted_indices = True, False
+    assert not acl_cupy.csr2csc(a).has_canonical_format
+    assert acl_cupy.csrgeam2(a, library.put(M)).data.tolist() == [3, 7, 3, 8]
+
+
+def test_a_sum_checks_an_operand_of_one_entry(library):
+    a = library.put(stored("csr", (1, 3), [0, 1], [9], np.float32([1])))
+    with pytest.raises(ValueError, match=r"a\.indices\[0\] is 9"):
+        acl_cupy.csrgeam2(a, a)
+
+
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_unchecked_junk_stays_in_bounds(library, layout):
     rng, good = np.random.default_rng(3), messy(3, layout, (50, 50), 700)

@@ -5,6 +5,6 @@ result, launches on `context.stream`, and returns what `deliver` gives.
 """
 
 from .context import Context, View
-from .libraries import context_for, is_tensor
+from .libraries import context_for, is_tensor, untraced
 
-__all__ = ["Context", "View", "context_for", "is_tensor"]
+__all__ = ["Context", "View", "context_for", "is_tensor", "untraced"]

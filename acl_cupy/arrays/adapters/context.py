@@ -95,6 +95,9 @@ class Context(ABC):
     def scratch(self, nbytes: int) -> int:
         """The address of uninitialised memory, aligned to 256 bytes, which lives as long as the context does."""
 
+    def release_cache(self) -> None:  # noqa: B027
+        """Gives the driver the device memory that the library's allocator holds unused."""
+
     @abstractmethod
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         """A Python number as an accepted operand of rank 0."""

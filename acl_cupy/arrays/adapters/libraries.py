@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from .context import Context, type_name
 from .host import NumpyContext
 
 Opener = Callable[[str, Any], Context]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _openers: dict[type, Opener] = {}
 
@@ -26,6 +30,21 @@ def context_for(name: str, array: Any) -> Context:
 
 def is_tensor(value: object) -> bool:
     return foreign.is_instance(value, "torch", "Tensor")
+
+
+def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes `torch.compile` break its graph at a call, rather than trace its way into the launch code."""
+    shielded = None
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        nonlocal shielded
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        shielded = shielded or sys.modules["torch"].compiler.disable(function)
+        return shielded(*arguments, **keywords)
+
+    return call
 
 
 def _require_cuda(name: str) -> None:

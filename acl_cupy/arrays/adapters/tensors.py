@@ -81,10 +81,14 @@ class TensorContext(Context):
         return torch._neg_view(array) if negated else array, conjugated, negated
 
     def promote(self, *arrays: Any) -> np.dtype:
-        if len(arrays) == 2:
-            common = torch.result_type(*arrays)  # which lets a tensor of rank 0 give way
-        else:
-            common = functools.reduce(torch.promote_types, [array.dtype for array in arrays])
+        try:
+            if len(arrays) == 2:
+                common = torch.result_type(*arrays)  # which lets a tensor of rank 0 give way
+            else:
+                common = functools.reduce(torch.promote_types, [array.dtype for array in arrays])
+        except RuntimeError:
+            types = " and ".join(str(array.dtype) for array in arrays)
+            raise TypeError(f"the operands must have types that PyTorch can promote, but have {types}") from None
         return NUMPY_TYPES[common if common.is_floating_point or common.is_complex else torch.get_default_dtype()]
 
     def scalar(self, value: float, dtype: np.dtype) -> Any:
@@ -165,6 +169,9 @@ class CudaTensorContext(TensorContext):
     def scratch(self, nbytes: int) -> int:
         self._scratch.append(_allocating(torch.empty, nbytes or 1, dtype=torch.uint8, device=self.device))
         return self._scratch[-1].data_ptr()
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()
 
     def deliver(self, result: View) -> Any:
         return result.owner

@@ -89,13 +89,17 @@ def _matrix_parts(name: str, matrix: Any, library: str, is_matrix: bool) -> Cont
         canonical, entries = matrix.has_canonical_format, None
     else:
         first, second = Named(f"{name}.indptr", matrix.indptr), Named(f"{name}.indices", matrix.indices)
-        canonical = getattr(matrix, "_has_canonical_format", False)  # the public flag would launch a kernel and wait
-        entries = _scipy_entries(matrix) if library == SCIPY else None
+        canonical, entries = is_flagged_canonical(matrix), _scipy_entries(matrix) if library == SCIPY else None
     values = matrix.data
     if entries is not None:
         second, values = Named(second.name, second.array[:entries]), values[:entries]
     flavour = "matrix" if is_matrix else "array"
     return Container(name, library, flavour, layout, shape, first, second, Named(f"{name}.data", values), canonical)
+
+
+def is_flagged_canonical(matrix: Any) -> bool:
+    """What a CSR or CSC matrix's public flag would say, where that needs no kernel and no wait."""
+    return getattr(matrix, "_has_canonical_format", False) and getattr(matrix, "_has_sorted_indices", True)
 
 
 def _scipy_entries(matrix: Any) -> int | None:

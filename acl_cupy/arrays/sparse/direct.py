@@ -17,7 +17,7 @@ from ...ops.sizes import INT32_MAX
 from ...ops.types import C_NAMES
 from ..adapters import context_for
 from .call import INT32
-from .containers import CUPY, build_matrix
+from .containers import CUPY, build_matrix, is_flagged_canonical
 
 _FACTOR_TYPES = (int, float)
 _FINDINGS_WORDS = len(contents.Findings._fields)
@@ -59,7 +59,7 @@ def by_columns(a: Any, layout: str) -> Any:
     nbytes = csr2csc.workspace_bytes(columns, entries, size, stream.multiprocessors)
     outputs = pointers.address, indices.address, out.address, nbytes and context.scratch(nbytes)
     csr2csc.transpose(stream, rows, columns, pattern, values.data.ptr, size, *outputs)
-    flag = "has_canonical_format" if getattr(a, "_has_canonical_format", False) else "has_sorted_indices"
+    flag = "has_canonical_format" if is_flagged_canonical(a) else "has_sorted_indices"
     kind = getattr(sys.modules[CUPY], type(a).__name__.replace("csr", layout))
     arrays = context.deliver(pointers), context.deliver(indices), context.deliver(out)
     return build_matrix(kind, (rows, columns) if layout == "csc" else (columns, rows), *arrays, {flag: True})
@@ -79,9 +79,7 @@ def add(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
     if stream.is_capturing():
         return None
 
-    unproven = [
-        pattern for matrix, pattern in ((a, first), (b, second)) if not getattr(matrix, "_has_canonical_format", False)
-    ]
+    unproven = [pattern for matrix, pattern in ((a, first), (b, second)) if not is_flagged_canonical(matrix)]
     words = 1 + _FINDINGS_WORDS * len(unproven)
     report = context.scratch(4 * words + csrgeam2.most_scratch_bytes(stream.multiprocessors))
     scratch, pointers = report + 4 * words, context.empty((rows + 1,), INT32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from ...ops import contents
@@ -28,7 +29,9 @@ class Operand:
 
     def __init__(self, call: Call, container: Container) -> None:
         """Checks what the host can see, and touches no device memory."""
-        self.call, self.container = call, container
+        # The call refers to this operand until it settles. A cycle would keep a failed call's memory from the next.
+        self.call: Call = weakref.proxy(call)
+        self.container = container
         self.layout, self.shape = container.layout, container.shape
         self.values = accept_vector(call.context, *container.values)
         self.entries = entries = self.values.shape[0]
@@ -55,7 +58,7 @@ class Operand:
     def load(self, *, check: bool) -> None:
         """Sets `stored`. With `check`, or in a strict call, the next `settle` raises if the contents are wrong."""
         (major, minor), is_coo = self._stored_shape, self.layout == "coo"
-        check = self.call.is_strict or (check and not self.canonical)
+        check = self.call.is_strict or (check and not self.container.canonical)
         first = self._narrowed(self._first, major - 1 if is_coo else self.entries, check and is_coo)
         self.stored = Csr(first, self._narrowed(self._second, minor - 1, check and is_coo), self.entries)
         if check and not is_coo:

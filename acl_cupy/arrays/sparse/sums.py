@@ -8,7 +8,7 @@ from ...ops import csrgeam2 as merge
 from ...ops import planned_sum
 from ...ops.csr import Csr
 from ...ops.sizes import INT32_MAX
-from ..adapters import View
+from ..adapters import View, untraced
 from . import direct
 from .call import INT32, Call
 from .containers import take_apart
@@ -78,6 +78,7 @@ def _term(values: View, rows: Rows) -> planned_sum.Operand:
     return planned_sum.Operand(values.address, values.strides[0], rows.runs, rows.payload.address, rows.pattern.entries)
 
 
+@untraced
 def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
     """`alpha * a + beta * b`, as a canonical CSR matrix of the operands' library.
 

@@ -21,17 +21,21 @@ class Terms:
 
     def __init__(self, context: Context, values: dict[str, Any], alpha: Any, beta: Any) -> None:
         """`values` are A's and B's by name, already accepted."""
-        for name, array in values.items():
-            if context.dtype(array) not in OPERAND_TYPES:
-                raise TypeError(
-                    f"{name} must hold integers, or floats of up to 64 bits a part, but its type is {array.dtype}"
-                )
         self._context, self._views = context, list[View]()
+        self.inputs = dict(values)  # every array that the sum reads, as a vector
+        for name, array in values.items():
+            self._check_type(name, array)
         factors = self._accept("alpha", alpha), self._accept("beta", beta)
         self.dtype = context.promote(*values.values())
         if factors[0][1] or factors[1][1]:
             self.dtype = COMPLEX128 if self.dtype in (FLOAT64, COMPLEX128) else COMPLEX64
         self.alpha, self.beta = self._scalar(factors[0][0]), self._scalar(factors[1][0])
+
+    def _check_type(self, name: str, array: Any) -> None:
+        if self._context.dtype(array) not in OPERAND_TYPES:
+            raise TypeError(
+                f"{name} must hold integers, or real or complex floats of 16 to 64 bits, but its type is {array.dtype}"
+            )
 
     def _accept(self, name: str, factor: Any) -> tuple[Any, bool]:
         """The factor as a Python complex or an accepted array, and whether its type is complex."""
@@ -42,9 +46,13 @@ class Terms:
                 return complex(factor), isinstance(factor, complex | np.complexfloating)  # type: ignore[arg-type]
             except OverflowError:
                 raise ValueError(f"{name} must fit a float64, but is larger") from None
-        if getattr(factor, "ndim", None) != 0:
+        if not hasattr(factor, "shape"):
             raise TypeError(f"{name} must be a number or an array of rank 0, but its type is {type_name(factor)}")
+        if len(factor.shape):
+            raise ValueError(f"{name} must be a number or an array of rank 0, but has shape {tuple(factor.shape)}")
         factor = self._context.accept(name, factor)
+        self._check_type(name, factor)
+        self.inputs[name] = factor[None]
         return factor, self._context.dtype(factor).kind == "c"
 
     def _scalar(self, factor: Any) -> Scalar:

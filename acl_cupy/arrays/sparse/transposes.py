@@ -9,6 +9,7 @@ import numpy as np
 from ...ops import csr2csc as sort
 from ...ops import permute
 from ...ops.csr import Csr
+from ..adapters import untraced
 from . import direct
 from .call import INT32, Call
 from .containers import take_apart
@@ -55,6 +56,7 @@ class Columns:
             permute.gather_indices(stream, entries, 0, 0, out)
 
 
+@untraced
 def _by_columns(a: Any, layout: str) -> Any:
     if (result := direct.by_columns(a, layout)) is not None:
         return result
