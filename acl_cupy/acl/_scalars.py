@@ -22,7 +22,9 @@ _BYREF = type(ctypes.byref(ctypes.c_int()))
 def _in_host_memory(name: str, value: Any, ctype: Any, *, writable: bool) -> Any:
     """A ctypes scalar over `value`'s memory. Raw bytes are read as `ctype`; a typed variable may be wider."""
     if isinstance(value, _BYREF):
-        value = value._obj  # type: ignore[attr-defined]
+        address, value = ctypes.cast(value, ctypes.c_void_p).value, value._obj  # type: ignore[attr-defined]
+        if address != ctypes.addressof(value):
+            raise Refusal(name, "point at the start of its variable", "is a ctypes.byref with an offset")
     elif isinstance(value, ctypes._Pointer):
         value = value.contents if value else None
     if isinstance(value, ctypes.c_void_p) and ctype is ctypes.c_size_t:  # a variable for an address, not an address

@@ -183,3 +183,9 @@ def test_a_copy_between_devices(two_devices, session):
     target = session.junk(8)
     ok(acl.aclrtMemcpy(target, 8, source, 8, ON_DEVICE))
     assert peek(target, 2, "i4").tolist() == [1, 2]
+
+
+def test_the_offset_of_a_byref_is_not_ignored(session):
+    pair = (ctypes.c_int * 2)(7, 7)
+    refused(acl.aclrtGetDevice(ctypes.byref(pair, 4)), INVALID, "out must point at the start")
+    assert list(pair) == [7, 7]
