@@ -84,7 +84,7 @@ def _read_matrix_market(content: bytes) -> Any:
     _screen(body, words, entries, first_line=header.count(b"\n") + 1, kind=f"{layout} {field}")
     if not entries:
         return scipy.sparse.coo_array((rows, columns), dtype=complex if field == "complex" else float)
-    matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(header + body)))
+    matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(header + body), spmatrix=False))
     if sparse and symmetry != "general":
         _refuse_mirrored_entries(matrix, entries, symmetry)
     return matrix

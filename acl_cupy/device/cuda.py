@@ -187,7 +187,11 @@ class Cuda(Device):
 
     def allocate(self, nbytes: int, ordinal: int) -> Buffer:
         with _allocating(nbytes, ordinal):
-            memory = cupy.cuda.Memory(max(nbytes, 1))
+            try:
+                memory = cupy.cuda.Memory(max(nbytes, 1))
+            except runtime.CUDARuntimeError:
+                cupy.get_default_memory_pool().free_all_blocks()  # it may hold what is missing, unused
+                memory = cupy.cuda.Memory(max(nbytes, 1))
         return Buffer(memory.ptr, nbytes, memory)
 
     def allocate_host(self, nbytes: int) -> Buffer:

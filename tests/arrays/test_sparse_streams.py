@@ -93,18 +93,18 @@ def test_misuse_of_a_plan_on_the_device_is_named(library):
         stream.end_capture()
 
 
-def test_a_plan_may_have_the_memory_that_the_pool_holds_unused(library, device, monkeypatch):
-    a, pool, allocate = library.put(M), cupy.get_default_memory_pool(), device.allocate
+def test_a_plan_may_have_the_memory_that_the_pool_holds_unused(library, monkeypatch):
+    a, pool, allocate = library.put(M), cupy.get_default_memory_pool(), cupy.cuda.Memory
 
-    def allocate_unless_cached(nbytes, ordinal):
+    def allocate_unless_cached(nbytes):
         if pool.free_bytes() >= cached:
-            raise MemoryError
-        return allocate(nbytes, ordinal)
+            raise cupy.cuda.runtime.CUDARuntimeError(2)
+        return allocate(nbytes)
 
     with cupy.cuda.Stream(), cupy.cuda.using_allocator(pool.malloc):
         cupy.empty(1 << 24, "u1")  # on a stream of its own, so that the plan takes no part of it
     cached = pool.free_bytes() - (1 << 23)
-    monkeypatch.setattr(device, "allocate", allocate_unless_cached)
+    monkeypatch.setattr(cupy.cuda, "Memory", allocate_unless_cached)
     assert acl_cupy.plan_csr2csc(a)(a.data).tolist() == [1, 3, 2]
 
 

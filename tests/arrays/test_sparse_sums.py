@@ -150,7 +150,7 @@ def test_a_stale_flag_on_the_host_is_not_believed():
 
 @pytest.mark.parametrize("path", SHARED_MATRICES, ids=lambda path: path.stem)
 def test_real_matrices(library, path):
-    a = sp.csr_array(scipy.io.mmread(path))
+    a = sp.csr_array(scipy.io.mmread(path, spmatrix=False))
     a.data = a.data.astype(np.result_type(a.data, 1.0))
     numbered = stored("csr", a.shape, a.indptr, a.indices, np.arange(a.nnz, dtype="f8"))
     assert_same_matrix(library.get(acl_cupy.transpose(library.put(numbered))), numbered.T.tocsr())

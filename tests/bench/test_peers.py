@@ -18,8 +18,10 @@ def stand_in(machine, monkeypatch):
         libraries = pytest.importorskip("cupy_backends.cuda.libs")
         try:
             calls = kind(getattr(libraries, name), machine.stream)
-        except ImportError:
-            pytest.skip(f"needs the {name} library")
+            if name == "cusparse":  # from CuPy 14.3 on, loading it takes a driver
+                calls.real.destroyMatDescr(calls.real.createMatDescr())
+        except Exception as error:
+            pytest.skip(f"needs the {name} library: {error}")
         monkeypatch.setattr(vendor, "library", lambda *_: vendor.Library(calls, 0))
         monkeypatch.setattr(machine, "require_cuda", importlib.import_module)
         return calls

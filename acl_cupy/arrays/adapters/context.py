@@ -96,7 +96,7 @@ class Context(ABC):
         """The address of uninitialised memory, aligned to 256 bytes, which lives as long as the context does."""
 
     def release_cache(self) -> None:  # noqa: B027
-        """Gives the driver the device memory that the library's allocator holds unused."""
+        """Gives the driver the device memory that the library's allocator holds unused. The device does so for CuPy."""
 
     @abstractmethod
     def scalar(self, value: float, dtype: np.dtype) -> Any:

@@ -98,9 +98,6 @@ class CupyContext(Context):
     def scratch(self, nbytes: int) -> int:
         return self._temporary(cupy.cuda.alloc, nbytes or 1).ptr
 
-    def release_cache(self) -> None:
-        self._allocating(cupy.get_default_memory_pool().free_all_blocks)
-
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         return self._temporary(cupy.full, (), value, dtype)
 
