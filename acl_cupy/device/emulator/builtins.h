@@ -56,9 +56,6 @@ template <class T> T __shfl_sync(unsigned mask, T value, int source, EMULATOR_SI
 template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, EMULATOR_SITE) {
   return emulator::shuffle(mask, value, emulator::lane() - delta, file, line);
 }
-template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, EMULATOR_SITE) {
-  return emulator::shuffle(mask, value, emulator::lane() + delta, file, line);
-}
 template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned flip, EMULATOR_SITE) {
   return emulator::shuffle(mask, value, emulator::lane() ^ flip, file, line);
 }
@@ -87,7 +84,6 @@ inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned>(value); }
 
-inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float fabsf(float x) { return __builtin_fabsf(x); }
