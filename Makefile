@@ -36,7 +36,7 @@ $(VENV)/.has-package: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-# The benchmark goes on without PyTorch if no build of it suits this machine.
+# PyTorch is built for CUDA 13 from 2.11 on. The benchmark goes on without it if no build suits this machine.
 $(VENV)/.has-peers: $(VENV)/.has-$(GPU_EXTRA)
 	$(BIN)/python -m pip install --quiet 'cuda-toolkit[cublas,cusparse,nvjitlink]==$(CUDA).*'
 	-$(BIN)/python -m pip install --quiet '$(if $(filter 12,$(CUDA)),torch<2.11,torch)'
