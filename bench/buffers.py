@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -90,7 +89,3 @@ class Compressed:
 
     def get(self) -> HostMatrix:
         return HostMatrix(*(buffer.get() for buffer in self.buffers))
-
-
-def contiguous_strides(shape: tuple[int, ...]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

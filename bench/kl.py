@@ -19,8 +19,9 @@ import scipy.special
 import acl_cupy
 from acl_cupy import acl
 from acl_cupy.cli._references import relative_error, widened
+from acl_cupy.ops.axes import row_major_strides
 
-from .buffers import Buffer, contiguous_strides, ok, write_repeated
+from .buffers import Buffer, ok, write_repeated
 from .machine import Machine, MissingError, require, to_host
 from .method import Case, Contenders, Job
 from .results import OURS
@@ -120,7 +121,7 @@ class Divergence:
                 dims,
                 len(dims),
                 self.acl_type,
-                contiguous_strides(dims),
+                row_major_strides(dims),
                 0,
                 acl.ACL_FORMAT_ND,
                 dims,

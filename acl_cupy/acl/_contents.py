@@ -8,11 +8,6 @@ from ..ops.csr import Csr
 from ._calls import Refusal
 
 
-def contents_are_checked(stream: Stream) -> bool:
-    """A capture forbids waiting, and its arrays may not be filled until the graph runs."""
-    return contents.checks_enabled() and not stream.is_capturing()
-
-
 def check_pattern(stream: Stream, m: int, n: int, pattern: Csr, names: tuple[str, str], *, rising: bool) -> None:
     """`names` are those of the row pointers and of the columns."""
     scratch = stream.temporary(contents.SCRATCH_BYTES)

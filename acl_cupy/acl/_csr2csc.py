@@ -6,12 +6,12 @@ import ctypes
 from typing import Any
 
 from ..device import Stream, get_device
-from ..ops import csr2csc, csr2csc_atomic
+from ..ops import contents, csr2csc, csr2csc_atomic
 from ..ops.csr import Csr
 from ..ops.sizes import INT32_MAX
 from ._calls import SPARSE, Refusal, entry
 from ._constants import Action, Csr2CscAlg, DataType, IndexBase, SparseStatus
-from ._contents import check_pattern, contents_are_checked
+from ._contents import check_pattern
 from ._handle import WORKSPACE
 from ._memory import INT, VOID, is_null
 from ._operands import Operands
@@ -63,8 +63,7 @@ class _Conversion(Operands):
     def workspace_bytes(self) -> int:
         if self.stripes:
             return csr2csc_atomic.workspace_bytes(self.n, self.stripes)
-        nnz = self.source.entries
-        return csr2csc.workspace_bytes(self.n, nnz, self.value_bytes, self.multiprocessors) if nnz else 0
+        return csr2csc.workspace_bytes(self.n, self.source.entries, self.value_bytes, self.multiprocessors)
 
     def borrow_workspace(self) -> int:
         """The handle's workspace. Where the algorithm does not fit there, ALG1 runs with as many stripes as do."""
@@ -118,7 +117,7 @@ def aclsparseCsr2cscEx2(
     else:
         workspace = call.writes("buffer", buffer, call.workspace_bytes(), WORKSPACE)
     queue = call.context.queue()
-    if call.m and contents_are_checked(queue.stream):
+    if call.m and contents.checks_apply(queue.stream):
         check_pattern(queue.stream, call.m, call.n, call.source, ("csrRowPtr", "csrColInd"), rising=False)
     call.launch(queue.stream, workspace)
     call.keep_alive(queue)

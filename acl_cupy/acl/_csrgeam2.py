@@ -14,7 +14,7 @@ from ..ops.sizes import INT32_MAX
 from ..ops.types import FLOAT32
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
-from ._contents import check_pattern, contents_are_checked
+from ._contents import check_pattern
 from ._handle import WORKSPACE
 from ._memory import FLOAT, INT
 from ._operands import Operands
@@ -138,7 +138,7 @@ def aclsparseXcsrgeam2Nnz(
 
     if not (call.m and call.n):
         a, b = a._replace(entries=0), b._replace(entries=0)
-    elif contents_are_checked(stream):
+    elif contents.checks_apply(stream):
         call.check_operands(stream, a, b)
     csrgeam2.count(stream, call.m, a, b, pointers, base, total, call.scratch(stream, a, b, workspace))
     if target is None:
@@ -178,7 +178,7 @@ def aclsparseScsrgeam2(
 
     capacities = {"csrSortedValC": call.room_at(values) // 4, "csrSortedColIndC": call.room_at(indices) // 4}
     c = Csr(pointers, indices, min(INT32_MAX, *capacities.values()), base)
-    if contents_are_checked(stream):
+    if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)
     scratch = call.scratch(stream, a, b, workspace)

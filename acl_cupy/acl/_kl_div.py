@@ -8,6 +8,7 @@ from typing import Any
 
 from ..device import get_device
 from ..ops import kl_div
+from ..ops.axes import Tensor as DeviceTensor
 from ..ops.axes import broadcast_shape
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
@@ -91,7 +92,7 @@ def aclnnKlDivGetWorkspaceSize(
     stream = device.stream(device.current() if ordinal is None else ordinal)
     operands = Operands(stream.ordinal)
     input, goal, result = [
-        kl_div.Tensor(_declare(operands, name, tensor), FLOATING_TYPES[tensor.data_type], *tensor.view[:2])
+        DeviceTensor(_declare(operands, name, tensor), FLOATING_TYPES[tensor.data_type], *tensor.view[:2])
         for name, tensor in zip(_NAMES, tensors, strict=True)
     ]
     divisor = math.prod(shape if reduction == _MEAN else input.shape[:1] if reduction == _BATCHMEAN else ())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..ops.axes import row_major_strides
 from ..ops.types import BFLOAT16, FLOAT16, FLOAT32
 from ._calls import CONSTRUCTOR, NN, NullRefusal, Refusal, describe, entry
 from ._constants import DataType, Format
@@ -48,10 +49,6 @@ def _integers(name: str, values: Any, count_name: str, count: int, low: int) -> 
     return tuple([integer(name, item, low, INT64_MAX) for item in items])
 
 
-def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def _reach(view: View) -> tuple[int, int]:
     """The lowest and the highest element of the storage that a view with elements touches."""
     low = high = view.offset
@@ -72,7 +69,9 @@ def aclCreateTensor(
     rank = integer("viewDimsNum", viewDimsNum, 0, SIZE_MAX)
     shape = _integers("viewDims", viewDims, "viewDimsNum", rank, 0)
     dataType = constant("dataType", dataType, DataType)
-    steps = _packed_strides(shape) if strides is None else _integers("strides", strides, "viewDimsNum", rank, INT64_MIN)
+    steps = (
+        row_major_strides(shape) if strides is None else _integers("strides", strides, "viewDimsNum", rank, INT64_MIN)
+    )
     offset = integer("offset", offset, 0, INT64_MAX)
     constant("format", format, Format)
     storage_rank = integer("storageDimsNum", storageDimsNum, 0, SIZE_MAX)

@@ -19,11 +19,11 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from ..ops.sizes import INT32_MAX
 from ._text import one_line
 
 SUFFIXES = (".mtx", ".mtx.gz", ".mtx.bz2", ".npz")
 
-_MOST_LINES = 2**31 - 1
 _DECOMPRESSORS = {b"\x1f\x8b": gzip.decompress, b"BZh": bz2.decompress}
 _ZIP_MAGIC, _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"PK", b"ustar", 257
 _BANNER = b"%%MatrixMarket"
@@ -47,8 +47,8 @@ def load_matrix(path: str | os.PathLike[str]) -> scipy.sparse.csr_array:
             if content.startswith(magic):
                 content = decompress(content)
         stored = _read_npz(content) if content.startswith(_ZIP_MAGIC) else _read_matrix_market(content)
-        if max(stored.shape) > _MOST_LINES:
-            raise ValueError(f"its shape is {stored.shape}, and the limit is {_MOST_LINES:,} rows or columns")
+        if max(stored.shape) > INT32_MAX:
+            raise ValueError(f"its shape is {stored.shape}, and the limit is {INT32_MAX:,} rows or columns")
         matrix = scipy.sparse.csr_array(stored)
         matrix.sum_duplicates()
     except MemoryError:

@@ -43,6 +43,11 @@ def checks_enabled() -> bool:
     return os.environ.get("ACL_CUPY_CHECK", "0") not in ("", "0")
 
 
+def checks_apply(stream: Stream) -> bool:
+    """A capture forbids waiting, and its arrays may not be filled until the graph runs."""
+    return checks_enabled() and not stream.is_capturing()
+
+
 def clear(stream: Stream, positions: int, nbytes: int) -> None:
     stream.fill(positions, 0xFF, nbytes)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..device import Kernel, Source, Stream, Variant
 from .reduce import BLOCKS_PER_MULTIPROCESSOR, PACK_BYTES, REAL_TYPES, THREADS, grid_sum_bytes, ready_scratch
+from .sizes import ceil_div
 from .types import C_NAMES, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
 
 CONJUGATE_X, CONJUGATE_Y, NEGATE = 1, 2, 4
@@ -91,6 +92,6 @@ def dot(
     kernel, tile, result_flags = _select(x_type, y_type, result_type)
     blocks = 1
     if n > ONE_BLOCK_TILES * tile:
-        blocks = min(-(-n // tile), stream.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
+        blocks = min(ceil_div(n, tile), stream.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
         scratch = ready_scratch(stream, scratch, scratch_is_clear)
     stream.launch(kernel, blocks, n, x, x_stride, y, y_stride, result, flags | result_flags, scratch)

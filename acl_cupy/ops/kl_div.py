@@ -14,13 +14,11 @@ from functools import lru_cache
 from math import nan, prod
 from typing import NamedTuple
 
-import numpy as np
-
 from ..device import Kernel, Source, Stream, Variant
 from . import walk
-from .axes import Layout, Shape, broadcast_shape, padded_shape
+from .axes import Layout, LayoutKey, Shape, Tensor, broadcast_shape, layout_key, padded_shape
 from .packing import spell_operands
-from .reduce import PACK_BYTES, THREADS, ready_scratch
+from .reduce import THREADS, ready_scratch
 from .types import FLOAT64
 
 _SOURCE = Source("kl_div.cu", **walk.CONSTANTS)
@@ -45,19 +43,6 @@ _SUM = Kernel(
         ("Gradients<double, false, false>", spell_operands(2, 4, _DOUBLE, _DOUBLE, ("float", "fixed")), 2, 1),
     ],
 )
-
-
-class Tensor(NamedTuple):
-    """A strided array of float16, bfloat16, float32 or float64 on the device.
-
-    `address` is that of element [0, ..., 0], aligned to the type. Strides count elements, and may be negative or 0.
-    `shape` and `strides` are tuples of Python ints.
-    """
-
-    address: int
-    dtype: np.dtype
-    shape: Shape
-    strides: Shape
 
 
 class _Launch(NamedTuple):
@@ -105,7 +90,7 @@ def forward(
     without those axes, or with them as 1; any one-element `out` serves a full reduction. An empty sum is 0, and its
     mean (a `divisor` of 0) NaN. The loss is computed in float64 if any of the three tensors is, otherwise in float32.
     """
-    layouts = _layout(input), _layout(target), _layout(out)
+    layouts = layout_key(input), layout_key(target), layout_key(out)
     launches, workspace_bytes = _plan_forward(multiprocessors, *layouts, axes, divisor, log_target)
     addresses = input.address, target.address, 0, out.address, 0
     return Job(launches, workspace_bytes, addresses, nan if zero_target_is_nan else 0.0)
@@ -128,26 +113,26 @@ def backward(
     `grad_output` has a shape that `out` could have, or one element. Each gradient has its own argument's shape, and
     any type. That of a broadcast argument is summed by a launch of its own; otherwise one launch gives both.
     """
-    layouts = _layout(grad_output), _layout(input), _layout(target)
-    gradients = grad_input and _layout(grad_input), grad_target and _layout(grad_target)
+    layouts = layout_key(grad_output), layout_key(input), layout_key(target)
+    gradients = grad_input and layout_key(grad_input), grad_target and layout_key(grad_target)
     launches, workspace_bytes = _plan_backward(multiprocessors, *layouts, *gradients, axes, divisor, log_target)
     outputs = grad_input.address if grad_input else 0, grad_target.address if grad_target else 0
     addresses = input.address, target.address, grad_output.address, *outputs
     return Job(launches, workspace_bytes, addresses, nan if zero_target_is_nan else 0.0)
 
 
-_Key = tuple[np.dtype, Shape, Shape, int]  # a `Layout`'s fields: a plain tuple is quicker to make
 _Planned = tuple[tuple[_Launch, ...], int]
-
-
-def _layout(tensor: Tensor) -> _Key:
-    address, dtype, shape, strides = tensor
-    return dtype, shape, strides, address % PACK_BYTES
 
 
 @lru_cache(1024)
 def _plan_forward(
-    multiprocessors: int, input: _Key, target: _Key, out: _Key, axes: Shape | None, divisor: float, log_target: bool
+    multiprocessors: int,
+    input: LayoutKey,
+    target: LayoutKey,
+    out: LayoutKey,
+    axes: Shape | None,
+    divisor: float,
+    log_target: bool,
 ) -> _Planned:
     x, t = Layout(*input), Layout(*target)
     shape = broadcast_shape(x.shape, t.shape)
@@ -162,11 +147,11 @@ def _plan_forward(
 @lru_cache(1024)
 def _plan_backward(
     multiprocessors: int,
-    grad_output: _Key,
-    input: _Key,
-    target: _Key,
-    grad_input: _Key | None,
-    grad_target: _Key | None,
+    grad_output: LayoutKey,
+    input: LayoutKey,
+    target: LayoutKey,
+    grad_input: LayoutKey | None,
+    grad_target: LayoutKey | None,
     axes: Shape | None,
     divisor: float,
     log_target: bool,

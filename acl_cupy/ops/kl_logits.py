@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..device import Kernel, Source, Stream, Variant
-from .axes import Layout, Shape, broadcast_shape, broadcast_strides
-from .kl_div import Tensor
+from .axes import Layout, LayoutKey, Shape, Tensor, broadcast_shape, broadcast_strides, layout_key, row_major_strides
 from .reduce import PACK_BYTES, SCRATCH_ALIGNMENT, THREADS, grid_sum_bytes, ready_scratch
 from .sizes import ceil_div, round_up
 from .types import C_NAMES, FLOAT32, FLOAT64
@@ -55,8 +54,6 @@ _BACKWARD = Kernel(
         ("Half", "double", False, True, True),
     ],
 )
-
-_Key = tuple[np.dtype, Shape, Shape, int]  # a `Layout`'s fields
 
 
 class Split(NamedTuple):
@@ -120,10 +117,6 @@ def _token_axes(lengths: Shape, *strides: Shape) -> list[Shape]:
     return axes if axes and 0 not in lengths else [(1, 0, 0, 0)]
 
 
-def _key(tensor: Tensor) -> _Key:
-    return tensor.dtype, tensor.shape, tensor.strides, tensor.address % PACK_BYTES
-
-
 def _share_out(
     multiprocessors: int, shape: Shape, x: Layout, t: Layout, extra: Layout | None, thread_words: int
 ) -> tuple[Split, Shape]:
@@ -149,11 +142,13 @@ def _are_in_step(shape: Shape, *layouts: Layout) -> bool:
 
 def plan(multiprocessors: int, x: Tensor, t: Tensor, mask: Tensor | None, reduction: str) -> Plan:
     """`x` and `t` share the last axis, and their others broadcast. `mask`, a byte a token, broadcasts to those."""
-    return _plan_forward(multiprocessors, _key(x), _key(t), mask and _key(mask), reduction)
+    return _plan_forward(multiprocessors, layout_key(x), layout_key(t), mask and layout_key(mask), reduction)
 
 
 @lru_cache(1024)
-def _plan_forward(multiprocessors: int, x_key: _Key, t_key: _Key, mask_key: _Key | None, reduction: str) -> Plan:
+def _plan_forward(
+    multiprocessors: int, x_key: LayoutKey, t_key: LayoutKey, mask_key: LayoutKey | None, reduction: str
+) -> Plan:
     x, t, mask = Layout(*x_key), Layout(*t_key), Layout(*mask_key) if mask_key else None
     shape, real = broadcast_shape(x.shape, t.shape), real_type(x.dtype, t.dtype)
     shares, layout = _share_out(multiprocessors, shape, x, t, mask, FORWARD_WORDS)
@@ -195,7 +190,9 @@ def backward(
     `upstream` is the gradient of its result. Each of the other two is 0 if it is not wanted, and otherwise the address
     of a C-contiguous array of the broadcast shape and its operand's type, aligned to `PACK_BYTES`.
     """
-    launch = _plan_backward(stream.multiprocessors, _key(upstream), _key(x), _key(t), x_grad != 0, t_grad != 0)
+    launch = _plan_backward(
+        stream.multiprocessors, layout_key(upstream), layout_key(x), layout_key(t), x_grad != 0, t_grad != 0
+    )
     if launch:
         kernel, blocks, layout = launch
         inputs = x.address, t.address, upstream.address, layout, 1 / temperature, saved
@@ -204,13 +201,13 @@ def backward(
 
 @lru_cache(1024)
 def _plan_backward(
-    multiprocessors: int, upstream: _Key, x_key: _Key, t_key: _Key, wants_x: bool, wants_t: bool
+    multiprocessors: int, upstream: LayoutKey, x_key: LayoutKey, t_key: LayoutKey, wants_x: bool, wants_t: bool
 ) -> tuple[Variant, int, Shape] | None:
     x, t = Layout(*x_key), Layout(*t_key)
     shape = broadcast_shape(x.shape, t.shape)
     if 0 in shape or not (wants_x or wants_t):
         return None
     shares, layout = _share_out(multiprocessors, shape, x, t, Layout(*upstream), BACKWARD_WORDS)
-    gradient = Layout(x.dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), 0)
+    gradient = Layout(x.dtype, shape, row_major_strides(shape), 0)
     aligned = _are_in_step(shape, x, t, gradient)
     return _BACKWARD[C_NAMES[x.dtype], C_NAMES[t.dtype], wants_x, wants_t, aligned], shares.blocks, layout

@@ -2,13 +2,12 @@ import importlib
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from acl_cupy import acl
+from tests.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 OUTPUTS = {
     "csrgeam2": "bufferSize = 16 bytes nnzC = 5 Result C (CSR): rowPtr: 0 2 4 5 colInd: 0 2 0 1 0"
     " val: 1.0 7.0 6.0 4.0 3.0",

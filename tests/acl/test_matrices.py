@@ -1,19 +1,17 @@
 """Real matrices, where a copy of them lies beside the checkout."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse as sp
 
-from .operators import ALG1, DEFAULT, Sum, Transpose
+from tests.patterns import SHARED_MATRICES
 
-FILES = sorted((Path(__file__).parents[3] / "shared" / "matrices").glob("*.mtx"))
+from .operators import ALG1, DEFAULT, Sum, Transpose
 
 
 @pytest.mark.parametrize(
-    "path", [path for path in FILES if scipy.io.mminfo(path)[4] != "complex"], ids=lambda p: p.stem
+    "path", [path for path in SHARED_MATRICES if scipy.io.mminfo(path)[4] != "complex"], ids=lambda p: p.stem
 )
 def test_transpose_and_sum_with_it(session, path):
     matrix = sp.csr_array(scipy.io.mmread(path, spmatrix=False), dtype="f4")

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +9,7 @@ import acl_cupy
 from acl_cupy.cli import _demo, main
 from acl_cupy.cli._references import relative_error
 from acl_cupy.device.cache import cache_directory
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests.processes import ROOT
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from acl_cupy.ops import kl_div
+from acl_cupy.ops.axes import Tensor
 from acl_cupy.ops.types import FLOAT32, FLOAT64
 from tests.memory import DeviceArray, junk
 
@@ -28,7 +29,7 @@ class View:
         view[...] = values
         self._array = DeviceArray(stream, self._stored, guarded=self.is_output)
         address = self._array.address + (view.ctypes.data - self._stored.ctypes.data if view.size else 0)
-        self.tensor = kl_div.Tensor(address, view.dtype, view.shape, tuple(s // view.itemsize for s in view.strides))
+        self.tensor = Tensor(address, view.dtype, view.shape, tuple(s // view.itemsize for s in view.strides))
 
     is_output = False
 

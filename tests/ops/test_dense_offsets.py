@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from acl_cupy.ops import dot, kl_div
+from acl_cupy.ops.axes import Tensor
 from acl_cupy.ops.types import FLOAT16, FLOAT64
 from tests.memory import DeviceArray, junk
 from tests.ops.kl import Output, View, assert_close, expected_loss, run, sample
@@ -43,7 +44,7 @@ def test_kl_div_strides(stream, vast, axes):
     place(stream, vast, x)
     place(stream, vast + 1024, t)
     expected = expected_loss(x, t, axes)
-    inputs = (kl_div.Tensor(address, FLOAT16, x.shape, (FAR, 1)) for address in (vast, vast + 1024))
+    inputs = (Tensor(address, FLOAT16, x.shape, (FAR, 1)) for address in (vast, vast + 1024))
     out = Output(stream, expected.shape, FLOAT16)
     run(stream, kl_div.forward(stream.multiprocessors, *inputs, out.tensor, axes))
     assert_close(out.get(), expected)
@@ -51,7 +52,7 @@ def test_kl_div_strides(stream, vast, axes):
 
 def test_kl_div_output_strides(stream, vast):
     x, t = sample((2, 136), FLOAT16)
-    views, out = (View(stream, x), View(stream, t)), kl_div.Tensor(vast, FLOAT16, x.shape, (FAR, 1))
+    views, out = (View(stream, x), View(stream, t)), Tensor(vast, FLOAT16, x.shape, (FAR, 1))
     run(stream, kl_div.forward(stream.multiprocessors, *(view.tensor for view in views), out, ()))
     rows = [stream.read(vast + 2 * FAR * row, 136, FLOAT16) for row in (0, 1)]
     assert_close(np.stack(rows), expected_loss(x, t, ()))

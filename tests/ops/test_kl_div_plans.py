@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acl_cupy.ops import kl_div, walk
+from acl_cupy.ops.axes import Tensor
 from acl_cupy.ops.types import BFLOAT16, FLOAT32
 
 pytestmark = pytest.mark.portable
 
 
 def tensor(*shape, dtype=FLOAT32, address=256):
-    return kl_div.Tensor(address, dtype, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return Tensor(address, dtype, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
 def summing(multiprocessors, shape, axes):

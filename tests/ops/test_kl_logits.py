@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acl_cupy.ops import kl_logits
-from acl_cupy.ops.kl_div import Tensor
+from acl_cupy.ops.axes import Tensor
 from acl_cupy.ops.reduce import THREADS
 from acl_cupy.ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.logits_reference import from_logits

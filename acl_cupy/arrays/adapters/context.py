@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...device import Stream
-from ...ops.axes import Shape
-from ...ops.kl_div import Tensor
+from ...ops.axes import Shape, Tensor, row_major_strides
 from ...ops.types import BFLOAT16, FLOAT32, FLOAT64
 
 _MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
@@ -36,7 +35,7 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
     """The strides of a new array. Refuses one that no memory could hold."""
     if math.prod(shape) * itemsize > _MOST_BYTES:
         raise MemoryError(f"cannot allocate {math.prod(shape) * itemsize} bytes for an array of shape {shape}")
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return row_major_strides(shape)
 
 
 def type_name(value: object) -> str:

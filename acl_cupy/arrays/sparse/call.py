@@ -22,7 +22,7 @@ class Call:
         self.context: Context = context_for(*container.values)
         self.stream = self.context.stream
         # Host data is waited for in any case.
-        self.is_strict = self.context.on_host or (contents.checks_enabled() and not self.stream.is_capturing())
+        self.is_strict = self.context.on_host or contents.checks_apply(self.stream)
         self._workspace, self._workspace_bytes = 0, 0
         self._report = 0
         self._readers: list[tuple[int, int, Callable[..., None]]] = []
