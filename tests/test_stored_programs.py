@@ -1,0 +1,44 @@
+"""Exported programs name the `acl_cupy::` operators, so a released operator keeps its schema and its meaning."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+importlib.import_module("acl_cupy.torch")
+
+KL_OPTIONS = "str reduction, bool log_target, int[]? axis, bool zero_target_is_nan"
+GRADIENTS = "bool wants_input, bool wants_target) -> (Tensor, Tensor)"
+SCHEMAS = [
+    "dot(Tensor x, Tensor y, bool conjugate) -> Tensor",
+    f"kl_div(Tensor input, Tensor target, {KL_OPTIONS}, ScalarType? dtype) -> Tensor",
+    f"kl_div_backward(Tensor grad_output, Tensor input, Tensor target, {KL_OPTIONS}, {GRADIENTS}",
+    "kl_div_from_logits(Tensor input, Tensor target, Tensor? mask, str reduction, float temperature)"
+    " -> (Tensor, Tensor)",
+    "kl_div_from_logits_backward(Tensor grad_output, Tensor input, Tensor target, Tensor saved, float temperature, "
+    + GRADIENTS,
+]
+# What version 0.1.0, which exported the program, computes with it.
+RESULTS = [
+    -3.0,
+    [15.024878, -14.873127],
+    [[-0.92363203, -0.33978522, -0.125, -0.04598493], [-0.125, -0.33978522, -0.125, -0.33978522]],
+    [[2.770896, 0.67957044, 0.0, -0.1379548], [0.0, 0.0, -0.25, -0.67957044]],
+    0.614554,
+    [3.0, 2.0, 0.45505422, -0.19172724, -0.8062812, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0],
+    [[-0.1660296, -0.07650466, 0.017689703, 0.22484455], [0.0] * 4],
+    [[0.15783983, 0.026733615, -0.06748779, -0.11708566], [0.0] * 4],
+]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.partition("(")[0])
+def test_a_released_schema_stays(schema):
+    assert str(getattr(torch.ops.acl_cupy, schema.partition("(")[0]).default._schema) == f"acl_cupy::{schema}"
+
+
+def test_a_program_exported_with_all_five_operators_still_runs():
+    program = torch.export.load(Path(__file__).with_name("stored") / "five_operators.pt2")
+    student, teacher = torch.tensor([[0.0, 0, 1, 3], [1, 2, 3, 4]]), torch.tensor([[2.0, 1, 0, -1], [0, 1, 0, 1]])
+    results = program.module()(student, teacher, torch.tensor([True, False]))
+    torch.testing.assert_close(list(results), [torch.tensor(each) for each in RESULTS], rtol=2e-6, atol=1e-7)
