@@ -5,8 +5,8 @@
 
 import torch
 
-from .arrays import torch_operators as _operators  # noqa: F401
-from .arrays.kl_div import kl_div as _kl_div
+from ._compute.kl_div import kl_div as _kl_div
+from ._torch import operators as _operators  # noqa: F401
 
 __all__ = ["KLDivLoss"]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import acl_cupy
 from acl_cupy import acl
-from acl_cupy.cli._references import relative_error, widened
+from acl_cupy._support.references import relative_error, widened
 
 from . import vendor
 from .buffers import Buffer, handle, ok

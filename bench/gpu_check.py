@@ -33,7 +33,7 @@ _USUAL_TOOLKIT = "/usr/local/cuda"
 _MOST_WORKERS = 3  # for each test step
 _POLL_SECONDS = 0.05
 _SMALLEST_GPU_PROGRAM = (
-    "from acl_cupy.device import get_device as d; s = d().stream(0); s.temporary(1); s.synchronize()"
+    "from acl_cupy._device import get_device as d; s = d().stream(0); s.temporary(1); s.synchronize()"
 )
 
 

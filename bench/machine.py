@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from acl_cupy._support.text import one_line
 from acl_cupy.cli._main import open_device, software_versions
-from acl_cupy.cli._text import one_line
 
 _CLEARING_BYTES = 512 << 20  # several times any L2, and long enough for the host to queue a call behind it
 _PEER_PACKAGES = {"PyTorch": "torch", "Triton": "triton", "Liger-Kernel": "liger-kernel"}

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 from numpy.random import Generator
 
-from acl_cupy.cli._files import SUFFIXES, load_matrix
+from acl_cupy._support.files import SUFFIXES, load_matrix
 
 Pattern = tuple[np.ndarray, np.ndarray, tuple[int, int]]  # rows, columns, shape
 _ENTRIES_A_ROW = 16

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from acl_cupy.cli._text import one_line
+from acl_cupy._support.text import one_line
 
 from .machine import Machine, MissingError
 from .results import COPY, Row

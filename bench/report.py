@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from acl_cupy.cli._text import aligned
+from acl_cupy._support.text import aligned
 
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row, distinct
 from .targets import TARGETS, speedups

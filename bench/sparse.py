@@ -11,7 +11,7 @@ import numpy as np
 
 import acl_cupy
 from acl_cupy import acl
-from acl_cupy.cli._references import expected_sum, relative_error, sparse_error
+from acl_cupy._support.references import expected_sum, relative_error, sparse_error
 
 from . import vendor
 from .buffers import Buffer, Compressed, bound, handle, ok, query

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from acl_cupy.device import get_device
+from acl_cupy._device import get_device
 
 
 @functools.cache

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..ops import dot
-from ..ops.types import COMPLEX64, FLOAT32
+from .._ops.dense import dot
+from .._ops.types import COMPLEX64, FLOAT32
 from ._calls import BLAS, Refusal, entry
 from ._constants import BlasStatus
 from ._dot_scratch import reserve_scratch, scratch_for

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..device import Stream
-from ..ops import contents
-from ..ops.csr import Csr
+from .._device import Stream
+from .._ops.sparse import contents
+from .._ops.sparse.csr import Csr
 from ._calls import Refusal
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from ..device import Stream, get_device
-from ..ops import contents, csr2csc, csr2csc_atomic
-from ..ops.csr import Csr
-from ..ops.sizes import INT32_MAX
+from .._device import Stream, get_device
+from .._ops.sizes import INT32_MAX
+from .._ops.sparse import contents, csr2csc, csr2csc_atomic
+from .._ops.sparse.csr import Csr
 from ._calls import SPARSE, Refusal, entry
 from ._constants import Action, Csr2CscAlg, DataType, IndexBase, SparseStatus
 from ._contents import check_pattern

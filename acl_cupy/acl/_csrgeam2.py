@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..device import Stream
-from ..ops import contents, csrgeam2
-from ..ops.csr import Csr
-from ..ops.sizes import INT32_MAX
-from ..ops.types import FLOAT32
+from .._device import Stream
+from .._ops.sizes import INT32_MAX
+from .._ops.sparse import contents, csrgeam2
+from .._ops.sparse.csr import Csr
+from .._ops.types import FLOAT32
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
 from ._contents import check_pattern

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 
-from ..device import Buffer, get_device
-from ..ops import dot
-from ..ops.reduce import ready_scratch
-from ..ops.sizes import round_up
+from .._device import Buffer, get_device
+from .._ops.dense import dot
+from .._ops.dense.reduce import ready_scratch
+from .._ops.sizes import round_up
 from ._streams import Queue
 
 SLOTS_PER_SLAB = 64

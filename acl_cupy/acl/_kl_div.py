@@ -6,10 +6,10 @@ import ctypes
 import math
 from typing import Any
 
-from ..device import get_device
-from ..ops import kl_div
-from ..ops.axes import Tensor as DeviceTensor
-from ..ops.axes import broadcast_shape
+from .._device import get_device
+from .._ops.dense import kl_div
+from .._ops.dense.axes import Tensor as DeviceTensor
+from .._ops.dense.axes import broadcast_shape
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
 from ._objects import Opaque, object_output

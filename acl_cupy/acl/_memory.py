@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..device import Buffer, get_device
-from ..device.selection import INSTALL_CUDA
-from ..ops.sizes import round_up
+from .._device import Buffer, get_device
+from .._device.selection import INSTALL_CUDA
+from .._ops.sizes import round_up
 from ._calls import NullRefusal, Refusal, describe
 from ._values import INT64_MAX, plain
 

@@ -6,8 +6,8 @@ import ctypes
 import os
 from typing import Any
 
-from ..device import get_device
-from ..ops.sizes import INT32_MAX
+from .._device import get_device
+from .._ops.sizes import INT32_MAX
 from ._calls import RUNTIME, Refusal, describe, entry, set_finalized
 from ._constants import Status
 from ._dot_scratch import recycle_scratch

@@ -6,8 +6,8 @@ import ctypes
 from functools import cached_property
 from typing import Any
 
-from ..device import Buffer, get_device
-from ..ops import csrgeam2
+from .._device import Buffer, get_device
+from .._ops.sparse import csrgeam2
 from ._calls import SPARSE, entry
 from ._constants import IndexBase, MatrixType, PointerMode, SparseStatus
 from ._handle import Handle

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from ..device import Buffer, Event, Stream, get_device
+from .._device import Buffer, Event, Stream, get_device
 from ._calls import Refusal
 from ._memory import is_null
 from ._objects import Opaque

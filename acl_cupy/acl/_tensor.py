@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..ops.axes import row_major_strides
-from ..ops.types import BFLOAT16, FLOAT16, FLOAT32
+from .._ops.dense.axes import row_major_strides
+from .._ops.types import BFLOAT16, FLOAT16, FLOAT32
 from ._calls import CONSTRUCTOR, NN, NullRefusal, Refusal, describe, entry
 from ._constants import DataType, Format
 from ._memory import UNKNOWN_ROOM, VOID, device_memory, fit, is_null

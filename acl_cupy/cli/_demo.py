@@ -12,7 +12,7 @@ import scipy.special
 
 import acl_cupy
 
-from ._references import expected_sum, relative_error, sparse_error, widened
+from .._support.references import expected_sum, relative_error, sparse_error, widened
 
 ROWS, ENTRIES = 100_000, 1_000_000
 VECTOR_LENGTH = 4_000_000

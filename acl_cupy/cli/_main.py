@@ -13,12 +13,12 @@ import ml_dtypes
 import numpy as np
 import scipy
 
+from .._device import Device, Variant, get_device
+from .._device.cache import cache_directory
+from .._support.files import load_matrix
+from .._support.text import aligned, one_line
 from .._version import __version__
-from ..device import Device, Variant, get_device
-from ..device.cache import cache_directory
 from ._demo import check_matrix, check_operators
-from ._files import load_matrix
-from ._text import aligned, one_line
 
 _MISMATCH, _FAILURE, _INTERRUPTED = 1, 2, 130
 

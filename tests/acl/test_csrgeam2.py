@@ -104,7 +104,7 @@ def test_a_count_past_int32_is_an_error(session, monkeypatch):
     def overflow(stream, rows, a, b, pointers, base, total, scratch):
         stream.fill(total, 0xFF, 4)  # as the kernel reports it
 
-    monkeypatch.setattr("acl_cupy.ops.csrgeam2.count", overflow)
+    monkeypatch.setattr("acl_cupy._ops.sparse.csrgeam2.count", overflow)
     total = Sum(session, M, M)
     refused(total.count(), INVALID, "nnzC")
     assert total.total.value is None

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
+from acl_cupy._device import Buffer
 from acl_cupy.acl._objects import Opaque
-from acl_cupy.device import Buffer
 
 from ..conftest import is_physical_gpu
 from .operators import ALG1, DEFAULT, MEAN, NUMERIC, SUM, Dot, Kl, M, Sum, Transpose, every_operator, move, plan_kl

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy.ops import dot as dot_op
+from acl_cupy._ops.dense import dot as dot_op
 
 from ..conftest import is_physical_gpu
 from .operators import Dot, M, Sum, Transpose, every_operator, move, random_csr

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from acl_cupy.arrays.adapters import context_for
+from acl_cupy._interop import context_for
 from tests.arrays.libraries import BFLOAT16, library_fixture
 from tests.memory import assert_same_bits
 from tests.processes import run_python

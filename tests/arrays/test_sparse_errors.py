@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse as sp
 
 import acl_cupy
-from acl_cupy.arrays.adapters.host import NumpyContext
-from acl_cupy.ops import contents, csrgeam2
+from acl_cupy._interop.host import NumpyContext
+from acl_cupy._ops.sparse import contents, csrgeam2
 from tests.arrays.sparse_libraries import M, sparse_fixture, stored
 
 library = sparse_fixture()

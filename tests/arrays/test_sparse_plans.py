@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import acl_cupy
-from acl_cupy.ops.csrgeam2 import ONE_LAUNCH_FILL_STEPS
+from acl_cupy._ops.sparse.csrgeam2 import ONE_LAUNCH_FILL_STEPS
 from tests.arrays.sparse_libraries import D, M, messy, sparse_fixture
 from tests.memory import assert_same_bits
 from tests.patterns import exactly, triplet_sum

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import acl_cupy
-from acl_cupy.arrays.sparse import direct
+from acl_cupy._compute.sparse import direct
 from tests.arrays.sparse_libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
 from tests.patterns import exactly, junk_indices, triplet_sum
 

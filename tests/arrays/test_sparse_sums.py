@@ -6,8 +6,8 @@ import scipy.io
 import scipy.sparse as sp
 
 import acl_cupy
-from acl_cupy.ops import duplicates
-from acl_cupy.ops.sizes import INT32_MAX
+from acl_cupy._ops.sizes import INT32_MAX
+from acl_cupy._ops.sparse import duplicates
 from tests.arrays.libraries import BFLOAT16
 from tests.arrays.sparse_libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
 from tests.memory import assert_same_bits

@@ -87,7 +87,7 @@ def test_half_precision_gradients_from_logits(pair):
 def test_the_route_of_cuda_tensors_with_the_emulator_reading_cpu_ones(device, monkeypatch):
     if device.name != "emulator":
         pytest.skip("needs a device that can read host memory")
-    from acl_cupy.arrays.adapters import libraries, tensors
+    from acl_cupy._interop import libraries, tensors
 
     def open_as_cuda(name, tensor):
         context = tensors.CudaTensorContext(0)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import scipy.sparse
 
-from acl_cupy.cli._references import expected_sum
+from acl_cupy._support.references import expected_sum
 
 WORKSPACE_BYTES = 768
 

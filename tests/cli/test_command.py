@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import acl_cupy
+from acl_cupy._device.cache import cache_directory
+from acl_cupy._support.references import relative_error
 from acl_cupy.cli import _demo, main
-from acl_cupy.cli._references import relative_error
-from acl_cupy.device.cache import cache_directory
 from tests.processes import ROOT
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from acl_cupy.cli._files import MatrixFileError, load_matrix
+from acl_cupy._support.files import MatrixFileError, load_matrix
 
 pytestmark = pytest.mark.portable
 

@@ -1,7 +1,7 @@
 // Tiny kernels around the primitives, and some with faults for the emulator to find.
-#include "block.cuh"
-#include "numbers.cuh"
-#include "search.cuh"
+#include "common/block.cuh"
+#include "common/numbers.cuh"
+#include "common/search.cuh"
 
 template <int BLOCK> __global__ void prefix_and_maximum(const int* in, int* out) {
   __shared__ WarpTotals<int, BLOCK> sums, maxima;

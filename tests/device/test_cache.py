@@ -7,13 +7,13 @@ import sys
 
 import pytest
 
-from acl_cupy.device import DeviceError, cache, kernel
+from acl_cupy._device import DeviceError, cache, kernel
 from tests.processes import ROOT, run_python
 
 COMPILED = cache.Compiled(b"machine code" * 100, "symbol")
 FIRST_USE = """
 import concurrent.futures, numpy as np, acl_cupy
-from acl_cupy.device import get_device
+from acl_cupy._device import get_device
 compiled = []
 get_device().on_compile = compiled.append
 with concurrent.futures.ThreadPoolExecutor(4) as threads:
@@ -75,7 +75,7 @@ def test_a_damaged_entry_is_built_again(folder, suffix, damage):
 def test_a_kill_in_mid_write(folder, rename):
     script = f"""
 import os
-from acl_cupy.device import cache
+from acl_cupy._device import cache
 renames = iter([os.replace] * {rename} + [lambda *_: os.kill(os.getpid(), 9)])
 os.replace = lambda *paths: next(renames)(*paths)
 cache.fetch(("key",), lambda: cache.Compiled(b"other code", "other"))

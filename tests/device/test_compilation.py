@@ -7,9 +7,9 @@ import struct
 
 import pytest
 
-from acl_cupy import ops
-from acl_cupy.device import Kernel
-from acl_cupy.device.kernel import KERNEL_DIRECTORY
+from acl_cupy import _ops as ops
+from acl_cupy._device import Kernel
+from acl_cupy._device.kernel import KERNEL_DIRECTORY
 
 pytestmark = pytest.mark.portable
 
@@ -21,7 +21,7 @@ VARIANTS = [kernel[sample] for kernel in KERNELS for sample in kernel.samples]
 @pytest.fixture(scope="module")
 def nvrtc():
     pytest.importorskip("cupy")
-    return importlib.import_module("acl_cupy.device.nvrtc")
+    return importlib.import_module("acl_cupy._device.nvrtc")
 
 
 def compiled_parameters(ptx, symbol):
@@ -49,7 +49,7 @@ def test_a_variant_compiles_as_declared(nvrtc, variant, target):
 
 
 def test_every_kernel_in_the_sources_is_declared():
-    sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.iterdir())
+    sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.rglob("*.cu*"))
     written = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(", sources)
     assert set(written) == {kernel.name for kernel in KERNELS}
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from acl_cupy.device import DeviceError, Kernel, Source
-from acl_cupy.ops.sizes import INT32_MAX
-from acl_cupy.ops.types import BFLOAT16, C_NAMES, FLOAT16
+from acl_cupy._device import DeviceError, Kernel, Source
+from acl_cupy._ops.sizes import INT32_MAX
+from acl_cupy._ops.types import BFLOAT16, C_NAMES, FLOAT16
 from tests.memory import DeviceArray, assert_same_bits, junk
 
 PROBES = Source(str(Path(__file__).with_name("probes.cu")))

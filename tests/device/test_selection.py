@@ -5,13 +5,13 @@ from tests.processes import run_python
 pytestmark = pytest.mark.portable
 
 NO_CUPY = "import sys; sys.modules['cupy'] = None\n"
-CHOOSE = "from acl_cupy.device import get_device; get_device(); print(get_device().name)"
+CHOOSE = "from acl_cupy._device import get_device; get_device(); print(get_device().name)"
 
 
 def test_importing_touches_no_device_and_no_optional_library(tmp_path):
     script = """
 import sys, acl_cupy, acl_cupy.acl
-from acl_cupy.device import selection
+from acl_cupy._device import selection
 assert selection._chosen is None
 print([name for name in ("cupy", "torch", "scipy") if name in sys.modules])
 """

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from acl_cupy.ops import kl_div
-from acl_cupy.ops.axes import Tensor
-from acl_cupy.ops.types import FLOAT32, FLOAT64
+from acl_cupy._ops.dense import kl_div
+from acl_cupy._ops.dense.axes import Tensor
+from acl_cupy._ops.types import FLOAT32, FLOAT64
 from tests.memory import DeviceArray, junk
 
 

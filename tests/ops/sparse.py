@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from acl_cupy.ops.csr import Csr
+from acl_cupy._ops.sparse.csr import Csr
 from tests.memory import DeviceArray
 
 

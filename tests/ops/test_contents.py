@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from acl_cupy.ops import contents
-from acl_cupy.ops.contents import NO_FAULT, TILE, Fault
+from acl_cupy._ops.sparse import contents
+from acl_cupy._ops.sparse.contents import NO_FAULT, TILE, Fault
 from tests.memory import DeviceArray, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices

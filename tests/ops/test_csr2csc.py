@@ -3,10 +3,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acl_cupy.ops import csr2csc, csr2csc_atomic
-from acl_cupy.ops.csr import Csr
-from acl_cupy.ops.csr2csc import MOST_UNSCANNED_STRIPES, ONE_BLOCK_LENGTH, SEGMENT_WEIGHT, THREADS, TILE, WIDE_ITEMS
-from acl_cupy.ops.sizes import INT32_MAX
+from acl_cupy._ops.sizes import INT32_MAX
+from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic
+from acl_cupy._ops.sparse.csr import Csr
+from acl_cupy._ops.sparse.csr2csc import (
+    MOST_UNSCANNED_STRIPES,
+    ONE_BLOCK_LENGTH,
+    SEGMENT_WEIGHT,
+    THREADS,
+    TILE,
+    WIDE_ITEMS,
+)
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, junk_indices, skewed, unsorted

@@ -6,11 +6,11 @@ import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acl_cupy.ops import csrgeam2
-from acl_cupy.ops.csr import Csr
-from acl_cupy.ops.csrgeam2 import ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS, STEPS, TILE, scalar, scalar_at
-from acl_cupy.ops.sizes import INT32_MAX
-from acl_cupy.ops.types import FLOAT32
+from acl_cupy._ops.sizes import INT32_MAX
+from acl_cupy._ops.sparse import csrgeam2
+from acl_cupy._ops.sparse.csr import Csr
+from acl_cupy._ops.sparse.csrgeam2 import ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS, STEPS, TILE, scalar, scalar_at
+from acl_cupy._ops.types import FLOAT32
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, skewed, triplet_sum

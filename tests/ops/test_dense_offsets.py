@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from acl_cupy.ops import dot, kl_div
-from acl_cupy.ops.axes import Tensor
-from acl_cupy.ops.types import FLOAT16, FLOAT64
+from acl_cupy._ops.dense import dot, kl_div
+from acl_cupy._ops.dense.axes import Tensor
+from acl_cupy._ops.types import FLOAT16, FLOAT64
 from tests.memory import DeviceArray, junk
 from tests.ops.kl import Output, View, assert_close, expected_loss, run, sample
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from acl_cupy.ops import dot as op
-from acl_cupy.ops.reduce import BLOCKS_PER_MULTIPROCESSOR, THREADS
-from acl_cupy.ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
+from acl_cupy._ops.dense import dot as op
+from acl_cupy._ops.dense.reduce import BLOCKS_PER_MULTIPROCESSOR, THREADS
+from acl_cupy._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
 from tests.memory import DeviceArray, assert_same_bits, junk
 
 TILE = op.tile_size(FLOAT32, FLOAT32)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from acl_cupy.ops import walk
-from acl_cupy.ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from acl_cupy._ops.dense import walk
+from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.memory import assert_same_bits
 from tests.ops.kl import (
     View,

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acl_cupy.ops import kl_div, walk
-from acl_cupy.ops.axes import Tensor
-from acl_cupy.ops.types import BFLOAT16, FLOAT32
+from acl_cupy._ops.dense import kl_div, walk
+from acl_cupy._ops.dense.axes import Tensor
+from acl_cupy._ops.types import BFLOAT16, FLOAT32
 
 pytestmark = pytest.mark.portable
 

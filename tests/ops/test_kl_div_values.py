@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from acl_cupy.ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.memory import assert_same_bits
 from tests.ops.kl import assert_close, backward, expected_loss, forward
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acl_cupy.ops import kl_logits
-from acl_cupy.ops.axes import Tensor
-from acl_cupy.ops.reduce import THREADS
-from acl_cupy.ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from acl_cupy._ops.dense import kl_logits
+from acl_cupy._ops.dense.axes import Tensor
+from acl_cupy._ops.dense.reduce import THREADS
+from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.logits_reference import from_logits
 from tests.memory import DeviceArray, assert_same_bits, junk
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from acl_cupy.ops import csrgeam2, duplicates, permute, planned_sum
-from acl_cupy.ops.csr import Csr
-from acl_cupy.ops.csrgeam2 import scalar
-from acl_cupy.ops.planned_sum import Operand
-from acl_cupy.ops.types import FLOAT32
+from acl_cupy._ops.sparse import csrgeam2, duplicates, permute, planned_sum
+from acl_cupy._ops.sparse.csr import Csr
+from acl_cupy._ops.sparse.csrgeam2 import scalar
+from acl_cupy._ops.sparse.planned_sum import Operand
+from acl_cupy._ops.types import FLOAT32
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, triplet_sum, unsorted

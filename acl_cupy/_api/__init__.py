@@ -1,0 +1,1 @@
+"""Signatures, docstrings and option checks of the array API."""

@@ -1,0 +1,1 @@
+"""The eager calls. Each describes its operands, looks up a plan, allocates and runs."""

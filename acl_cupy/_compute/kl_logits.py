@@ -1,0 +1,105 @@
+"""KL divergence from logits, of the array API."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+from .._interop import context_for, is_tensor
+from .._ops.dense import kl_logits as ops
+from .._ops.dense.axes import Shape
+from .kl_checks import accept_real, broadcast_shape, check_choice
+
+_COLDEST, _HOTTEST = 1e-30, 1e30  # so that the temperature's inverse is an ordinary float32
+
+
+def kl_div_from_logits(
+    input: Any, target: Any, reduction: str = "mean", *, temperature: float = 1, mask: Any = None
+) -> Any:
+    """KL(softmax(target / temperature) ‖ softmax(input / temperature)) over the last axis, with no T² factor.
+
+    The other axes are tokens, and broadcast. Logits may be -inf, and float16, bfloat16, float32 or float64; the result
+    is float32, or float64 if either argument is. PyTorch can differentiate it by both. Swap them for the reverse KL.
+
+    Args:
+        reduction: "none" for a value a token, or their "sum" or "mean".
+        temperature: a positive number.
+        mask: a boolean a token. A false one is not read, gives 0, has no gradient and is left out of the mean, which
+            is 0 if no token is left.
+
+    >>> import acl_cupy, numpy as np
+    >>> student, teacher = np.log([[1.0, 3.0], [1.0, 9.0]]), np.zeros((2, 2))
+    >>> acl_cupy.kl_div_from_logits(student, teacher, "none").round(6)
+    array([0.143841, 0.510826])
+    >>> round(float(acl_cupy.kl_div_from_logits(student, teacher, temperature=2, mask=np.array([False, True]))), 6)
+    0.143841
+    """
+    check_choice("reduction", reduction, ("none", "mean", "sum"))
+    if not isinstance(temperature, (int, float, Real)):
+        raise TypeError(f"temperature must be a real number, but is a {type(temperature).__name__}")
+    if not _COLDEST <= temperature <= _HOTTEST:
+        raise ValueError(f"temperature must be positive, from {_COLDEST} to {_HOTTEST}, but is {temperature}")
+    if is_tensor(input):
+        from .._torch.operators import kl_div_from_logits
+
+        return kl_div_from_logits(input, target, mask, reduction, float(temperature))
+    return forward(input, target, mask, reduction, float(temperature), False)[0]
+
+
+def token_shape(input: Shape, target: Shape, mask: Shape = ()) -> Shape:
+    """Sizes may be symbolic, when PyTorch traces."""
+    if not input or not target or input[-1] != target[-1] or input[-1] == 0:
+        raise ValueError(
+            f"input and target must have one last axis, and not an empty one, but have shapes {input} and {target}"
+        )
+    tokens = broadcast_shape(input, target)[:-1]
+    if len(mask) > len(tokens) or any(
+        own not in (1, size) for own, size in zip(mask[::-1], tokens[::-1], strict=False)
+    ):
+        raise ValueError(f"mask must have a value a token, in the shape {tokens}, but has shape {mask}")
+    return tokens
+
+
+_token_shape = lru_cache(1024)(token_shape)
+
+
+def forward(
+    input: Any, target: Any, mask: Any, reduction: str, temperature: float, saves: bool = True
+) -> tuple[Any, Any]:
+    """The result and, if it `saves`, the numbers that `backward` needs."""
+    context = context_for("input", input)
+    input, target = accept_real(context, "input", input), accept_real(context, "target", target)
+    if mask is not None:
+        mask = context.accept("mask", mask)
+        if context.dtype(mask).kind != "b":
+            raise TypeError(f"mask must hold booleans, as `mask != 0` does, but holds {mask.dtype}")
+    tokens = _token_shape((*input.shape,), (*target.shape,), () if mask is None else (*mask.shape,))
+    x, t, live = context.view(input), context.view(target), None if mask is None else context.view(mask)
+
+    plan = ops.plan(context.stream.multiprocessors, x.tensor, t.tensor, live and live.tensor, reduction)
+    result = context.empty(tokens if reduction == "none" else (), plan.real)
+    saved = context.empty((ops.saved_size(math.prod(tokens)),), plan.real) if saves else None
+    scratch = plan.scratch_bytes and context.scratch(plan.scratch_bytes)
+    inputs = x.address, t.address, live.address if live else 0
+    ops.forward(context.stream, plan, *inputs, temperature, result.address, saved.address if saved else 0, scratch)
+    return context.deliver(result), saved and context.deliver(saved)
+
+
+def backward(
+    grad_output: Any, input: Any, target: Any, saved: Any, temperature: float, wants_input: bool, wants_target: bool
+) -> tuple[Any, Any]:
+    """The gradients at the broadcast shape. One that is not wanted is None."""
+    context = context_for("input", input)
+    x, t = context.view(accept_real(context, "input", input)), context.view(accept_real(context, "target", target))
+    tokens, real = _token_shape(x.shape, t.shape), ops.real_type(x.dtype, t.dtype)
+    upstream = context.view(accept_real(context, "grad_output", grad_output), real)
+    numbers = context.view(accept_real(context, "saved", saved), real, packed=True)
+    if upstream.shape not in ((), tokens) or numbers.shape != (ops.saved_size(math.prod(tokens)),):
+        raise ValueError(f"grad_output and saved must come from a forward pass over tokens of shape {tokens}")
+    by_input = context.empty((*tokens, x.shape[-1]), x.dtype) if wants_input else None
+    by_target = context.empty((*tokens, x.shape[-1]), t.dtype) if wants_target else None
+    outputs = by_input.address if by_input else 0, by_target.address if by_target else 0
+    ops.backward(context.stream, upstream.tensor, x.tensor, t.tensor, temperature, numbers.address, *outputs)
+    return by_input and context.deliver(by_input), by_target and context.deliver(by_target)

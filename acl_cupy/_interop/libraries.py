@@ -1,0 +1,101 @@
+"""Tells which library an operand is from. An adapter, and so its library, is imported only once one has arrived."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from .._device import get_device
+from .._device.selection import INSTALL_CUDA
+from . import foreign
+from .context import Context, type_name
+from .host import NumpyContext
+
+Opener = Callable[[str, Any], Context]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_openers: dict[type, Opener] = {}
+
+
+def context_for(name: str, array: Any) -> Context:
+    """A context for the library and device of `array`, which it has yet to accept."""
+    opener = _openers.get(type(array)) or _openers.setdefault(type(array), _opener_for(name, array))
+    return opener(name, array)
+
+
+def is_tensor(value: object) -> bool:
+    return foreign.is_instance(value, "torch", "Tensor")
+
+
+def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes `torch.compile` break its graph at a call, rather than trace its way into the launch code."""
+    shielded = None
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        nonlocal shielded
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        shielded = shielded or sys.modules["torch"].compiler.disable(function)
+        return shielded(*arguments, **keywords)
+
+    return call
+
+
+def _require_cuda(name: str) -> None:
+    device = get_device()
+    if device.name != "cuda":
+        raise TypeError(
+            f"{name} is in GPU memory, which the emulator cannot read ({device.reason}). To use the GPU, {INSTALL_CUDA}"
+        )
+
+
+def _opener_for(name: str, array: Any) -> Opener:
+    if isinstance(array, np.ndarray | np.generic):
+        return _open_numpy
+    if is_tensor(array):
+        return _tensor_opener()
+    if foreign.is_instance(array, "cupy", "ndarray"):
+        _require_cuda(name)
+        from .cupy_arrays import CupyContext
+
+        return lambda name, array: CupyContext(array.data.device_id)
+    return _open_foreign
+
+
+def _open_numpy(name: str, array: Any) -> Context:
+    return NumpyContext(get_device().current())
+
+
+def _tensor_opener() -> Opener:
+    from .tensors import CpuTensorContext, CudaTensorContext
+
+    def open_tensor(name: str, tensor: Any) -> Context:
+        if tensor.is_cuda:
+            _require_cuda(name)
+            return CudaTensorContext(tensor.get_device())
+        if not tensor.is_cpu:
+            raise ValueError(f"{name} must be on the CPU or on a CUDA device, but is on {tensor.device}")
+        return CpuTensorContext(get_device().current())
+
+    return open_tensor
+
+
+def _open_foreign(name: str, array: Any) -> Context:
+    place = foreign.place_of(array)
+    if place == foreign.HOST:
+        return _open_numpy(name, array)
+    if place != foreign.CUDA:
+        raise TypeError(
+            f"{name} must be a NumPy, CuPy or PyTorch array, or offer host or CUDA memory through DLPack or "
+            f"__cuda_array_interface__, but its type is {type_name(array)}"
+        )
+    _require_cuda(name)
+    from .cupy_arrays import CupyContext, ordinal_of
+
+    return CupyContext(ordinal_of(array))

@@ -1,0 +1,1 @@
+"""Planners of the dot products and the losses."""

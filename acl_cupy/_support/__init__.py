@@ -1,0 +1,1 @@
+"""Matrix files, references and versions, for the command and the benchmark."""

@@ -1,0 +1,1 @@
+"""The registered PyTorch operators and their gradients."""

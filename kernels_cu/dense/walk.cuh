@@ -1,0 +1,155 @@
+// How a thread finds and reads its share of up to three strided inputs. _ops/dense/walk.py plans it.
+//
+// One axis is folded into DEPTH parts of `width` packs. A *visit* takes the pack at one `fold` position from each part,
+// so its loads are a constant step apart and all in flight together. Visits are numbered in the order of memory, so
+// neighbouring threads read neighbouring packs. A number becomes addresses once a visit, with no division.
+#pragma once
+
+#include "common/pack.cuh"
+
+enum Slot { X, Y, Z, FIRST_OUT, SECOND_OUT, SLOTS };
+
+enum class Access {
+  unused,
+  aligned,  // one instruction moves a pack
+  shifted,  // a pack's values are consecutive, but not aligned
+  uniform,  // one value serves the whole pack
+  fixed,    // one value serves the whole visit
+};
+
+template <class T, Access ACCESS> struct Operand {
+  using Value = T;
+  static constexpr Access access = ACCESS;
+  static constexpr bool is_used = ACCESS != Access::unused;
+  static constexpr int value_stride = ACCESS == Access::aligned || ACCESS == Access::shifted ? sizeof(T) : 0;
+};
+using Unused = Operand<float, Access::unused>;
+
+struct Axis {
+  u64 size, reciprocal;  // index / size is the high word of 2 * index * reciprocal, shifted right
+  i64 shift, fold_stride;
+  i64 strides[SLOTS];  // in bytes
+};
+
+struct Walk {
+  i64 kept_visits, summed_visits;  // the products of the two lists of axes
+  i64 width;                       // packs in a part
+  i64 last_fold;                   // where the folded axis ends, in `last_part`
+  i64 ragged_length;               // the folded axis in values if its ends need peeling, otherwise 0
+  i64 parts[MOST_DEPTH][SLOTS];    // where each part starts, in bytes
+  double divisor, inverse_divisor;
+  int kept_rank, summed_rank;
+  u32 team, spacing, splits;  // see map_reduce.cuh
+  int last_part, sum_type;
+  Axis axes[AXES];  // innermost first: the kept ones from the front, the summed ones from the back
+};
+
+struct Cursor {
+  char* at[SLOTS];
+  i64 fold;
+};
+
+template <bool SUMMED> DEVICE Cursor advanced(Cursor cursor, u64 index, const Walk& walk) {
+  int rank = SUMMED ? walk.summed_rank : walk.kept_rank;
+  UNROLL for (int a = 0; a < AXES; a++) {
+    const Axis& axis = walk.axes[SUMMED ? AXES - 1 - a : a];
+    bool is_outermost = a + 1 >= rank;
+    u64 outer = is_outermost ? 0 : __umul64hi(2 * index, axis.reciprocal) >> axis.shift;
+    i64 digit = index - outer * axis.size;
+    cursor.fold += digit * axis.fold_stride;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += digit * axis.strides[slot];
+    if (is_outermost) break;
+    index = outer;
+  }
+  return cursor;
+}
+
+// One operand's pack. An aligned one stays in whole words until it is used, so that nothing waits for its load early.
+template <class Op, int N> struct Held {
+  using T = typename Op::Value;
+  static constexpr int COUNT = Op::value_stride ? N : 1;
+  static constexpr bool IN_WORDS = Op::access == Access::aligned && COUNT > 1 && sizeof(T) == 2;
+  using Unit = Choose<IN_WORDS, u32, T>;
+  static constexpr int UNITS = IN_WORDS ? COUNT / 2 : COUNT;
+  Pack<Unit, UNITS> units = {};
+
+  DEVICE void load(const char* at) {
+    if constexpr (Op::is_used)
+      units = load_pack<UNITS, Op::access == Access::aligned>(reinterpret_cast<const Unit*>(at));
+  }
+  DEVICE void share(const Held& first) {
+    if constexpr (Op::access == Access::fixed) units = first.units;
+  }
+  DEVICE Wide<T> operator[](int i) const {
+    if constexpr (IN_WORDS) return widen(T{u16(units.of[i / 2] >> i % 2 * 16)});
+    else return widen(units.of[i % COUNT]);
+  }
+};
+
+// The five operands of a kernel, with packs of N values.
+template <int N_, int DEPTH, class OpX, class OpY, class OpZ, class FirstOut_ = Unused, class SecondOut_ = Unused>
+struct Operands {
+  static constexpr int N = N_;
+  using FirstOut = FirstOut_;
+  using SecondOut = SecondOut_;
+
+  template <int COUNT> struct Inputs {
+    static constexpr int size = COUNT;
+    Held<OpX, COUNT> x;
+    Held<OpY, COUNT> y;
+    Held<OpZ, COUNT> z;
+
+    DEVICE void load(const Cursor& cursor) { x.load(cursor.at[X]), y.load(cursor.at[Y]), z.load(cursor.at[Z]); }
+    // A fixed operand takes the first part's value. The compiler drops its other loads, and reuses its logarithm.
+    DEVICE void share(const Inputs& first) { x.share(first.x), y.share(first.y), z.share(first.z); }
+  };
+
+  // Calls `taker.take(inputs, cursor)` for each pack of the visit, and for each peeled value that falls to it.
+  template <class Taker> static DEVICE void visit(Cursor cursor, const Walk& walk, Taker& taker) {
+    i64 last_fold = walk.last_fold;
+    if constexpr (N > 1) {
+      if (walk.ragged_length) {
+        int head = values_before_packs<OpX, OpY, OpZ, FirstOut, SecondOut>(cursor.at);
+        int tail = u32(walk.ragged_length - head) % N;
+        last_fold -= head + tail >= N;  // between them they took a pack's worth
+        ROLLED for (i64 peeled = cursor.fold; peeled < head + tail; peeled += walk.width) {
+          i64 place = peeled < head ? peeled : walk.ragged_length - 1 - (peeled - head);
+          Cursor single = moved(cursor, place - cursor.fold * N);
+          Inputs<1> inputs;
+          inputs.load(single);
+          taker.take(inputs, single);
+        }
+        cursor = moved(cursor, head);
+      }
+    }
+    int parts = walk.last_part + (cursor.fold <= last_fold);
+    Inputs<N> inputs[DEPTH];
+    UNROLL for (int part = 0; part < DEPTH; part++)
+      if (part < parts) inputs[part].load(in_part(cursor, part, walk));
+    UNROLL for (int part = 0; part < DEPTH; part++) {
+      if (part >= parts) break;
+      inputs[part].share(inputs[0]);
+      taker.take(inputs[part], in_part(cursor, part, walk));
+    }
+  }
+
+ private:
+  static DEVICE Cursor in_part(Cursor cursor, int part, const Walk& walk) {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part ? walk.parts[part][slot] : 0;
+    return cursor;
+  }
+
+  // The aligned operands all have the same head, so the first one tells.
+  template <class Op, class... Later> static DEVICE int values_before_packs(char* const* at) {
+    if constexpr (Op::access == Access::aligned)
+      return values_before_pack<N>(reinterpret_cast<typename Op::Value*>(*at));
+    else return values_before_packs<Later...>(at + 1);
+  }
+
+  static DEVICE Cursor moved(Cursor cursor, i64 values) {
+    constexpr int strides[] = {OpX::value_stride, OpY::value_stride, OpZ::value_stride, FirstOut::value_stride,
+                               SecondOut::value_stride};
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += values * strides[slot];
+    return cursor;
+  }
+};

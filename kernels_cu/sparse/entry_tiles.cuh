@@ -1,0 +1,180 @@
+// Tiles of a sparse matrix's entries, and the row of each. Takes THREADS from Python.
+#pragma once
+
+#include "common/block.cuh"
+#include "sparse/csr.cuh"
+#include "common/ptx.cuh"
+#include "common/search.cuh"
+
+constexpr int WARPS = THREADS / WARP;
+
+// Each warp has a run of the tile, and a lane every 32nd entry of it: loads coalesce, and the order of the entries is
+// by warp, then item, then lane. A short tile is shared evenly among the warps.
+struct EntryTile {
+  static constexpr int PAIR = 2;  // items between two checks for the end, so that their latencies overlap
+
+  Offset begin;
+  int count;
+  int items;  // a lane has at most this many entries, the same throughout the block
+  int first;  // this lane's first entry, within the tile
+  int mine;   // how many it has
+
+  DEVICE EntryTile(Offset begin, int count) : begin(begin), count(count) {
+    items = ceil_div(u32(count), u32(PAIR * THREADS)) * PAIR;
+    first = warp_id() * items * WARP + lane_id();
+    mine = clamp((count - first + WARP - 1) >> 5, 0, items);
+  }
+
+  DEVICE u32 entry(int item) const { return u32(begin) + first + item * WARP; }
+
+  // Calls `visit(item)` in order, in every thread alike: some lanes' last items may lie past the end.
+  template <int N, class Visit> DEVICE void for_each_item(Visit visit) const {
+    static_assert(N % PAIR == 0);
+    UNROLL for (int i = 0; i < N; i++) {
+      if (i % PAIR == 0 && i >= items) break;
+      visit(i);
+    }
+  }
+
+  template <class T, int N> DEVICE void load(const T* from, T (&to)[N], T absent = {}) const {
+    from += i64(begin) + first;
+    UNROLL for (int i = 0; i < N; i++) to[i] = absent;
+    for_each_item<N>([&](int i) {
+      if (i < mine) to[i] = __ldg(from + i * WARP);
+    });
+  }
+};
+
+// Expands row pointers to a row an entry, for consecutive full tiles from some entry on.
+// The block calls `clear`, `mark`, `spread` and `join` in turn, with a barrier after each but the last.
+// Whatever the pointers hold, the rows are in range.
+template <int N> struct RowExpansion {
+  static constexpr int TILE = THREADS * N, SEARCH_LANES = 8, SEARCHES = THREADS / SEARCH_LANES;
+  static constexpr int MOST_ROWS_READ = 4 * TILE;  // estimated: beyond this, most are empty and searching is cheaper
+
+  using Marks = Index[TILE];  // needed only from `clear` to `spread`, so the caller may overlay them
+  Index first_rows[SEARCHES], last_of_warp[WARPS];
+
+  // `number` counts the tiles from 0, and they stop at the entry `end`.
+  DEVICE void clear(const Csr& a, Index rows, const EntryTile& tile, int number, Offset end, Marks& marks) {
+    if (number % (SEARCHES - 1) == 0) {
+      int mine = threadIdx.x / SEARCH_LANES;
+      Offset entry = min(i64(tile.begin) + mine * TILE, i64(end) - 1);
+      Index row = GroupSearch<SEARCH_LANES>{}(0, rows - 1, [&](Index r) { return a.start(r + 1) <= entry; });
+      if (threadIdx.x % SEARCH_LANES == 0) first_rows[mine] = row;
+    }
+    UNROLL for (int i = 0; i < N; i++) marks[i * THREADS + threadIdx.x] = 0;
+  }
+
+  // Writes each row's number where its first entry is.
+  DEVICE void mark(const Csr& a, const EntryTile& tile, int number, Marks& marks) const {
+    Index first = first_rows[number % (SEARCHES - 1)], last = first_rows[number % (SEARCHES - 1) + 1];
+    if (last - first > MOST_ROWS_READ) return mark_by_search(a, tile, first, last, marks);
+    constexpr int BATCH = 4;
+    const Offset* pointers = a.pointers + first;
+    u32 origin = u32(tile.begin) + a.base;
+    if (threadIdx.x == 0) atomicMax(&marks[0], first);
+    ROLLED for (int batch = 1 + threadIdx.x; batch <= last - first; batch += BATCH * THREADS) {
+      u32 start[BATCH], end[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        const Offset* row = pointers + min(batch + i * THREADS, last - first);
+        start[i] = __ldg(row) - origin, end[i] = __ldg(row + 1) - origin;
+      }
+      // On junk, two rows may claim one entry: hence the atomic.
+      UNROLL for (int i = 0; i < BATCH; i++)
+        if (batch + i * THREADS <= last - first && start[i] < u32(tile.count) && start[i] != end[i])
+          atomicMax(&marks[start[i]], first + batch + i * THREADS);
+    }
+  }
+
+  DEVICE void mark_by_search(const Csr& a, const EntryTile& tile, u32 first, u32 last, Marks& marks) const {
+    constexpr int BATCH = 8;
+    ROLLED for (int batch = threadIdx.x; batch < tile.count; batch += BATCH * THREADS) {
+      u32 row[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) row[i] = first;
+      ROLLED for (u32 step = 1u << 31 - __clz(last - first); step > 0; step /= 2) {
+        UNROLL for (int i = 0; i < BATCH; i++) {
+          u32 probe = min(row[i] + step, last);
+          if (a.start(probe) - tile.begin <= batch + i * THREADS) row[i] = probe;
+        }
+      }
+      UNROLL for (int i = 0; i < BATCH; i++)
+        if (batch + i * THREADS < tile.count) marks[batch + i * THREADS] = row[i];
+    }
+  }
+
+  // Gives each entry the nearest mark at or before it in its warp's run.
+  DEVICE void spread(const EntryTile& tile, const Index* marks, Index (&rows)[N]) {
+    Index carried = 0;
+    tile.for_each_item<N>([&](int i) {
+      Index mark = max(marks[tile.first + i * WARP], lane_id() == 0 ? carried : 0);
+      u32 marked = __ballot_sync(ALL_LANES, mark != 0) | 1;
+      rows[i] = __shfl_sync(ALL_LANES, mark, 31 - __clz(marked & (lanes_below() * 2 + 1)));
+      carried = __shfl_sync(ALL_LANES, rows[i], WARP - 1);
+    });
+    if (lane_id() == 0) last_of_warp[warp_id()] = carried;
+  }
+
+  // Entries before their warp's first mark belong to an earlier warp's last row.
+  DEVICE void join(Index (&rows)[N]) const {
+    Index open = 0;
+    UNROLL for (int warp = 0; warp < WARPS - 1; warp++)
+      if (warp < warp_id()) open = max(open, last_of_warp[warp]);
+    UNROLL for (int i = 0; i < N; i++) rows[i] = max(rows[i], open);
+  }
+};
+
+// The entries of this block's stripe, when each stripe has `length` of them.
+struct EntryStripe {
+  Offset begin, end;
+  DEVICE EntryStripe(Offset entries, Offset length)
+      : begin(min(i64(blockIdx.x) * length, i64(entries))), end(min(i64(begin) + length, i64(entries))) {}
+};
+
+template <int N> struct MarkedTile : EntryTile {
+  RowExpansion<N>& expansion;  // ready for `spread`
+  const Index* marks;
+};
+
+// Calls `visit` with each `MarkedTile` of this block's stripe. There is a barrier before and after every call.
+template <int N, class Visit>
+DEVICE void for_each_marked_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
+  __shared__ RowExpansion<N> expansion;
+  __shared__ typename RowExpansion<N>::Marks marks;
+  auto [begin, end] = EntryStripe(a.entries, stripe_entries);
+  for (int number = 0; begin < end; number++) {
+    EntryTile tile(begin, min(end - begin, THREADS * N));
+    expansion.clear(a, rows, tile, number, end, marks);
+    __syncthreads();
+    expansion.mark(a, tile, number, marks);
+    __syncthreads();
+    visit(MarkedTile<N>{tile, expansion, marks});
+    __syncthreads();
+    begin += tile.count;
+  }
+}
+
+// A tile's columns as stored, beside those of the entries before them.
+template <int N> struct Neighbours {
+  Index column[N], previous[N];
+  bool starts_row[N];
+
+  DEVICE Neighbours(const Csr& a, const MarkedTile<N>& tile) {
+    const Index *marks = tile.marks, *mine = a.indices + i64(tile.begin) + tile.first;
+    tile.load(a.indices, column);
+    UNROLL for (int i = 0; i < N; i++) {
+      previous[i] = i < tile.mine && (i > 0 || tile.entry(0) > 0) ? __ldg(mine + i * WARP - 1) : 0;
+      // The tile's first entry is marked with its row even if that began earlier.
+      int at = tile.first + i * WARP;
+      starts_row[i] = i == 0 && at == 0 ? a.start(marks[0]) == tile.begin : marks[at] > marks[at - 1];
+    }
+  }
+};
+
+// The lanes whose keys agree with this lane's in the low `bits` bits. Ballots do this faster than `match.any`,
+// which takes a step for each distinct key.
+DEVICE u32 lanes_with_same(u32 key, int bits) {
+  u32 peers = ALL_LANES;
+  UNROLL for (int bit = 0; bit < bits; bit++) peers &= lanes_agreeing(key, 1u << bit);
+  return peers;
+}
