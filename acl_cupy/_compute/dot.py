@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._interop import Context, View, context_for, is_tensor
+from .._interop import Context, context_for, is_tensor
 from .._ops.dense import dot as ops
+from .._ops.plan import Array, packed_spec
 from .._ops.types import C_NAMES
 
 
@@ -59,15 +60,15 @@ def compute(x: Any, y: Any, conjugate: bool) -> Any:
     else:
         xs, ys, result_type = _promoted(context, x, y)
 
-    stream, n, result = context.stream, xs.shape[0], context.empty((), result_type)
+    stream, n, result = context.stream, xs.shape[0], context.empty(packed_spec((), result_type))
     needs_scratch = ops.needs_scratch(n, xs.dtype, ys.dtype)
-    scratch = context.scratch(ops.scratch_bytes(stream.multiprocessors)) if needs_scratch else 0
+    scratch = context.scratch(ops.scratch_bytes(stream.card.multiprocessors)) if needs_scratch else 0
     operands = xs.address, xs.strides[0], xs.dtype, ys.address, ys.strides[0], ys.dtype
     ops.dot(stream, n, *operands, result.address, result_type, scratch, False, flags)
     return context.deliver(result)
 
 
-def _promoted(context: Context, x: Any, y: Any) -> tuple[View, View, np.dtype]:
+def _promoted(context: Context, x: Any, y: Any) -> tuple[Array, Array, np.dtype]:
     """The kernel reads any mix of floating types, so only integers and booleans are converted."""
     for name, array in (("x", x), ("y", y)):
         if context.dtype(array) not in C_NAMES and context.dtype(array).kind not in "biu":

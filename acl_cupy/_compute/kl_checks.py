@@ -6,8 +6,8 @@ from typing import Any
 
 from .._interop import Context
 from .._ops.dense import axes
-from .._ops.dense.axes import Shape
 from .._ops.dense.reduce import REAL_TYPES
+from .._ops.plan import Shape
 
 REAL_NAMES = "float16, bfloat16, float32 or float64"
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from .._interop import Context, context_for, is_tensor
 from .._ops.dense import kl_div as ops
-from .._ops.dense.axes import Shape
 from .._ops.dense.kl_logits import real_type
 from .._ops.dense.reduce import REAL_TYPES
+from .._ops.plan import Shape, packed_spec
 from .kl_checks import REAL_NAMES, accept_real, broadcast_shape, check_choice
 
 Axis = int | Sequence[int] | None
@@ -137,10 +137,12 @@ def forward(
     context = context_for("input", input)
     input, target = accept_real(context, "input", input), accept_real(context, "target", target)
     shape, axes, divisor = _reduced((*input.shape,), (*target.shape,), reduction, None if axis is None else (*axis,))
-    result = context.empty(shape, context.promote(input, target) if dtype is None else _result_type(context, dtype))
+    result = context.empty(
+        packed_spec(shape, context.promote(input, target) if dtype is None else _result_type(context, dtype))
+    )
     x, t = context.view(input), context.view(target)
-    tensors = x.tensor, t.tensor, result.tensor
-    _run(context, ops.forward(context.stream.multiprocessors, *tensors, axes, divisor, log_target, zero_is_nan))
+    tensors = x, t, result
+    _run(context, ops.forward(context.stream.card.multiprocessors, *tensors, axes, divisor, log_target, zero_is_nan))
     return context.deliver(result)
 
 
@@ -163,10 +165,10 @@ def backward(
     if isinstance(grad_output, Real):
         grad_output = context.scalar(float(grad_output), real_type(x.dtype, t.dtype))
     upstream = context.view(accept_real(context, "grad_output", grad_output))
-    by_input = context.empty(x.shape, x.dtype) if wants_input else None
-    by_target = context.empty(t.shape, t.dtype) if wants_target else None
-    tensors = upstream.tensor, x.tensor, t.tensor, by_input and by_input.tensor, by_target and by_target.tensor
-    _run(context, ops.backward(context.stream.multiprocessors, *tensors, axes, divisor, log_target, zero_is_nan))
+    by_input = context.empty(packed_spec(x.shape, x.dtype)) if wants_input else None
+    by_target = context.empty(packed_spec(t.shape, t.dtype)) if wants_target else None
+    tensors = upstream, x, t, by_input, by_target
+    _run(context, ops.backward(context.stream.card.multiprocessors, *tensors, axes, divisor, log_target, zero_is_nan))
     return by_input and context.deliver(by_input), by_target and context.deliver(by_target)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._interop import context_for, is_tensor
 from .._ops.dense import kl_logits as ops
-from .._ops.dense.axes import Shape
+from .._ops.plan import Shape, packed_spec
 from .kl_checks import accept_real, broadcast_shape, check_choice
 
 _COLDEST, _HOTTEST = 1e-30, 1e30  # so that the temperature's inverse is an ordinary float32
@@ -78,9 +78,9 @@ def forward(
     tokens = _token_shape((*input.shape,), (*target.shape,), () if mask is None else (*mask.shape,))
     x, t, live = context.view(input), context.view(target), None if mask is None else context.view(mask)
 
-    plan = ops.plan(context.stream.multiprocessors, x.tensor, t.tensor, live and live.tensor, reduction)
-    result = context.empty(tokens if reduction == "none" else (), plan.real)
-    saved = context.empty((ops.saved_size(math.prod(tokens)),), plan.real) if saves else None
+    plan = ops.plan(context.stream.card.multiprocessors, x, t, live, reduction)
+    result = context.empty(packed_spec(tokens if reduction == "none" else (), plan.real))
+    saved = context.empty(packed_spec((ops.saved_size(math.prod(tokens)),), plan.real)) if saves else None
     scratch = plan.scratch_bytes and context.scratch(plan.scratch_bytes)
     inputs = x.address, t.address, live.address if live else 0
     ops.forward(context.stream, plan, *inputs, temperature, result.address, saved.address if saved else 0, scratch)
@@ -98,8 +98,8 @@ def backward(
     numbers = context.view(accept_real(context, "saved", saved), real, packed=True)
     if upstream.shape not in ((), tokens) or numbers.shape != (ops.saved_size(math.prod(tokens)),):
         raise ValueError(f"grad_output and saved must come from a forward pass over tokens of shape {tokens}")
-    by_input = context.empty((*tokens, x.shape[-1]), x.dtype) if wants_input else None
-    by_target = context.empty((*tokens, x.shape[-1]), t.dtype) if wants_target else None
+    by_input = context.empty(packed_spec((*tokens, x.shape[-1]), x.dtype)) if wants_input else None
+    by_target = context.empty(packed_spec((*tokens, x.shape[-1]), t.dtype)) if wants_target else None
     outputs = by_input.address if by_input else 0, by_target.address if by_target else 0
-    ops.backward(context.stream, upstream.tensor, x.tensor, t.tensor, temperature, numbers.address, *outputs)
+    ops.backward(context.stream, upstream, x, t, temperature, numbers.address, *outputs)
     return by_input and context.deliver(by_input), by_target and context.deliver(by_target)

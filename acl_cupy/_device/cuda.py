@@ -14,21 +14,22 @@ import numpy as np
 from cupy.cuda import runtime
 
 from . import cache, nvrtc
-from .kernel import Parameter, Variant
-from .protocol import Buffer, Device, DeviceError, Event, Location, Stream
+from .declarations import Parameter
+from .kernel import Variant
+from .protocol import Buffer, Card, Device, DeviceError, Event, Location, Stream
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _SMALL_READ_BYTES = 4096
-_PASSED_AS_IS = ("P", "q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
+_PASSED_AS_IS = ("q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
 
 
 def _converter(parameter: Parameter) -> Callable[[Any], Any]:
     if not parameter.is_struct:
         return np.dtype(parameter.codes).type
-    pack, blob = parameter.layout.pack, np.dtype((np.void, parameter.layout.size))
+    pack, blob = parameter.pack, np.dtype((np.void, parameter.size))
 
-    def convert(fields: tuple[Any, ...]) -> np.ndarray:
-        return np.frombuffer(pack(*fields), blob)  # a one-element array goes by value
+    def convert(value: Any) -> np.ndarray:
+        return np.frombuffer(pack(value), blob)  # a one-element array goes by value
 
     # Loops pass the same addresses again and again. A float cannot be a key, since 0.0 == -0.0.
     return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=32)(convert)
@@ -65,7 +66,7 @@ class CudaEvent(Event):
 class CudaStream(Stream):
     def __init__(self, device: Cuda, ordinal: int, ptr: int, owner: object = None) -> None:
         self._device, self._owner = device, owner
-        self.ordinal, self.ptr, self.multiprocessors = ordinal, ptr, device.multiprocessors[ordinal]
+        self.ordinal, self.ptr, self.card = ordinal, ptr, device.cards[ordinal]
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.ptr
@@ -77,7 +78,8 @@ class CudaStream(Stream):
         with cupy.cuda.Device(self.ordinal):
             return function(*arguments)
 
-    def launch(self, kernel: Variant, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
+        arguments = arguments or kernel.in_order(named)
         if runtime.getDevice() != self.ordinal:
             self._call(self.launch, kernel, blocks, *arguments)
             return
@@ -134,13 +136,16 @@ class Cuda(Device):
         if not ordinals:
             raise DeviceError("no GPU is visible")
         attribute = runtime.cudaDevAttrMultiProcessorCount
-        self.multiprocessors = [runtime.deviceGetAttribute(attribute, ordinal) for ordinal in ordinals]
+        self.cards = [
+            Card(runtime.deviceGetAttribute(attribute, ordinal), int(cupy.cuda.Device(ordinal).compute_capability))
+            for ordinal in ordinals
+        ]
         self._default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
         self._lock = threading.Lock()
         self._target(self.current())  # so that a missing or too new NVRTC shows now
 
     def _target(self, ordinal: int) -> str:
-        return nvrtc.target_for(int(cupy.cuda.Device(ordinal).compute_capability))
+        return nvrtc.target_for(self.cards[ordinal].capability)
 
     def load(self, variant: Variant, ordinal: int) -> tuple[Any, list[tuple[int, Callable[[Any], Any]]]]:
         """The variant's `RawKernel` on the current device, and the arguments that a launch must convert."""
@@ -154,7 +159,15 @@ class Cuda(Device):
 
         with self._lock:
             if ordinal not in variant.loaded:
-                key = (self.name, nvrtc.version(), target, *nvrtc.OPTIONS, variant.expression, variant.source.digest)
+                key = (
+                    self.name,
+                    nvrtc.version(),
+                    target,
+                    *nvrtc.OPTIONS,
+                    variant.expression,
+                    variant.text,
+                    variant.digest,
+                )
                 entry = cache.fetch(key, build)
                 function = cupy.RawModule(path=str(entry.path)).get_function(entry.symbol)
                 parameters = enumerate(variant.parameters)
@@ -167,14 +180,14 @@ class Cuda(Device):
         return {
             "card": runtime.getDeviceProperties(ordinal)["name"].decode(),
             "architecture": self._target(ordinal),
-            "multiprocessors": str(self.multiprocessors[ordinal]),
+            "multiprocessors": str(self.cards[ordinal].multiprocessors),
             "CUDA driver": f"{driver // 1000}.{driver % 1000 // 10}",
             "NVRTC": nvrtc.version(),
             "CuPy": cupy.__version__,
         }
 
     def count(self) -> int:
-        return len(self.multiprocessors)
+        return len(self.cards)
 
     def current(self) -> int:
         return runtime.getDevice()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from .declarations import MACROS, Parameter, parameter_of
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the kernels inside the package; a source tree, beside it.
@@ -18,73 +21,96 @@ TemplateArgument = str | int | bool
 
 
 class Source:
-    """A file in `kernels_cu`, and the constants that it shares with Python. It sees them as macros."""
+    """A file in `kernels_cu`, or at an absolute path.
 
-    def __init__(self, filename: str, **constants: int) -> None:
-        self.filename = filename
-        self.prologue = "".join(f"#define {name} {value}\n" for name, value in constants.items())
+    It sees as macros those that it mentions of: `constants`, the declared structs and constants, and the fields of its
+    `tuning` record, in capitals. So a choice that only the planner reads compiles nothing anew.
+    """
 
-    @property
-    def text(self) -> str:
-        return f'{self.prologue}#include "{self.filename}"\n'
+    def __init__(self, filename: str, tuning: type | None = None, **constants: int) -> None:
+        self.filename, self.tuning, self.constants = filename, tuning, constants
+
+    def text(self, tuning: object = None) -> str:
+        tuned = {name.upper(): int(value) for name, value in vars(tuning).items()} if tuning else {}
+        mentioned = _scan(self.filename)[1]
+        macros = sorted(item for item in (MACROS | self.constants | tuned).items() if item[0] in mentioned)
+        return "".join(f"#define {name} {value}\n" for name, value in macros) + f'#include "{self.filename}"\n'
 
     @property
     def digest(self) -> str:
-        return f"{self.prologue}{_digest_with_includes(self.filename)}"
+        return _scan(self.filename)[0]
 
 
 @cache
-def _digest_with_includes(filename: str) -> str:
+def _scan(filename: str) -> tuple[str, frozenset[str]]:
+    """The checksum of a file with all that it includes, and the names in capitals in their code."""
     text = (KERNEL_DIRECTORY / filename).read_text(encoding="utf-8")
-    included = [_digest_with_includes(name) for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE)]
-    return hashlib.sha256("\0".join([text, *included]).encode()).hexdigest()
+    included = [_scan(name) for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE)]
+    digest = hashlib.sha256("\0".join([text, *(digest for digest, _ in included)]).encode()).hexdigest()
+    names = frozenset(re.findall(r"\b[A-Z][A-Z0-9_]*\b", re.sub(r"//.*", "", text)))
+    return digest, names.union(*(names for _, names in included))
 
 
-class Parameter:
-    """One kernel parameter, in `struct` codes: a scalar such as `i`, or a struct passed by value such as `{PPii}`."""
+class _Positional(Parameter):
+    """A parameter in `struct` codes, for kernels whose arguments have no names yet."""
 
     def __init__(self, declaration: str) -> None:
-        self.is_struct = declaration.startswith("{")
-        self.codes = declaration.strip("{}")
-        widest = max(re.findall(r"[A-Za-z]", self.codes), key=struct.calcsize)
-        self.layout = struct.Struct(f"{self.codes}0{widest}")  # with the padding that C puts at a struct's end
+        self.is_struct = self._is_flat = declaration.startswith("{")
+        self.codes = declaration.strip("{}").replace("P", "q")
+        layout = struct.Struct(f"{self.codes}0{max(re.findall(r'[A-Za-z]', self.codes), key=struct.calcsize)}")
+        self.size, self._pack = layout.size, layout.pack
 
 
 class Kernel:
-    """A `__global__` function template. `kernel["float", 3]` is one variant; `kernel[()]`, the only one of `ON_DEMAND`.
+    """A `__global__` function template.
 
-    `parameters` declares the signature, a `Parameter` a word. `samples` are template arguments that between them
-    reach all of the kernel's code: the tests compile these for every architecture.
+    `parameters` gives each one's name and type, as `declarations` spells them. `threads` is the block's size, or the
+    tuning field that holds it. `samples` are template arguments that between them reach all of the kernel's code: the
+    tests compile these for every architecture.
     """
 
     def __init__(
         self,
         source: Source,
         name: str,
-        parameters: str,
-        threads: int,
+        parameters: dict[str, Any] | str,
+        threads: int | str,
         samples: Sequence[tuple[TemplateArgument, ...]] = ((),),
     ) -> None:
         self.source, self.name, self.threads, self.samples = source, name, threads, samples
-        self.parameters = [Parameter(word) for word in parameters.split()]
+        if isinstance(parameters, str):
+            self.parameters: dict[str, Parameter] = {str(i): _Positional(p) for i, p in enumerate(parameters.split())}
+        else:
+            self.parameters = {name: parameter_of(kind) for name, kind in parameters.items()}
         self._variants: dict[object, Variant] = {}
 
+    def variant(self, tuning: object, *arguments: TemplateArgument) -> Variant:
+        """The kernel with a record of its source's tuning class, and its template arguments."""
+        if (tuning, arguments) not in self._variants:
+            assert isinstance(tuning, self.source.tuning or type(None)), f"{self.name} needs its tuning record"
+            made = Variant(self, tuning, arguments)
+            self._variants[tuning, arguments] = self._variants.setdefault(made.text + made.expression, made)
+        return self._variants[tuning, arguments]
+
     def __getitem__(self, arguments: TemplateArgument | tuple[TemplateArgument, ...]) -> Variant:
-        try:
-            return self._variants[arguments]
-        except KeyError:
-            listed = arguments if isinstance(arguments, tuple) else (arguments,)
-            return self._variants.setdefault(arguments, Variant(self, listed))
+        """`kernel["float", 3]` is a variant of a kernel with no tuning; `kernel[()]`, the only one of `ON_DEMAND`."""
+        return self.variant(None, *(arguments if isinstance(arguments, tuple) else (arguments,)))
 
 
 class Variant:
-    """A kernel with its template arguments. A device compiles it at its first launch."""
+    """A kernel with its constants and template arguments. A device compiles it at its first launch."""
 
-    def __init__(self, kernel: Kernel, arguments: tuple[TemplateArgument, ...]) -> None:
+    def __init__(self, kernel: Kernel, tuning: object, arguments: tuple[TemplateArgument, ...]) -> None:
         spelled = ", ".join(str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)
         self.expression = f"{kernel.name}<{spelled}>"
-        self.source, self.parameters, self.threads = kernel.source, kernel.parameters, kernel.threads
+        self.text, self.digest = kernel.source.text(tuning), kernel.source.digest
+        self.threads: int = getattr(tuning, kernel.threads) if isinstance(kernel.threads, str) else kernel.threads
+        self.parameters = list(kernel.parameters.values())
         self.loaded: dict[object, Any] = {}  # each device's own callable
+        get = operator.itemgetter(*kernel.parameters)
+        self.in_order: Callable[[dict[str, Any]], tuple[Any, ...]] = (
+            get if len(self.parameters) > 1 else lambda named: (get(named),)
+        )
 
     def __repr__(self) -> str:
         return self.expression

@@ -40,7 +40,7 @@ def target_for(capability: int) -> str:
 
 def compile_variant(variant: Variant, target: str, *options: str) -> Output:
     with _lock:
-        program = nvrtc.createProgram(variant.source.text, "acl_cupy.cu", (), ())
+        program = nvrtc.createProgram(variant.text, "acl_cupy.cu", (), ())
         try:
             nvrtc.addNameExpression(program, variant.expression)
             nvrtc.compileProgram(program, (*OPTIONS, f"-I{KERNEL_DIRECTORY}", f"-arch={target}", *options))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,15 @@ class Location(NamedTuple):
     ordinal: int
 
 
+@dataclass(frozen=True, eq=False)
+class Card:
+    """All that a planner may know of a device. It is hashed by identity, which keeps a plan's look-up cheap."""
+
+    multiprocessors: int
+    capability: int  # 90 for sm_90
+    tunings: tuple[Any, ...] = ()  # records that a test or the sweep imposes
+
+
 class Event(ABC):
     ordinal: int
 
@@ -50,12 +61,12 @@ class Stream(ABC):
     """An ordered queue of work on one device. Only `synchronize`, `read` and `write` wait."""
 
     ordinal: int
-    multiprocessors: int
+    card: Card
     ptr: int  # the cudaStream_t; 0 is the default stream
 
     @abstractmethod
-    def launch(self, kernel: Variant, blocks: int, *arguments: Any) -> None:
-        """Queues `blocks` >= 1 blocks. A struct argument is a flat tuple of its fields; a null pointer is 0."""
+    def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
+        """Queues `blocks` >= 1 blocks. A struct argument is its named tuple, or its `pack`; a null pointer is 0."""
 
     @abstractmethod
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...
@@ -96,6 +107,7 @@ class Device(ABC):
     """All the GPUs of a machine, or the emulator. Each thread has its own current ordinal."""
 
     name: str  # "cuda" or "emulator"
+    cards: list[Card]  # by ordinal
     reason: str = ""  # why this one is in use
     on_compile: Callable[[Variant], None] | None = None  # told before each compilation
 
@@ -137,3 +149,14 @@ class Device(ABC):
 
     @abstractmethod
     def create_event(self, ordinal: int) -> Event: ...
+
+    @contextlib.contextmanager
+    def planning_for(self, card: Card) -> Iterator[None]:
+        """For tests and the sweep: the current device's default stream, and those opened meanwhile, have this card."""
+        ordinal = self.current()
+        actual = self.cards[ordinal]
+        self.cards[ordinal] = self.stream(ordinal).card = card
+        try:
+            yield
+        finally:
+            self.cards[ordinal] = self.stream(ordinal).card = actual

@@ -4,7 +4,7 @@ A call takes the `context_for` its first operand, has it `accept` and `view` eac
 result, launches on `context.stream`, and returns what `deliver` gives.
 """
 
-from .context import Context, View
+from .context import Context
 from .libraries import context_for, is_tensor, untraced
 
-__all__ = ["Context", "View", "context_for", "is_tensor", "untraced"]
+__all__ = ["Context", "context_for", "is_tensor", "untraced"]

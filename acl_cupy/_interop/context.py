@@ -3,39 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._device import Stream
-from .._ops.dense.axes import Shape, Tensor, row_major_strides
+from .._ops.plan import Array, Spec
 from .._ops.types import BFLOAT16, FLOAT32, FLOAT64
-
-_MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
-
-
-class View(NamedTuple):
-    """An array in device memory, aligned for its type. Strides count elements, and may be 0 or negative."""
-
-    address: int
-    shape: Shape
-    strides: Shape
-    dtype: np.dtype
-    owner: Any  # keeps the memory alive
-
-    @property
-    def tensor(self) -> Tensor:
-        return Tensor(self.address, self.dtype, self.shape, self.strides)
-
-
-@functools.lru_cache(maxsize=1024)
-def packed_strides(shape: Shape, itemsize: int) -> Shape:
-    """The strides of a new array. Refuses one that no memory could hold."""
-    if math.prod(shape) * itemsize > _MOST_BYTES:
-        raise MemoryError(f"cannot allocate {math.prod(shape) * itemsize} bytes for an array of shape {shape}")
-    return row_major_strides(shape)
 
 
 def type_name(value: object) -> str:
@@ -79,7 +54,7 @@ class Context(ABC):
         return array, False, False
 
     @abstractmethod
-    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
+    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         """An accepted operand on the device.
 
         Device data is copied only if it must be: to convert it to `dtype`, to make it C-contiguous for `packed`, to
@@ -87,8 +62,8 @@ class Context(ABC):
         """
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: np.dtype) -> View:
-        """An uninitialised C-contiguous array, which lives as long as the view does."""
+    def empty(self, spec: Spec) -> Array:
+        """An uninitialised array of a `packed_spec`, which lives as long as the result does."""
 
     @abstractmethod
     def scratch(self, nbytes: int) -> int:
@@ -102,7 +77,7 @@ class Context(ABC):
         """A Python number as an accepted operand of rank 0."""
 
     @abstractmethod
-    def deliver(self, result: View) -> Any:
+    def deliver(self, result: Array) -> Any:
         """An array from `empty` as the caller's kind. Only a host caller waits for it."""
 
     def _refusal(self, name: str, array: object) -> TypeError:

@@ -10,13 +10,14 @@ import cupy
 import numpy as np
 
 from .._device import get_device
+from .._ops.plan import Array, Spec, array_at, packed_spec
 from . import foreign
-from .context import Context, Shape, View, packed_strides
+from .context import Context
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy lets through when its pool is off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
-_view = functools.partial(tuple.__new__, View)  # skips the constructor that `NamedTuple` writes in Python
+_array = functools.partial(tuple.__new__, Array)  # skips the constructor that `NamedTuple` writes in Python
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -56,10 +57,10 @@ class CupyContext(Context):
             raise ValueError(f"{name} must be on GPU {expected} like the other operands, not GPU {found}")
         return array
 
-    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
+    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         size, address, strides = array.itemsize, array.data.ptr, array.strides
         if strides == (size,) and dtype is None and not address % size:  # the commonest operand, at half the cost
-            return _view((address, array.shape, (1,), array.dtype, array))
+            return array_at(address, array.dtype, array.shape, (1,), array)
         if address % (size & -size) or not (array.flags.c_contiguous or all(s % size == 0 for s in strides)):
             as_bytes = cupy.ndarray((*array.shape, size), _BYTE, array.data, (*strides, 1))
             aligned = cupy.ndarray(array.shape, array.dtype, self._temporary(as_bytes.copy).data)
@@ -67,10 +68,10 @@ class CupyContext(Context):
         if dtype is not None and dtype != array.dtype:
             return self.view(self._temporary(array.astype, dtype, "C"))
         if array.flags.c_contiguous:
-            return _view((address, array.shape, packed_strides(array.shape, size), array.dtype, array))
+            return array_at(address, array.dtype, array.shape, packed_spec(array.shape, array.dtype).strides, array)
         if packed:
             return self.view(self._temporary(array.copy))
-        return _view((address, array.shape, tuple([stride // size for stride in strides]), array.dtype, array))
+        return array_at(address, array.dtype, array.shape, tuple([stride // size for stride in strides]), array)
 
     def _allocating(self, function: Any, *arguments: Any) -> Any:
         try:
@@ -88,12 +89,11 @@ class CupyContext(Context):
         self._temporaries.append(made)
         return made
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> View:
-        strides = packed_strides(shape, dtype.itemsize)
-        array = self._allocating(cupy.ndarray, shape, dtype)
+    def empty(self, spec: Spec) -> Array:
+        array = self._allocating(cupy.ndarray, spec.shape, spec.dtype)
         if self._is_capturing:
             self._temporaries.append(array.data)  # the caller may keep only some of a call's results
-        return _view((array.data.ptr, shape, strides, dtype, array))
+        return _array((array.data.ptr, spec, array))
 
     def scratch(self, nbytes: int) -> int:
         return self._temporary(cupy.cuda.alloc, nbytes or 1).ptr
@@ -101,7 +101,7 @@ class CupyContext(Context):
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         return self._temporary(cupy.full, (), value, dtype)
 
-    def deliver(self, result: View) -> Any:
+    def deliver(self, result: Array) -> Any:
         array = result.owner
         if self._is_capturing:
             # Each replay uses the temporaries again, so the pool must not hand them out while the result is in use.

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .._device import Buffer, get_device
+from .._ops.plan import Array, Shape, Spec, array_at, packed_spec, row_major_strides
 from . import foreign
-from .context import Context, Shape, View, packed_strides
+from .context import Context
 
 
 class NumpyContext(Context):
@@ -42,22 +43,21 @@ class NumpyContext(Context):
     def dtype(self, array: Any) -> np.dtype:
         return array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
 
-    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
+    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         return self._upload(array, self.dtype(array) if dtype is None else dtype, packed)
 
-    def _upload(self, array: np.ndarray, dtype: np.dtype, packed: bool) -> View:
+    def _upload(self, array: np.ndarray, dtype: np.dtype, packed: bool) -> Array:
         if packed or array.flags.c_contiguous:
-            memory, first, strides = array, 0, packed_strides(array.shape, dtype.itemsize)
+            memory, first, strides = array, 0, packed_spec(array.shape, dtype).strides
         else:
             memory, first, strides = _least_memory(array)
         buffer = self.stream.temporary(memory.size * dtype.itemsize)
         self.stream.write(buffer.address, memory.astype(dtype, order="C", copy=False))
-        return View(buffer.address + first * dtype.itemsize, array.shape, strides, dtype, buffer)
+        return array_at(buffer.address + first * dtype.itemsize, dtype, array.shape, strides, buffer)
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> View:
-        strides = packed_strides(shape, dtype.itemsize)
-        buffer = self.stream.temporary(math.prod(shape) * dtype.itemsize)
-        return View(buffer.address, shape, strides, dtype, buffer)
+    def empty(self, spec: Spec) -> Array:
+        buffer = self.stream.temporary(math.prod(spec.shape) * spec.dtype.itemsize)
+        return Array(buffer.address, spec, buffer)
 
     def scratch(self, nbytes: int) -> int:
         self._scratch.append(self.stream.temporary(nbytes))
@@ -66,7 +66,7 @@ class NumpyContext(Context):
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         return np.asarray(value, dtype)
 
-    def deliver(self, result: View) -> Any:
+    def deliver(self, result: Array) -> Any:
         array = self.stream.read(result.address, result.shape, result.dtype)
         return foreign.like(self._origin, array, default=array if array.ndim else array[()])
 
@@ -82,5 +82,5 @@ def _least_memory(array: np.ndarray) -> tuple[np.ndarray, int, Shape]:
             rising = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
             words = as_strided(rising.view((np.void, array.itemsize)), (span,), (array.itemsize,))
             return words.view(array.dtype), -sum(reach for reach in reaches if reach < 0), strides
-    dense = packed_strides(distinct.shape, array.itemsize)
+    dense = row_major_strides(distinct.shape)
     return distinct, 0, tuple(step if stride else 0 for step, stride in zip(dense, array.strides, strict=True))

@@ -10,7 +10,8 @@ import torch
 from torch.autograd import forward_ad
 
 from .._device import get_device
-from .context import Context, Shape, View, packed_strides
+from .._ops.plan import Array, Spec, array_at
+from .context import Context
 from .host import NumpyContext
 
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
@@ -111,17 +112,17 @@ class CpuTensorContext(TensorContext):
         self._host = NumpyContext(ordinal)
         self.stream = self._host.stream
 
-    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
+    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         tensor = self._plain(array, dtype)
         return self._host.view(np.asarray(_Exported(tensor)).view(NUMPY_TYPES[tensor.dtype]), packed=packed)
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> View:
-        return self._host.empty(shape, dtype)
+    def empty(self, spec: Spec) -> Array:
+        return self._host.empty(spec)
 
     def scratch(self, nbytes: int) -> int:
         return self._host.scratch(nbytes)
 
-    def deliver(self, result: View) -> Any:
+    def deliver(self, result: Array) -> Any:
         tensor = _allocating(torch.empty, result.shape, dtype=TORCH_TYPES[result.dtype], device=self.device)
         self.stream.copy(tensor.data_ptr(), result.address, tensor.nbytes)
         self.stream.synchronize()
@@ -153,18 +154,17 @@ class CudaTensorContext(TensorContext):
         self.stream = get_device().stream(ordinal, torch._C._cuda_getCurrentRawStream(ordinal))
         self._scratch: list[Any] = []
 
-    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> View:
+    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         if array.data_ptr() % array.itemsize:
             raise ValueError(f"a {array.dtype} tensor must be aligned to {array.itemsize} bytes")
         tensor = self._plain(array, dtype)
         if packed:
             tensor = _allocating(tensor.contiguous)
-        return View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), NUMPY_TYPES[tensor.dtype], tensor)
+        return array_at(tensor.data_ptr(), NUMPY_TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), tensor)
 
-    def empty(self, shape: Shape, dtype: np.dtype) -> View:
-        strides = packed_strides(shape, dtype.itemsize)
-        tensor = _allocating(torch.empty, shape, dtype=TORCH_TYPES[dtype], device=self.device)
-        return View(tensor.data_ptr(), shape, strides, dtype, tensor)
+    def empty(self, spec: Spec) -> Array:
+        tensor = _allocating(torch.empty, spec.shape, dtype=TORCH_TYPES[spec.dtype], device=self.device)
+        return Array(tensor.data_ptr(), spec, tensor)
 
     def scratch(self, nbytes: int) -> int:
         self._scratch.append(_allocating(torch.empty, nbytes or 1, dtype=torch.uint8, device=self.device))
@@ -173,5 +173,5 @@ class CudaTensorContext(TensorContext):
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def deliver(self, result: View) -> Any:
+    def deliver(self, result: Array) -> Any:
         return result.owner

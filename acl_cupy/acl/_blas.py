@@ -83,7 +83,7 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
 
     queue = context.queue()
     if context.workspace is not None and context.workspace_bytes >= (
-        nbytes := dot.scratch_bytes(queue.stream.multiprocessors)
+        nbytes := dot.scratch_bytes(queue.stream.card.multiprocessors)
     ):
         scratch, is_clear = context.use_workspace(operands, nbytes), False
     else:

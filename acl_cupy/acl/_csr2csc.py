@@ -57,7 +57,7 @@ class _Conversion(Operands):
             self.writes("cscVal", cscVal, nbytes, value, nullable=is_query or not nbytes),
         )
 
-        self.multiprocessors = get_device().stream(self.context.ordinal).multiprocessors
+        self.multiprocessors = get_device().stream(self.context.ordinal).card.multiprocessors
         self.stripes = csr2csc_atomic.stripe_count(nnz, self.multiprocessors) if is_alg1 and nnz else 0
 
     def workspace_bytes(self) -> int:

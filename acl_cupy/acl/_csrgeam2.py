@@ -60,7 +60,7 @@ class _Sum(Operands):
 
     def scratch(self, stream: Stream, a: Csr, b: Csr, workspace: int) -> int:
         own = self.context.merge_scratch.address
-        needed = csrgeam2.scratch_bytes(self.m, a.entries, b.entries, stream.multiprocessors)
+        needed = csrgeam2.scratch_bytes(self.m, a.entries, b.entries, stream.card.multiprocessors)
         return workspace if needed <= self.workspace_bytes else own
 
     def check_operands(self, stream: Stream, a: Csr, b: Csr) -> None:
@@ -71,7 +71,9 @@ class _Sum(Operands):
     def check_result(self, stream: Stream, a: Csr, b: Csr, c: Csr, capacities: dict[str, int]) -> None:
         """Counts again, into temporary memory, so that the caller's stays as it is."""
         pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
-        scratch = stream.temporary(max(csrgeam2.most_scratch_bytes(stream.multiprocessors), contents.SCRATCH_BYTES))
+        scratch = stream.temporary(
+            max(csrgeam2.most_scratch_bytes(stream.card.multiprocessors), contents.SCRATCH_BYTES)
+        )
         csrgeam2.count(stream, self.m, a, b, pointers.address, c.base, total.address, scratch.address)
         nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
         if fault := contents.find_difference(stream, c.pointers, pointers.address, self.m + 1, scratch.address):

@@ -20,7 +20,7 @@ _captured: list[Buffer] = []  # a graph may outlive its stream, so these are nev
 
 
 def _add_slab(queue: Queue) -> None:
-    size = round_up(dot.scratch_bytes(queue.stream.multiprocessors), 256)
+    size = round_up(dot.scratch_bytes(queue.stream.card.multiprocessors), 256)
     slab = get_device().allocate(SLOTS_PER_SLAB * size, queue.ordinal)
     slots = [Buffer(slab.address + index * size, size, slab) for index in range(SLOTS_PER_SLAB)]
     _free.setdefault(queue.ordinal, [])[:0] = slots

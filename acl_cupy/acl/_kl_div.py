@@ -8,8 +8,8 @@ from typing import Any
 
 from .._device import get_device
 from .._ops.dense import kl_div
-from .._ops.dense.axes import Tensor as DeviceTensor
 from .._ops.dense.axes import broadcast_shape
+from .._ops.plan import array_at
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
 from ._objects import Opaque, object_output
@@ -92,12 +92,14 @@ def aclnnKlDivGetWorkspaceSize(
     stream = device.stream(device.current() if ordinal is None else ordinal)
     operands = Operands(stream.ordinal)
     input, goal, result = [
-        DeviceTensor(_declare(operands, name, tensor), FLOATING_TYPES[tensor.data_type], *tensor.view[:2])
+        array_at(_declare(operands, name, tensor), FLOATING_TYPES[tensor.data_type], *tensor.view[:2])
         for name, tensor in zip(_NAMES, tensors, strict=True)
     ]
     divisor = math.prod(shape if reduction == _MEAN else input.shape[:1] if reduction == _BATCHMEAN else ())
     axes = () if reduction == _NONE else None
-    job = kl_div.forward(stream.multiprocessors, input, goal, result, axes, divisor, logTarget, zero_target_is_nan=True)
+    job = kl_div.forward(
+        stream.card.multiprocessors, input, goal, result, axes, divisor, logTarget, zero_target_is_nan=True
+    )
     size_target.value = job.workspace_bytes
     Executor(job, tensors, ordinal).store(executor_target)
 

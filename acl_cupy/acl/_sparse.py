@@ -33,7 +33,9 @@ class SparseHandle(Handle):
     def merge_scratch(self) -> Buffer:
         """For a csrgeam2 of so few rows that the specified workspace is too small."""
         device = get_device()
-        return device.allocate(csrgeam2.most_scratch_bytes(device.stream(self.ordinal).multiprocessors), self.ordinal)
+        return device.allocate(
+            csrgeam2.most_scratch_bytes(device.stream(self.ordinal).card.multiprocessors), self.ordinal
+        )
 
     @cached_property
     def host_total(self) -> Buffer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._ops.dense.axes import row_major_strides
+from .._ops.plan import row_major_strides
 from .._ops.types import BFLOAT16, FLOAT16, FLOAT32
 from ._calls import CONSTRUCTOR, NN, NullRefusal, Refusal, describe, entry
 from ._constants import DataType, Format

@@ -3,8 +3,6 @@
 
 #include "common/numbers.cuh"
 
-constexpr int PACK_BYTES = 16;  // the widest load or store
-
 template <class T, int N> struct Pack { T of[N]; };
 
 // How many values of the widest of these types fill a pack.

@@ -7,10 +7,7 @@
 DEVICE int rebase(int value, int by) { return int(u32(value) + u32(by)); }
 
 struct Csr {
-  const Offset* pointers;
-  const Index* indices;
-  Offset entries;
-  int base;
+  CSR_FIELDS;
 
   // Always in [0, entries], whatever the array holds.
   DEVICE Offset start(i64 row) const { return min(u32(rebase(pointers[row], -base)), u32(entries)); }

@@ -62,7 +62,7 @@ def test_entries_need_rows_and_columns(session, shape):
 
 @pytest.mark.parametrize("nnz", [1, 256, 257, 5000])
 def test_alg1_asks_for_the_specified_workspace(session, device, nnz):
-    stripes = min(-(-nnz // 256), device.stream(0).multiprocessors)
+    stripes = min(-(-nnz // 256), device.stream(0).card.multiprocessors)
     assert Transpose(session, random_csr(100, 70, nnz, 0), alg=ALG1).size == (2 + stripes) * 71 * 4
 
 

@@ -77,7 +77,7 @@ def test_only_a_first_call_allocates(session, allocations):
 def test_the_largest_sizes_are_planned_without_overflow(session, device, allocations):
     """The size of an address from elsewhere is unchecked, and a query reads nothing."""
     buffer, handle, d = device.allocate(4, 0), session.sparse(), session.descriptor()
-    p, multiprocessors = buffer.address, device.stream(0).multiprocessors
+    p, multiprocessors = buffer.address, device.stream(0).card.multiprocessors
     allocations.clear()
     operand = 1.0, d, MOST, p, p, p
     size = got(acl.aclsparseScsrgeam2_bufferSizeExt, handle, MOST, MOST, *operand, *operand, d, None, None, None)

@@ -92,7 +92,7 @@ def test_streams_share_no_dot_scratch(session, monkeypatch):
     monkeypatch.setattr(dot_op, "dot", lambda *a: (scratches.append(a[10]), launch(*a)))
     for stream in [None, *(session.new_stream() for _ in range(70))]:  # more than one slab's worth
         ok(acl.aclblasCdotu(dot.x, dot.y, session.malloc(8), dot.n // 2, stream))
-    assert np.diff(sorted(scratches)).min() >= dot_op.scratch_bytes(session.stream.stream.multiprocessors)
+    assert np.diff(sorted(scratches)).min() >= dot_op.scratch_bytes(session.stream.stream.card.multiprocessors)
 
 
 def test_queued_work_survives_freeing_and_destroying(session):

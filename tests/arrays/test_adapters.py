@@ -3,6 +3,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from acl_cupy._interop import context_for
+from acl_cupy._ops.plan import packed_spec
 from tests.arrays.libraries import BFLOAT16, library_fixture
 from tests.memory import assert_same_bits
 from tests.processes import run_python
@@ -94,7 +95,7 @@ def test_a_misaligned_cupy_array_is_realigned():
 def test_a_result_is_of_the_callers_kind(library, dtype):
     expected = np.arange(6).reshape(2, 3).astype(dtype)
     context = context_for("x", library.put([1.0]))
-    result = context.empty((2, 3), expected.dtype)
+    result = context.empty(packed_spec((2, 3), expected.dtype))
     context.stream.write(result.address, expected)
     assert_same_bits(library.get(context.deliver(result)), expected)
 
@@ -109,7 +110,7 @@ def test_types_promote_as_in_the_callers_library(library):
 def test_running_out_is_a_memory_error(library, shape):
     context = context_for("x", library.put([1.0]))
     with pytest.raises(MemoryError):
-        context.empty(shape, np.dtype("f4"))
+        context.empty(packed_spec(shape, np.dtype("f4")))
     with pytest.raises(MemoryError):
         context.scratch(2**52)
     assert context.scratch(8) % 256 == 0

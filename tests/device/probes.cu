@@ -22,6 +22,19 @@ template <class T> __global__ void round_and_widen(const double* in, T* rounded,
   widened[i] = widen(rounded[i]);
 }
 
+struct ProbePart { PROBE_PART_FIELDS; };
+struct ProbeWhole { PROBE_WHOLE_FIELDS; };
+
+#ifdef PROBE_OFFSET
+ON_DEMAND __global__ void unpack(ProbeWhole whole) {
+  if (threadIdx.x > 0) return;
+  double* out = whole.out;
+  *out++ = whole.first + PROBE_OFFSET;
+  for (ProbePart part : whole.parts) *out++ = part.wide, *out++ = part.narrow;
+  *out = whole.real;
+}
+#endif
+
 enum Fault { DIVERGENT_BARRIER, DIVERGENT_SHUFFLE, PARTIAL_MASK, UNWRITTEN_SHARED_MEMORY };
 
 template <int FAULT> __global__ void faulty(int* out) {

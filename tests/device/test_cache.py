@@ -115,11 +115,12 @@ def test_a_folder_that_others_can_write_is_not_used(folder):
 def test_the_key_covers_constants_and_included_files(tmp_path, monkeypatch):
     digests = set()
     for header, constant in [("1", 1), ("2", 1), ("1", 2), ("1", 1)]:
-        (tmp_path / "inner.cuh").write_text(header)
+        (tmp_path / "inner.cuh").write_text(f"SIZE + {header}")
         (tmp_path / "outer.cu").write_text('#include "inner.cuh"\n')
         monkeypatch.setattr(kernel, "KERNEL_DIRECTORY", tmp_path)
-        kernel._digest_with_includes.cache_clear()
-        digests.add(kernel.Source("outer.cu", SIZE=constant).digest)
+        kernel._scan.cache_clear()
+        source = kernel.Source("outer.cu", SIZE=constant)
+        digests.add(source.text() + source.digest)
     assert len(digests) == 3
 
 

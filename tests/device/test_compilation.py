@@ -15,7 +15,11 @@ pytestmark = pytest.mark.portable
 
 MODULES = [importlib.import_module(module.name) for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}.")]
 KERNELS = list({value: None for module in MODULES for value in vars(module).values() if isinstance(value, Kernel)})
-VARIANTS = [kernel[sample] for kernel in KERNELS for sample in kernel.samples]
+VARIANTS = [
+    kernel.variant(kernel.source.tuning and kernel.source.tuning(), *sample)
+    for kernel in KERNELS
+    for sample in kernel.samples
+]
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +44,8 @@ def test_a_variant_compiles_as_declared(nvrtc, variant, target):
     if nvrtc.target_for(int(target[3:])) != target:
         pytest.skip(f"NVRTC {nvrtc.version()} predates {target}")
     output = nvrtc.compile_variant(variant, target, "--ptxas-options=-v")
-    kinds = ["struct" if p.is_struct else "float" if p.codes in "fd" else "integer" for p in variant.parameters]
-    sizes = [parameter.layout.size for parameter in variant.parameters]
+    kinds = ["struct" if p.is_struct else "float" if p.codes in ("f", "d") else "integer" for p in variant.parameters]
+    sizes = [parameter.size for parameter in variant.parameters]
     assert compiled_parameters(output.ptx, output.symbol) == list(zip(kinds, sizes, strict=True))
     assert "warning" not in output.log
     if target in ("sm_80", "sm_90"):
@@ -52,6 +56,14 @@ def test_every_kernel_in_the_sources_is_declared():
     sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.rglob("*.cu*"))
     written = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)\(", sources)
     assert set(written) == {kernel.name for kernel in KERNELS}
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_a_kernel_is_declared_with_the_names_in_its_source(kernel):
+    sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.rglob("*.cu*"))
+    signature = re.search(rf"\b{kernel.name}\(([^)]*)\) {{", sources)[1]
+    names = re.findall(r"(\w+)(?:,|$)", re.sub(r"<[^()]*?>", "", signature))
+    assert list(kernel.parameters) in (names, [str(place) for place in range(len(names))])
 
 
 def test_a_cubin_is_as_long_as_its_header_says(nvrtc):

@@ -1,15 +1,56 @@
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import pytest
 
 from acl_cupy._device import DeviceError, Kernel, Source
+from acl_cupy._device.declarations import I64, Address, Double, Int, pack, struct
 from acl_cupy._ops.sizes import INT32_MAX
+from acl_cupy._ops.tuning import Tuning, estimated
 from acl_cupy._ops.types import BFLOAT16, C_NAMES, FLOAT16
+from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 
 PROBES = Source(str(Path(__file__).with_name("probes.cu")))
-FAULTY = Kernel(PROBES, "faulty", "P", 64)
+FAULTY = Kernel(PROBES, "faulty", {"out": Address}, 64)
+
+
+@struct
+class ProbePart(NamedTuple):
+    wide: I64
+    narrow: Int
+
+
+@struct
+class ProbeWhole(NamedTuple):
+    first: Int
+    parts: Annotated[tuple[ProbePart, ...], 2]
+    real: Double
+    out: Annotated[int, "double*"]
+
+
+@dataclass(frozen=True)
+class ProbeTuning(Tuning):
+    probe_offset: int = estimated(0)
+    unseen: int = estimated(1)
+
+
+UNPACK = Kernel(Source(PROBES.filename, ProbeTuning), "unpack", {"whole": ProbeWhole}, 32)
+
+
+@pytest.mark.parametrize("given", [lambda whole: whole, pack])
+@pytest.mark.parametrize("offset", [0, 10])
+def test_a_struct_and_a_tuning_reach_the_kernel(stream, given, offset):
+    out, tuning = junk(stream, 6, "f8"), ProbeTuning.on(card(None, ProbeTuning(probe_offset=offset)))
+    whole = ProbeWhole(1, (ProbePart(2**40, 3), ProbePart(-4, 5)), 0.5, out.address)
+    stream.launch(UNPACK.variant(tuning), 1, whole=given(whole))
+    assert out.get().tolist() == [1 + offset, 2**40, 3, -4, 5, 0.5]
+
+
+def test_a_choice_that_the_kernel_does_not_read_compiles_nothing_anew():
+    assert UNPACK.variant(ProbeTuning(unseen=2)) is UNPACK.variant(ProbeTuning())
 
 
 @pytest.fixture
@@ -23,7 +64,12 @@ def emulated(device, stream):
 def test_block_collectives(stream, threads):
     values = np.random.default_rng(0).integers(-99, 99, threads, np.int32)
     source, out = DeviceArray(stream, values), junk(stream, (3, threads), "i4")
-    stream.launch(Kernel(PROBES, "prefix_and_maximum", "P P", threads)[threads], 1, source.address, out.address)
+    stream.launch(
+        Kernel(PROBES, "prefix_and_maximum", {"values": Address, "out": Address}, threads)[threads],
+        1,
+        values=source.address,
+        out=out.address,
+    )
     assert out.get().tolist() == [list(values.cumsum() - values), [values.sum()] * threads, [values.max()] * threads]
 
 
@@ -32,7 +78,13 @@ def test_block_collectives(stream, threads):
 def test_group_search(stream, lanes, high):
     answers = np.linspace(0, high, 64).round().astype("i4")
     source, out = DeviceArray(stream, answers), junk(stream, 64, "i4")
-    stream.launch(Kernel(PROBES, "search_for", "P i P", 32)[lanes], 2 * lanes, source.address, high, out.address)
+    stream.launch(
+        Kernel(PROBES, "search_for", {"answers": Address, "high": Int, "out": Address}, 32)[lanes],
+        2 * lanes,
+        answers=source.address,
+        high=high,
+        out=out.address,
+    )
     np.testing.assert_array_equal(out.get(), answers)
 
 
@@ -46,8 +98,10 @@ def test_a_double_is_rounded_once(stream, dtype):
     values = np.concatenate([low, np.nextafter(middle, 0), middle, -np.nextafter(middle, np.inf)])
     expected = np.concatenate([bits, bits, bits + bits % 2, (bits + 1) | 0x8000]).view(dtype)
     source, rounded, widened = DeviceArray(stream, values), *(junk(stream, len(values), t) for t in (dtype, "f4"))
-    kernel = Kernel(PROBES, "round_and_widen", "P P P", 256)[C_NAMES[dtype]]
-    stream.launch(kernel, len(values) // 256, source.address, rounded.address, widened.address)
+    kernel = Kernel(PROBES, "round_and_widen", {"values": Address, "rounded": Address, "widened": Address}, 256)[
+        C_NAMES[dtype]
+    ]
+    stream.launch(kernel, len(values) // 256, values=source.address, rounded=rounded.address, widened=widened.address)
     assert_same_bits(rounded.get(), expected)
     assert_same_bits(widened.get(), expected.astype("f4"))
 
@@ -62,7 +116,7 @@ def test_a_double_is_rounded_once(stream, dtype):
 )
 def test_the_emulator_names_a_fault_and_goes_on(emulated, fault, message):
     out = junk(emulated, (), "i4")
-    emulated.launch(FAULTY[fault], 2, out.address)
+    emulated.launch(FAULTY[fault], 2, out=out.address)
     with pytest.raises(DeviceError, match=rf"{message}, at \S*probes.cu:\d+"):
         emulated.synchronize()
     emulated.fill(out.address, 0, 4)
@@ -71,15 +125,15 @@ def test_the_emulator_names_a_fault_and_goes_on(emulated, fault, message):
 
 def test_the_emulator_poisons_memory(emulated):
     out = emulated.temporary(8)
-    emulated.launch(FAULTY["UNWRITTEN_SHARED_MEMORY"], 1, out.address)
+    emulated.launch(FAULTY["UNWRITTEN_SHARED_MEMORY"], 1, out=out.address)
     assert emulated.read(out.address, 8, "u1").tolist() == [0xFB] * 8
 
 
 def test_the_emulator_refuses_a_bad_launch(emulated):
     with pytest.raises(DeviceError, match="cannot launch 0 blocks"):
-        emulated.launch(FAULTY["PARTIAL_MASK"], 0, 0)
+        emulated.launch(FAULTY["PARTIAL_MASK"], 0, out=0)
     with pytest.raises(DeviceError, match="the declared signature differs"):
-        emulated.launch(Kernel(PROBES, "faulty", "i", 64)["PARTIAL_MASK"], 1, 0)
+        emulated.launch(Kernel(PROBES, "faulty", {"out": Int}, 64)["PARTIAL_MASK"], 1, out=0)
 
 
 def test_the_emulator_runs_work_only_for_a_wait(emulated, device):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from acl_cupy._ops.dense import kl_div
-from acl_cupy._ops.dense.axes import Tensor
+from acl_cupy._ops.plan import array_at
 from acl_cupy._ops.types import FLOAT32, FLOAT64
 from tests.memory import DeviceArray, junk
 
@@ -29,7 +29,7 @@ class View:
         view[...] = values
         self._array = DeviceArray(stream, self._stored, guarded=self.is_output)
         address = self._array.address + (view.ctypes.data - self._stored.ctypes.data if view.size else 0)
-        self.tensor = Tensor(address, view.dtype, view.shape, tuple(s // view.itemsize for s in view.strides))
+        self.tensor = array_at(address, view.dtype, view.shape, tuple(s // view.itemsize for s in view.strides))
 
     is_output = False
 
@@ -74,7 +74,7 @@ def reduced_shape(x, t, axes):
 def forward(stream, x, t, axes, dtype=None, out_layout=None, **options):
     x, t = as_view(stream, x), as_view(stream, t)
     out = Output(stream, reduced_shape(x.values, t.values, axes), dtype or x.values.dtype, **out_layout or {})
-    run(stream, kl_div.forward(stream.multiprocessors, x.tensor, t.tensor, out.tensor, axes, **options))
+    run(stream, kl_div.forward(stream.card.multiprocessors, x.tensor, t.tensor, out.tensor, axes, **options))
     return out.get()
 
 
@@ -85,7 +85,7 @@ def backward(stream, grad, x, t, axes, wanted=(True, True), out_layouts=({}, {})
         for view, is_wanted, layout in zip(views[1:], wanted, out_layouts, strict=True)
     ]
     tensors = [view and view.tensor for view in views + outputs]
-    run(stream, kl_div.backward(stream.multiprocessors, *tensors, axes, **options))
+    run(stream, kl_div.backward(stream.card.multiprocessors, *tensors, axes, **options))
     return [output and output.get() for output in outputs]
 
 

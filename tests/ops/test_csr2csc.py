@@ -14,6 +14,7 @@ from acl_cupy._ops.sparse.csr2csc import (
     TILE,
     WIDE_ITEMS,
 )
+from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, junk_indices, skewed, unsorted
@@ -26,12 +27,12 @@ def transpose(stream, shape, source, value_bytes=4, atomic=False):
     out = junk(stream, columns + 1, "i4"), junk(stream, entries, "i4"), junk(stream, entries, source.values.dtype)
     arguments = *shape, source.csr, source.values.address, value_bytes, *(array.address for array in out)
     if atomic:
-        stripes = csr2csc_atomic.stripe_count(entries, stream.multiprocessors)
+        stripes = csr2csc_atomic.stripe_count(entries, stream.card.multiprocessors)
         workspace = junk(stream, csr2csc_atomic.workspace_bytes(columns, stripes), "u1", misalign=4)
         csr2csc_atomic.transpose(stream, stripes, *arguments, workspace.address)
     else:
         workspace = junk(
-            stream, csr2csc.workspace_bytes(columns, entries, value_bytes, stream.multiprocessors), "u1", 1
+            stream, csr2csc.workspace_bytes(columns, entries, value_bytes, stream.card.multiprocessors), "u1", 1
         )
         csr2csc.transpose(stream, *arguments, workspace.address)
     workspace.get()
@@ -65,13 +66,13 @@ def test_entries_that_end_at_a_boundary(stream, entries, offset):
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 @pytest.mark.parametrize("entries", [256, 4 * csr2csc_atomic.TILE])
 def test_alg1_entries_that_end_at_a_boundary(stream, entries, offset):
-    stream.multiprocessors = 4
+    stream.card = card(4)
     check(stream, scrambled(entries, 300, 256 + offset, entries + offset), atomic=True)
 
 
 @pytest.mark.parametrize(("columns", "multiprocessors"), [(2, 1), (5000, 1), (258 * csr2csc_atomic.THREADS, 132)])
 def test_alg1_columns_from_one_bit_to_long_and_many_spans(stream, columns, multiprocessors):
-    stream.multiprocessors = multiprocessors
+    stream.card = card(multiprocessors)
     check(stream, scrambled(columns, 9, columns, 499), atomic=True)
 
 
@@ -89,7 +90,7 @@ def test_four_passes_over_the_most_columns(stream):
     a = scrambled(0, 9, INT32_MAX, 500)
     source, out = DeviceCsr.of(stream, a), [junk(stream, a.nnz, kind) for kind in ("i4", "f4")]
     pointers = stream.temporary(4 * 2**31)
-    workspace = stream.temporary(csr2csc.workspace_bytes(INT32_MAX, a.nnz, 4, stream.multiprocessors))
+    workspace = stream.temporary(csr2csc.workspace_bytes(INT32_MAX, a.nnz, 4, stream.card.multiprocessors))
     addresses = pointers.address, out[0].address, out[1].address, workspace.address
     csr2csc.transpose(stream, *a.shape, source.csr, source.values.address, 4, *addresses)
     assert_same_bits(out[1].get(), a.data[np.argsort(a.indices, kind="stable")])
@@ -100,13 +101,13 @@ def test_four_passes_over_the_most_columns(stream):
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 @pytest.mark.parametrize("first_segment", [TILE - SEGMENT_WEIGHT, TILE, 2 * TILE])
 def test_segments_that_end_at_a_boundary(stream, first_segment, offset):
-    rng, stream.multiprocessors = np.random.default_rng(1), 4
+    rng, stream.card = np.random.default_rng(1), card(4)
     columns = np.concatenate([rng.integers(0, 60, first_segment + offset), rng.integers(1984, 2000, TILE + 5)])
     check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 2000)))
 
 
 def test_a_segment_is_counted_where_the_one_before_it_was_sorted(stream):
-    rng, stream.multiprocessors = np.random.default_rng(1), 1
+    rng, stream.card = np.random.default_rng(1), card(1)
     columns = np.repeat(np.arange(0, 1100, 140), THREADS * WIDE_ITEMS + 1)
     check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 1100)), dtype="u8")
 
@@ -115,7 +116,7 @@ def test_a_segment_is_counted_where_the_one_before_it_was_sorted(stream):
 @pytest.mark.parametrize("multiprocessors", [1, 132])
 @pytest.mark.parametrize("kind", ["power-law rows", "power-law columns", "one row", "one column", "gaps", "banded"])
 def test_skewed_inputs(stream, kind, multiprocessors, atomic):
-    rng, entries, n, stream.multiprocessors = np.random.default_rng(2), 12_000, 1500, multiprocessors
+    rng, entries, n, stream.card = np.random.default_rng(2), 12_000, 1500, card(multiprocessors)
     m, even = 200_000 if kind == "gaps" else n, rng.integers(0, n, entries)
     rows, columns = {
         "power-law rows": (skewed(rng, m, entries), even),
@@ -130,12 +131,12 @@ def test_skewed_inputs(stream, kind, multiprocessors, atomic):
 
 @pytest.mark.parametrize("stripes", [MOST_UNSCANNED_STRIPES, MOST_UNSCANNED_STRIPES + 1])
 def test_enough_stripes_for_the_scan(stream, stripes):
-    stream.multiprocessors = 132
+    stream.card = card(132)
     check(stream, scrambled(3, 999, 200, stripes * TILE))
 
 
 def test_a_scan_of_many_stripes_in_later_passes(stream):
-    rng, stream.multiprocessors = np.random.default_rng(4), 132
+    rng, stream.card = np.random.default_rng(4), card(132)
     check(stream, unsorted(rng, rng.integers(0, 99, 40_000), skewed(rng, 100_000, 40_000), (99, 100_000)))
 
 
@@ -147,7 +148,7 @@ def test_the_scan_alone(stream):
 
 
 def test_a_stripe_of_more_tiles_than_one_search_finds(stream):
-    stream.multiprocessors = 1
+    stream.card = card(1)
     check(stream, scrambled(6, 5000, 3, 33 * csr2csc_atomic.TILE), atomic=True)
 
 
@@ -169,7 +170,7 @@ def test_coordinates_give_their_permutation(stream):
     rng, entries = np.random.default_rng(9), ONE_BLOCK_LENGTH + 1
     rows, columns = rng.integers(0, 1100, (2, entries), np.int32)
     source, out = DeviceCsr(stream, rows, columns), [junk(stream, size, "i4") for size in (1101, entries, entries)]
-    workspace = junk(stream, csr2csc.workspace_bytes(1100, entries, 4, stream.multiprocessors), "u1")
+    workspace = junk(stream, csr2csc.workspace_bytes(1100, entries, 4, stream.card.multiprocessors), "u1")
     addresses = *(array.address for array in out), workspace.address
     csr2csc.transpose(stream, 1100, 1100, source.csr, csr2csc.NUMBER_THE_ENTRIES, 4, *addresses, coordinates=True)
     order = np.argsort(columns, kind="stable")

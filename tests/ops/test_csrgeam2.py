@@ -11,13 +11,14 @@ from acl_cupy._ops.sparse import csrgeam2
 from acl_cupy._ops.sparse.csr import Csr
 from acl_cupy._ops.sparse.csrgeam2 import ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS, STEPS, TILE, scalar, scalar_at
 from acl_cupy._ops.types import FLOAT32
+from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, skewed, triplet_sum
 
 
 def scratch_for(stream, rows, a, b):
-    return junk(stream, csrgeam2.scratch_bytes(rows, a.csr.entries, b.csr.entries, stream.multiprocessors), "u1")
+    return junk(stream, csrgeam2.scratch_bytes(rows, a.csr.entries, b.csr.entries, stream.card.multiprocessors), "u1")
 
 
 def count(stream, rows, a, b, base=0):
@@ -68,7 +69,7 @@ def test_a_pair_of_equal_columns_lies_across_every_cut(stream, entries, lead):
 @pytest.mark.parametrize("multiprocessors", [1, 132])
 @pytest.mark.parametrize("kind", ["power law", "nearly empty", "lopsided", "one empty", "apart", "one column"])
 def test_skewed_operands(stream, kind, multiprocessors):
-    rng, size, stream.multiprocessors = np.random.default_rng(1), 20_000, multiprocessors
+    rng, size, stream.card = np.random.default_rng(1), 20_000, card(multiprocessors)
 
     def power_law():
         return from_pairs(rng, skewed(rng, 300, size), rng.integers(0, 50_000, size), (300, 50_000))
@@ -89,13 +90,13 @@ def test_skewed_operands(stream, kind, multiprocessors):
 
 def test_stripes_of_more_tiles_than_one_search_finds(stream, monkeypatch):
     monkeypatch.setattr(csrgeam2, "STRIPES_PER_MULTIPROCESSOR", 2)
-    rng, stream.multiprocessors = np.random.default_rng(2), 1
+    rng, stream.card = np.random.default_rng(2), card(1)
     check(stream, exactly(rng, 3, 40_000, 16 * TILE), exactly(rng, 3, 40_000, 16 * TILE))
 
 
 def test_more_stripes_than_a_block_has_threads(stream, monkeypatch):
     monkeypatch.setattr(csrgeam2, "TILE", 125)  # the shortest stripe
-    rng, stream.multiprocessors = np.random.default_rng(3), 132
+    rng, stream.card = np.random.default_rng(3), card(132)
     check(stream, exactly(rng, 1, 40_000, 17_000), exactly(rng, 1, 40_000, 17_000))
 
 

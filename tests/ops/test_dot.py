@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from acl_cupy._ops.dense import dot as op
 from acl_cupy._ops.dense.reduce import BLOCKS_PER_MULTIPROCESSOR, THREADS
 from acl_cupy._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
+from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 
 TILE = op.tile_size(FLOAT32, FLOAT32)
@@ -33,7 +34,7 @@ def run(stream, x, y, result_type=None, *, n=None, strides=(1, 1), misalign=(0, 
     for array, stride in zip(arrays, strides, strict=True):
         operands += [array.address + max(0, (1 - n) * stride) * array.dtype.itemsize, stride, array.dtype]
     result = junk(stream, (), result_type)
-    scratch = junk(stream, op.scratch_bytes(stream.multiprocessors), np.uint8, misalign=1)
+    scratch = junk(stream, op.scratch_bytes(stream.card.multiprocessors), np.uint8, misalign=1)
     address = scratch.address if op.needs_scratch(n, x.dtype, y.dtype) else 0
     op.dot(stream, n, *operands, result.address, result_type, address, False, flags)
     scratch.get()
@@ -48,7 +49,7 @@ def exact(x, y):
     "edge", [1, 4, 4 * THREADS, TILE, op.ONE_BLOCK_TILES * TILE, 2 * BLOCKS_PER_MULTIPROCESSOR * TILE]
 )
 def test_sizes_around_each_boundary(stream, edge):
-    stream.multiprocessors = 2
+    stream.card = card(2)
     for n in (edge - 1, edge, edge + 1, edge + 4):
         x, y = integers(n, FLOAT32), integers(n, FLOAT32, 1)
         assert run(stream, x, y) == exact(x, y)
@@ -85,7 +86,7 @@ def test_strides_agree_with_contiguous_copies(stream, types, n, x_stride, y_stri
 
 
 def test_more_blocks_than_a_block_has_threads(stream):
-    stream.multiprocessors = 132
+    stream.card = card(132)
     x, y = integers((THREADS + 2) * TILE // 4, COMPLEX128), integers((THREADS + 2) * TILE // 4, FLOAT32, 1)
     assert run(stream, x, y) == exact(x, y)
 
@@ -93,7 +94,7 @@ def test_more_blocks_than_a_block_has_threads(stream):
 def test_clear_scratch_is_reused_and_the_bits_repeat(stream):
     x, y = np.random.default_rng(0).standard_normal((2, 9 * TILE), np.float32)
     a, b, results = DeviceArray(stream, x), DeviceArray(stream, y), junk(stream, 3, FLOAT64)
-    scratch = DeviceArray(stream, np.zeros(op.scratch_bytes(stream.multiprocessors), np.uint8), misalign=4)
+    scratch = DeviceArray(stream, np.zeros(op.scratch_bytes(stream.card.multiprocessors), np.uint8), misalign=4)
     for i, n in enumerate([len(x), 5 * TILE, len(x)]):
         operands = a.address, 1, FLOAT32, b.address, 1, FLOAT32
         op.dot(stream, n, *operands, results.address + 8 * i, FLOAT64, scratch.address, True)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import walk
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from tests.cards import card
 from tests.memory import assert_same_bits
 from tests.ops.kl import (
     View,
@@ -45,7 +46,7 @@ def check_backward(stream, x, t, axes, wanted=(True, True), out_layouts=({}, {})
 @pytest.mark.parametrize("edge", [4, 64, 512, 4096, 4 * 4096, 2 * walk.FLOAT32_BLOCKS * 4096])
 @pytest.mark.parametrize("axes", [(), None])
 def test_lengths_around_each_boundary(stream, edge, axes):
-    stream.multiprocessors = 2
+    stream.card = card(2)
     for n in (edge - 1, edge, edge + 1, edge + 4):
         check_forward(stream, *sample(n), axes)
 
@@ -71,19 +72,19 @@ def test_rows_and_columns_of_every_proportion(stream, shape, axes):
 
 
 def test_more_splits_than_a_team_has_members(stream):
-    stream.multiprocessors = 132
+    stream.card = card(132)
     check_forward(stream, *sample((1500, 33)), (0,))
 
 
 def test_split_groups_finish_apart(stream):
     """Several warps of a block write partial sums, and each group of blocks has its own ticket."""
-    stream.multiprocessors = 32
+    stream.card = card(32)
     x, t = sample((128, 1500))
     check_forward(stream, x, View(stream, t, order=[1, 0]), (1,))
 
 
 def test_blocks_take_several_turns(stream):
-    stream.multiprocessors = 1
+    stream.card = card(1)
     check_forward(stream, *sample((TURN + 300, 2)), (1,))
     check_forward(stream, *sample((65, TURN // 2 + 301)), (0,))  # teams that span warps
     x, t = sample(TURN * 8 + 300)

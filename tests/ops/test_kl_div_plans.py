@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import kl_div, walk
-from acl_cupy._ops.dense.axes import Tensor
+from acl_cupy._ops.plan import array_at
 from acl_cupy._ops.types import BFLOAT16, FLOAT32
 
 pytestmark = pytest.mark.portable
 
 
 def tensor(*shape, dtype=FLOAT32, address=256):
-    return Tensor(address, dtype, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return array_at(address, dtype, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
 
 def summing(multiprocessors, shape, axes):

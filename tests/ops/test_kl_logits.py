@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import kl_logits
-from acl_cupy._ops.dense.axes import Tensor
 from acl_cupy._ops.dense.reduce import THREADS
+from acl_cupy._ops.plan import Array, array_at
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from tests.cards import card
 from tests.logits_reference import from_logits
 from tests.memory import DeviceArray, assert_same_bits, junk
 
@@ -22,7 +23,7 @@ class Operand:
     """`view` on the device, with its own strides and its own offset into the array that it was cut from."""
 
     memory: DeviceArray
-    tensor: Tensor
+    tensor: Array
 
 
 def upload(stream, view):
@@ -30,7 +31,7 @@ def upload(stream, view):
     memory = DeviceArray(stream, whole.ravel("K"))
     strides = tuple(stride // view.itemsize for stride in view.strides)
     return Operand(
-        memory, Tensor(memory.address + view.ctypes.data - whole.ctypes.data, view.dtype, view.shape, strides)
+        memory, array_at(memory.address + view.ctypes.data - whole.ctypes.data, view.dtype, view.shape, strides)
     )
 
 
@@ -38,7 +39,7 @@ def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=Non
     """The result and, given `upstream`, the wanted gradients."""
     operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, mask)]
     x, t, mask = (of and of.tensor for of in operands)
-    plan = kl_logits.plan(stream.multiprocessors, x, t, mask, reduction)
+    plan = kl_logits.plan(stream.card.multiprocessors, x, t, mask, reduction)
     result = junk(stream, plan.shape[:-1] if reduction == "none" else (), plan.real)
     saved = junk(stream, kl_logits.saved_size(math.prod(plan.shape[:-1])), plan.real)
     scratch = junk(stream, plan.scratch_bytes, "u1", misalign=1)
@@ -90,7 +91,7 @@ def test_every_short_length_and_both_sides_of_each_tile(stream, dtype):
     [(700, 3, 1, 1), (9000, 2, 1, 1), (70, 300, 1, 1), (5, 2100, 4, 1), (3, 24577, 132, 3), (1, 270_001, 132, 22)],
 )
 def test_many_short_tokens_and_a_few_long_ones(stream, tokens, words, multiprocessors, stripes):
-    stream.multiprocessors = multiprocessors
+    stream.card = card(multiprocessors)
     assert kl_logits.split(tokens, words, multiprocessors, kl_logits.FORWARD_WORDS).stripes == stripes
     mask = np.arange(tokens) % 3 != 1
     x, t = logits((tokens, words))
@@ -137,7 +138,7 @@ def test_as_many_token_axes_as_cannot_be_joined(stream):
 
 
 def test_a_transposed_token_of_more_stripes_than_a_block_has_threads(stream):
-    stream.multiprocessors = 132
+    stream.card = card(132)
     x, t = logits((60_000, 2))
     assert kl_logits.split(2, 60_000, 132, kl_logits.FORWARD_WORDS, kl_logits.TRANSPOSED_GROUP).stripes > THREADS
     check(stream, x.T, t.T, "sum")
@@ -166,7 +167,7 @@ def test_gaps_on_both_sides_of_the_series_limit(stream, dtype, rtol):
 
 
 def test_rising_logits_move_the_maxima_at_every_tile(stream):
-    stream.multiprocessors = 1
+    stream.card = card(1)
     t = np.linspace(-5, 5, 60_000, dtype="f4").copy()
     check(stream, t * np.float32(1.001), t, rtol=2e-5)
     check(stream, -t, t)
@@ -223,7 +224,7 @@ def test_offsets_past_32_bits(device, stream, axis):
         pytest.skip("needs 8 GiB of address space on the device")
     for index in range(2):
         stream.write(memory.address + 2 * far * index, np.take(x, index, axis))
-    spread = Operand(memory, Tensor(memory.address, BFLOAT16, (2, 2), (1, far) if axis else (far, 1)))
+    spread = Operand(memory, array_at(memory.address, BFLOAT16, (2, 2), (1, far) if axis else (far, 1)))
     for pair in zip(run(stream, spread, t, upstream=1), run(stream, x, t, upstream=1), strict=True):
         assert_same_bits(*pair)
 

@@ -8,6 +8,7 @@ from acl_cupy._ops.sparse.csr import Csr
 from acl_cupy._ops.sparse.csrgeam2 import scalar
 from acl_cupy._ops.sparse.planned_sum import Operand
 from acl_cupy._ops.types import FLOAT32
+from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, triplet_sum, unsorted
@@ -40,7 +41,7 @@ def test_bits_of_indices_are_gathered(stream, count):
 
 def join(stream, rows, source):
     """The pointers, the columns and the runs."""
-    counts = junk(stream, duplicates.stripe_count(source.csr.entries, stream.multiprocessors), "i4")
+    counts = junk(stream, duplicates.stripe_count(source.csr.entries, stream.card.multiprocessors), "i4")
     duplicates.count(stream, rows, source.csr, counts.address)
     distinct = int(counts.get().sum())
     pointers, columns, runs = (junk(stream, size, "i4") for size in (rows + 1, distinct, distinct + 1))
@@ -63,13 +64,13 @@ def check_join(stream, rows, columns, entries):
 @pytest.mark.parametrize("entries", [1, duplicates.TILE, duplicates.TILE + 1, 4 * duplicates.TILE + 5])
 @pytest.mark.parametrize("shape", [(1, 2), (duplicates.THREADS, 20), (9 * duplicates.TILE, 1)])
 def test_runs_end_with_their_column_or_their_row(stream, shape, entries):
-    stream.multiprocessors = 1
+    stream.card = card(1)
     check_join(stream, *shape, entries)
 
 
 def test_runs_in_more_stripes_than_a_block_has_threads(stream, monkeypatch):
     monkeypatch.setattr(duplicates, "TILE", 1)  # the shortest stripe
-    stream.multiprocessors = 132
+    stream.card = card(132)
     check_join(stream, 9, 900, duplicates.THREADS + 2)
 
 
@@ -86,7 +87,7 @@ def test_runs_of_junk_stay_within_the_entries(stream):
 def record(stream, rows, a, b, pointers, entries):
     """C's columns, and the sources of its values."""
     columns, sources = junk(stream, entries, "i4"), junk(stream, csrgeam2.sources_bytes(entries), "u1")
-    scratch = junk(stream, csrgeam2.most_scratch_bytes(stream.multiprocessors), "u1")
+    scratch = junk(stream, csrgeam2.most_scratch_bytes(stream.card.multiprocessors), "u1")
     c_pointers = DeviceArray(stream, pointers)
     c = Csr(c_pointers.address, columns.address, entries)
     csrgeam2.record(stream, rows, a.csr, b.csr, c, sources.address, scratch.address)
@@ -106,7 +107,7 @@ def as_stored(operand):
 
 @pytest.mark.parametrize("entries", [1, planned_sum.TILE, planned_sum.TILE + 1, 7 * csrgeam2.TILE])
 def test_a_recorded_sum_is_the_sum(stream, entries):
-    rng, stream.multiprocessors = np.random.default_rng(3), 1
+    rng, stream.card = np.random.default_rng(3), card(1)
     columns, sides = np.arange(entries), rng.integers(1, 4, entries)  # a bit for A and a bit for B
     a, b = (
         from_pairs(rng, np.zeros_like(own), own, (1, entries)) for own in (columns[sides & 1 > 0], columns[sides > 1])

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._interop import Context, View, context_for
+from ..._interop import Context, context_for
+from ..._ops.plan import Array, packed_spec
 from ..._ops.sparse import contents, permute
 from .containers import Container
 
@@ -68,14 +69,14 @@ class Call:
             reader(*words[start - first : end - first].tolist())
         return int(words[:1].view(INT32)[0]) if total else 0
 
-    def deliver_indices(self, indices: View, wide: bool) -> Any:
+    def deliver_indices(self, indices: Array, wide: bool) -> Any:
         """An int32 array from `context.empty`, as the caller's kind and width."""
         return self.context.deliver(
             copy_indices(self.context, indices.address, indices.shape[0], wide) if wide else indices
         )
 
 
-def copy_indices(context: Context, address: int, count: int, wide: bool) -> View:
-    copy = context.empty((count,), INT64 if wide else INT32)
+def copy_indices(context: Context, address: int, count: int, wide: bool) -> Array:
+    copy = context.empty(packed_spec((count,), INT64 if wide else INT32))
     permute.gather_indices(context.stream, count, address, 0, copy.address, wide=wide)
     return copy

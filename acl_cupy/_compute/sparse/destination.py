@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._interop import Context, is_tensor
+from ..._ops.plan import packed_spec
 from .operand import accept_vector
 
 
@@ -35,7 +36,7 @@ class Destination:
     def __init__(self, context: Context, out: Any, count: int, dtype: np.dtype, inputs: dict[str, Any]) -> None:
         self._context, self._out = context, out
         if out is None:
-            self.view = context.empty((count,), dtype)
+            self.view = context.empty(packed_spec((count,), dtype))
             return
         self._accepted = array = accept_vector(context, "out", out, count, "one value for each entry of the result")
         if context.dtype(array) != dtype:
@@ -47,7 +48,7 @@ class Destination:
         for name, values in inputs.items():
             if _may_overlap(array, values):
                 raise ValueError(f"out must not share memory with {name}, but does")
-        self.view = context.empty((count,), dtype) if context.on_host else context.view(array)
+        self.view = context.empty(packed_spec((count,), dtype)) if context.on_host else context.view(array)
         if not context.on_host and self.view.owner is not array:
             raise ValueError("out must be aligned, and not lazily conjugated or negated")
 

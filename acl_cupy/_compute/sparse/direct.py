@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..._interop import context_for
+from ..._ops.plan import packed_spec
 from ..._ops.sizes import INT32_MAX
 from ..._ops.sparse import contents, csr2csc, csrgeam2
 from ..._ops.sparse.csr import Csr
@@ -54,9 +55,9 @@ def by_columns(a: Any, layout: str) -> Any:
         return None
     values, (rows, columns), entries = a.data, a.shape, pattern.entries
     context, size = context_for("a.data", values), values.itemsize
-    pointers, indices = context.empty((columns + 1,), INT32), context.empty((entries,), INT32)
-    out, stream = context.empty((entries,), values.dtype), context.stream
-    nbytes = csr2csc.workspace_bytes(columns, entries, size, stream.multiprocessors)
+    pointers, indices = context.empty(packed_spec((columns + 1,), INT32)), context.empty(packed_spec((entries,), INT32))
+    out, stream = context.empty(packed_spec((entries,), values.dtype)), context.stream
+    nbytes = csr2csc.workspace_bytes(columns, entries, size, stream.card.multiprocessors)
     outputs = pointers.address, indices.address, out.address, nbytes and context.scratch(nbytes)
     csr2csc.transpose(stream, rows, columns, pattern, values.data.ptr, size, *outputs)
     flag = "has_canonical_format" if is_flagged_canonical(a) else "has_sorted_indices"
@@ -70,7 +71,7 @@ def add(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
     if first is None or second is None or a.shape != b.shape or contents.checks_enabled():
         return None
     values_a, values_b, (rows, columns), dtype = a.data.data, b.data.data, a.shape, a.data.dtype
-    if not (dtype == b.data.dtype and dtype in C_NAMES and values_a.device_id == values_b.device_id):
+    if not (dtype == b.data.dtype in C_NAMES and values_a.device_id == values_b.device_id):
         return None
     if not (type(alpha) in _FACTOR_TYPES and type(beta) in _FACTOR_TYPES and max(abs(alpha), abs(beta)) < 1e300):
         return None
@@ -81,8 +82,8 @@ def add(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
 
     unproven = [pattern for matrix, pattern in ((a, first), (b, second)) if not is_flagged_canonical(matrix)]
     words = 1 + _FINDINGS_WORDS * len(unproven)
-    report = context.scratch(4 * words + csrgeam2.most_scratch_bytes(stream.multiprocessors))
-    scratch, pointers = report + 4 * words, context.empty((rows + 1,), INT32)
+    report = context.scratch(4 * words + csrgeam2.most_scratch_bytes(stream.card.multiprocessors))
+    scratch, pointers = report + 4 * words, context.empty(packed_spec((rows + 1,), INT32))
     if unproven:
         contents.clear(stream, report, 4 * words)
     for index, pattern in enumerate(unproven):
@@ -92,7 +93,7 @@ def add(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
     if entries > INT32_MAX or min(findings, default=contents.NO_FAULT) != contents.NO_FAULT:
         return None
 
-    indices, out = context.empty((entries,), INT32), context.empty((entries,), dtype)
+    indices, out = context.empty(packed_spec((entries,), INT32)), context.empty(packed_spec((entries,), dtype))
     c, factors = Csr(pointers.address, indices.address, entries), (csrgeam2.scalar(alpha), csrgeam2.scalar(beta))
     csrgeam2.fill(stream, rows, first, second, c, dtype, values_a.ptr, values_b.ptr, out.address, *factors, scratch)
     return build_matrix(type(a), a.shape, pointers.owner, indices.owner, out.owner, {"has_canonical_format": True})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from ..._interop import View
+from ..._ops.plan import Array
 from ..._ops.sizes import INT32_MAX
 from ..._ops.sparse import contents
 from ..._ops.sparse.contents import NO_FAULT, Findings
@@ -47,7 +47,7 @@ class Operand:
         self.is_wide = any(call.context.dtype(array).itemsize == 8 for _, array in (self._first, self._second))
         # None until someone looks. Where contents are checked, a flag is not taken on trust.
         self.canonical = True if entries < 2 or (container.canonical and not call.is_strict) else None
-        self._views: list[View] = []
+        self._views: list[Array] = []
 
     def _accept_indices(self, named: Named, length: int, reason: str) -> Named:
         array = accept_vector(self.call.context, *named, length, reason)

@@ -42,7 +42,9 @@ def flip(
     """The rows of the transpose. Those of a CSR source come out sorted."""
     (pattern, (values, itemsize, _), _), stream = source, call.stream
     into = into or new_rows(call, shape[1], pattern.entries, source.payload)
-    workspace = call.workspace(csr2csc.workspace_bytes(shape[1], pattern.entries, itemsize, stream.multiprocessors))
+    workspace = call.workspace(
+        csr2csc.workspace_bytes(shape[1], pattern.entries, itemsize, stream.card.multiprocessors)
+    )
     outputs = into.pattern.pointers, into.pattern.indices, into.payload.address
     csr2csc.transpose(stream, *shape, pattern, values, itemsize, *outputs, workspace, coordinates=coordinates)
     return into
@@ -97,7 +99,7 @@ def sorted_rows(operand: Operand, payload: Payload, into: Rows | None = None) ->
 def join_duplicates(call: Call, rows: int, source: Rows) -> Rows:
     """Waits for the number of distinct entries."""
     stream, pattern = call.stream, source.pattern
-    stripes = duplicates.stripe_count(pattern.entries, stream.multiprocessors)
+    stripes = duplicates.stripe_count(pattern.entries, stream.card.multiprocessors)
     counts = call.indices(stripes)
     duplicates.count(stream, rows, pattern, counts)
     distinct = int(stream.read(counts, stripes, np.int32).sum())

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ..._device import Buffer, get_device
-from ..._interop import Context, View, context_for, untraced
+from ..._interop import Context, context_for, untraced
+from ..._ops.plan import Array
 from ..._ops.sparse import csrgeam2 as merge
 from ..._ops.sparse import permute, planned_sum
 from ..._ops.sparse.csr2csc import MOST_BITS
@@ -32,7 +33,7 @@ class _Plan:
         self._buffers: list[Buffer] = []
         self._captured: list[Context] = []
 
-    def _finish(self, call: Call, shape: tuple[int, int], pointers: View, indices: View, is_wide: bool) -> None:
+    def _finish(self, call: Call, shape: tuple[int, int], pointers: Array, indices: Array, is_wide: bool) -> None:
         self.shape, self.nnz = shape, indices.shape[0]
         self.indptr, self.indices = (call.deliver_indices(array, is_wide) for array in (pointers, indices))
         call.stream.synchronize()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._interop import View, untraced
+from ..._interop import untraced
+from ..._ops.plan import Array, packed_spec
 from ..._ops.sizes import INT32_MAX
 from ..._ops.sparse import csrgeam2 as merge
 from ..._ops.sparse import planned_sum
@@ -35,8 +36,8 @@ class Union:
             operand.load(check=True)
         if call.is_strict:
             call.settle()
-        self.pointers = call.context.empty((rows + 1,), INT32)
-        self.scratch = call.context.scratch(merge.most_scratch_bytes(call.stream.multiprocessors))
+        self.pointers = call.context.empty(packed_spec((rows + 1,), INT32))
+        self.scratch = call.context.scratch(merge.most_scratch_bytes(call.stream.card.multiprocessors))
         # Most matrices are canonical, so the count starts before the check has answered, and one wait serves both.
         hopeful = [operand.canonical is None and operand.layout != "coo" for operand in operands]
         self.rows = [self._arrange(*each) for each in zip(operands, payloads, hopeful, strict=True)]
@@ -47,7 +48,7 @@ class Union:
             entries = self._count()
         if entries < 0:
             raise ValueError(f"a + b may have at most {INT32_MAX} entries (int32), but has more")
-        self.indices = call.context.empty((entries,), INT32)
+        self.indices = call.context.empty(packed_spec((entries,), INT32))
         self.c = Csr(self.pointers.address, self.indices.address, entries)
 
     def _arrange(self, operand: Operand, payload: Payload, hopeful: bool) -> Rows:
@@ -66,13 +67,13 @@ class Union:
         return self.call.settle(total=True)
 
 
-def _payload(values: View, terms: Terms) -> Payload:
+def _payload(values: Array, terms: Terms) -> Payload:
     """Values travel with their entries if the fused kernel could read them afterwards."""
     travel = values.dtype == terms.dtype and values.strides == (1,) and values.dtype.itemsize <= 8
     return Payload(values.address, values.dtype.itemsize, holds_values=True) if travel else PLACES
 
 
-def _term(values: View, rows: Rows) -> planned_sum.Operand:
+def _term(values: Array, rows: Rows) -> planned_sum.Operand:
     if rows.payload.holds_values:
         return planned_sum.Operand(rows.payload.address, 1, 0, 0, rows.pattern.entries)
     return planned_sum.Operand(values.address, values.strides[0], rows.runs, rows.payload.address, rows.pattern.entries)
@@ -100,7 +101,7 @@ def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
     union.count((_payload(values_a, terms), _payload(values_b, terms)))
 
     c, term_a, term_b = union.c, _term(values_a, union.rows[0]), _term(values_b, union.rows[1])
-    out, dtypes = context.empty((c.entries,), terms.dtype), (values_a.dtype, values_b.dtype, terms.dtype)
+    out, dtypes = context.empty(packed_spec((c.entries,), terms.dtype)), (values_a.dtype, values_b.dtype, terms.dtype)
     if len(set(dtypes)) == 1 and term_a[1:4] == term_b[1:4] == (1, 0, 0):
         addresses = term_a.values, term_b.values, out.address
         merge.fill(stream, *union.patterns, c, terms.dtype, *addresses, terms.alpha, terms.beta, union.scratch)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._interop import Context, View
+from ..._interop import Context
 from ..._interop.context import type_name
+from ..._ops.plan import Array
 from ..._ops.sparse.csrgeam2 import Scalar, scalar, scalar_at
 from ..._ops.sparse.planned_sum import OPERAND_TYPES
 from ..._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
@@ -21,7 +22,7 @@ class Terms:
 
     def __init__(self, context: Context, values: dict[str, Any], alpha: Any, beta: Any) -> None:
         """`values` are A's and B's by name, already accepted."""
-        self._context, self._views = context, list[View]()
+        self._context, self._views = context, list[Array]()
         self.inputs = dict(values)  # every array that the sum reads, as a vector
         for name, array in values.items():
             self._check_type(name, array)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._interop import untraced
+from ..._ops.plan import packed_spec
 from ..._ops.sparse import csr2csc as sort
 from ..._ops.sparse import permute
 from ..._ops.sparse.csr import Csr
@@ -37,8 +38,8 @@ class Columns:
         operand.load(check=check)
         if check or call.is_strict:
             call.settle()
-        self.pointers = call.context.empty((operand.shape[1] + 1,), INT32)
-        self.indices = call.context.empty((operand.entries,), INT32)
+        self.pointers = call.context.empty(packed_spec((operand.shape[1] + 1,), INT32))
+        self.indices = call.context.empty(packed_spec((operand.entries,), INT32))
         self.flipped = operand.transposed()
 
     def arrange(self, payload: Payload, out: int) -> None:
@@ -65,7 +66,7 @@ def _by_columns(a: Any, layout: str) -> Any:
     check_movable(operand.container.values.name, context.dtype(operand.values))
     columns.load(check=False)
     values = context.view(operand.values)
-    out, size = context.empty(values.shape, values.dtype), values.dtype.itemsize
+    out, size = context.empty(packed_spec(values.shape, values.dtype)), values.dtype.itemsize
     can_travel = size in sort.WORDS and values.strides == (1,) and values.address % size == 0
     if can_travel and not (operand.layout == "coo" and is_hypersparse(columns.flipped)):
         columns.arrange(Payload(values.address, size, holds_values=True), out.address)

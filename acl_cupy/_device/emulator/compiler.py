@@ -35,7 +35,7 @@ class Program:
 
     def pack(self, arguments: Sequence[Any]) -> bytes:
         pairs = zip(self._variant.parameters, arguments, strict=True)
-        packed = [p.layout.pack(*value) if p.is_struct else p.layout.pack(value) for p, value in pairs]
+        packed = [parameter.pack(value) for parameter, value in pairs]
         return b"".join(part + bytes(-len(part) % _SLOT) for part in packed)
 
     def run(self, blocks: int, packed: bytes) -> None:
@@ -63,9 +63,9 @@ class Compiler:
         return ("emulator", platform.machine(), self.version, *self._command, *_FLAGS, *headers)
 
     def load(self, variant: Variant, on_compile: Callable[[Variant], None] | None) -> Program:
-        sizes = ", ".join(str(parameter.layout.size) for parameter in variant.parameters)
+        sizes = ", ".join(str(parameter.size) for parameter in variant.parameters)
         text = (
-            f'#include "builtins.h"\nnamespace {{\n{variant.source.text}}}\n'
+            f'#include "builtins.h"\nnamespace {{\n{variant.text}}}\n'
             f"EMULATOR_ENTRY({_ENTRY}, ({variant.expression}), {sizes})\n"
         )
 
@@ -75,7 +75,7 @@ class Compiler:
             return cache.Compiled(self._build(variant, text), _ENTRY)
 
         try:
-            return Program(variant, cache.fetch((*self._identity, text, variant.source.digest), build))
+            return Program(variant, cache.fetch((*self._identity, text, variant.digest), build))
         except OSError as error:
             raise DeviceError(f"cannot load {variant}: {error}") from None
 

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..kernel import Variant
-from ..protocol import Buffer, Device, DeviceError, Event, Location, Stream
+from ..protocol import Buffer, Card, Device, DeviceError, Event, Location, Stream
 from .compiler import Compiler, Program
 from .memory import Memory
 
-_MULTIPROCESSORS = 4
+_CARD = Card(multiprocessors=4, capability=90)
 _MOST_BLOCKS, _MOST_THREADS, _WARP = 2**31 - 1, 1024, 32
 _MOST_QUEUED = 1024  # a GPU's launch queue fills up too
 
@@ -43,7 +43,7 @@ class EmulatorEvent(Event):
 
 class EmulatorStream(Stream):
     def __init__(self, device: Emulator, ptr: int) -> None:
-        self.ordinal, self.ptr, self.multiprocessors = 0, ptr, _MULTIPROCESSORS
+        self.ordinal, self.ptr, self.card = 0, ptr, device.cards[0]
         self._device = device
         self._work: deque[Callable[[], object]] = deque()
         self._queued = 0
@@ -64,11 +64,11 @@ class EmulatorStream(Stream):
                 self._device.busy.pop(self, None)
             self._device.reclaim_if_idle()
 
-    def launch(self, kernel: Variant, blocks: int, *arguments: Any) -> None:
+    def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
         if not (0 < blocks <= _MOST_BLOCKS and 0 < kernel.threads <= _MOST_THREADS and kernel.threads % _WARP == 0):
             raise DeviceError(f"{kernel} cannot launch {blocks} blocks of {kernel.threads} threads")
         program = kernel.loaded.get(self._device.name) or self._device.load(kernel)
-        packed = program.pack(arguments)
+        packed = program.pack(arguments or kernel.in_order(named))
         self._enqueue(lambda: program.run(blocks, packed))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
@@ -106,7 +106,7 @@ class Emulator(Device):
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.busy: dict[EmulatorStream, None] = {}  # streams with work to do, which outlive their last reference
-        self.memory = Memory()
+        self.cards, self.memory = [_CARD], Memory()
         self._compiler = Compiler()
         self._default_stream = EmulatorStream(self, 0)
         self._stream_numbers = itertools.count(1)

@@ -4,46 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
-from .reduce import PACK_BYTES
+from ..plan import Shape, Spec
 
 MOST_AXES = 8
-
-Shape = tuple[int, ...]
-
-
-class Layout(NamedTuple):
-    """All that a plan depends on of one operand. Strides count elements; `misalignment` is its address modulo 16."""
-
-    dtype: np.dtype
-    shape: Shape
-    strides: Shape
-    misalignment: int
-
-
-LayoutKey = tuple[np.dtype, Shape, Shape, int]  # a `Layout`'s fields: a plain tuple is quicker to make
-
-
-class Tensor(NamedTuple):
-    """A strided array of float16, bfloat16, float32 or float64 on the device.
-
-    `address` is that of element [0, ..., 0], aligned to the type. Strides count elements, and may be negative or 0.
-    `shape` and `strides` are tuples of Python ints.
-    """
-
-    address: int
-    dtype: np.dtype
-    shape: Shape
-    strides: Shape
-
-
-def layout_key(tensor: Tensor) -> LayoutKey:
-    address, dtype, shape, strides = tensor
-    return dtype, shape, strides, address % PACK_BYTES
 
 
 class Axis(NamedTuple):
@@ -64,15 +29,11 @@ def broadcast_shape(first: Shape, second: Shape) -> Shape:
     return tuple(b if a == 1 else a for a, b in reversed(pairs))
 
 
-def row_major_strides(shape: Shape) -> Shape:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def padded_shape(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-def broadcast_strides(layout: Layout | None, rank: int) -> Shape:
+def broadcast_strides(layout: Spec | None, rank: int) -> Shape:
     own = () if layout is None else tuple(0 if n == 1 else s for n, s in zip(layout.shape, layout.strides, strict=True))
     return (0,) * (rank - len(own)) + own
 

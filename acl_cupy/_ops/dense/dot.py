@@ -5,9 +5,10 @@ from functools import cache
 import numpy as np
 
 from ..._device import Kernel, Source, Stream, Variant
+from ..plan import PACK_BYTES
 from ..sizes import ceil_div
 from ..types import C_NAMES, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
-from .reduce import BLOCKS_PER_MULTIPROCESSOR, PACK_BYTES, REAL_TYPES, THREADS, grid_sum_bytes, ready_scratch
+from .reduce import BLOCKS_PER_MULTIPROCESSOR, REAL_TYPES, THREADS, grid_sum_bytes, ready_scratch
 
 CONJUGATE_X, CONJUGATE_Y, NEGATE = 1, 2, 4
 _COMPLEX_RESULT, _RESULT_TYPE = 8, 16
@@ -86,12 +87,12 @@ def dot(
     Types are keys of `C_NAMES`; a complex operand or result need only be aligned as its parts are.
     `flags` combines `CONJUGATE_X`, `CONJUGATE_Y` and `NEGATE`.
 
-    `scratch` holds `scratch_bytes(stream.multiprocessors)` bytes at any alignment, and may be 0 unless `needs_scratch`.
+    `scratch` holds `scratch_bytes` at any alignment, and may be 0 unless `needs_scratch`.
     `scratch_is_clear` says that it was zeroed once and has served only `dot` on this stream since; that saves a memset.
     """
     kernel, tile, result_flags = _select(x_type, y_type, result_type)
     blocks = 1
     if n > ONE_BLOCK_TILES * tile:
-        blocks = min(ceil_div(n, tile), stream.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
+        blocks = min(ceil_div(n, tile), stream.card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
         scratch = ready_scratch(stream, scratch, scratch_is_clear)
     stream.launch(kernel, blocks, n, x, x_stride, y, y_stride, result, flags | result_flags, scratch)

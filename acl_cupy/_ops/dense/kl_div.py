@@ -2,7 +2,7 @@
 
 `forward` and `backward` only plan, so that the caller can find the workspace:
 
-    job = forward(stream.multiprocessors, input, target, out, axes=None, divisor=batch_size)
+    job = forward(stream.card.multiprocessors, input, target, out, axes=None, divisor=batch_size)
     job.run(stream, workspace_of(job.workspace_bytes))
 
 Both raise `ValueError` for shapes that do not fit together, or that leave more than 8 axes after merging.
@@ -15,13 +15,14 @@ from math import nan, prod
 from typing import NamedTuple
 
 from ..._device import Kernel, Source, Stream, Variant
+from ..plan import Array, Shape, Spec
 from ..types import FLOAT64
 from . import walk
-from .axes import Layout, LayoutKey, Shape, Tensor, broadcast_shape, layout_key, padded_shape
+from .axes import broadcast_shape, padded_shape
 from .packing import spell_operands
 from .reduce import THREADS, ready_scratch
 
-_SOURCE = Source("dense/kl_div.cu", **walk.CONSTANTS)
+_SOURCE = Source("dense/kl_div.cu", None, **walk.CONSTANTS)
 _FLOAT, _HALF, _BFLOAT, _DOUBLE = ((name, "aligned") for name in ("float", "Half", "BFloat16", "double"))
 _MAP = Kernel(
     _SOURCE,
@@ -76,9 +77,9 @@ class Job(NamedTuple):
 
 def forward(
     multiprocessors: int,
-    input: Tensor,
-    target: Tensor,
-    out: Tensor,
+    input: Array,
+    target: Array,
+    out: Array,
     axes: Shape | None,
     divisor: float = 1,
     log_target: bool = False,
@@ -90,7 +91,7 @@ def forward(
     without those axes, or with them as 1; any one-element `out` serves a full reduction. An empty sum is 0, and its
     mean (a `divisor` of 0) NaN. The loss is computed in float64 if any of the three tensors is, otherwise in float32.
     """
-    layouts = layout_key(input), layout_key(target), layout_key(out)
+    layouts = input.spec, target.spec, out.spec
     launches, workspace_bytes = _plan_forward(multiprocessors, *layouts, axes, divisor, log_target)
     addresses = input.address, target.address, 0, out.address, 0
     return Job(launches, workspace_bytes, addresses, nan if zero_target_is_nan else 0.0)
@@ -98,11 +99,11 @@ def forward(
 
 def backward(
     multiprocessors: int,
-    grad_output: Tensor,
-    input: Tensor,
-    target: Tensor,
-    grad_input: Tensor | None,
-    grad_target: Tensor | None,
+    grad_output: Array,
+    input: Array,
+    target: Array,
+    grad_input: Array | None,
+    grad_target: Array | None,
     axes: Shape | None,
     divisor: float = 1,
     log_target: bool = False,
@@ -113,8 +114,8 @@ def backward(
     `grad_output` has a shape that `out` could have, or one element. Each gradient has its own argument's shape, and
     any type. That of a broadcast argument is summed by a launch of its own; otherwise one launch gives both.
     """
-    layouts = layout_key(grad_output), layout_key(input), layout_key(target)
-    gradients = grad_input and layout_key(grad_input), grad_target and layout_key(grad_target)
+    layouts = grad_output.spec, input.spec, target.spec
+    gradients = grad_input and grad_input.spec, grad_target and grad_target.spec
     launches, workspace_bytes = _plan_backward(multiprocessors, *layouts, *gradients, axes, divisor, log_target)
     outputs = grad_input.address if grad_input else 0, grad_target.address if grad_target else 0
     addresses = input.address, target.address, grad_output.address, *outputs
@@ -127,17 +128,17 @@ _Planned = tuple[tuple[_Launch, ...], int]
 @lru_cache(1024)
 def _plan_forward(
     multiprocessors: int,
-    input: LayoutKey,
-    target: LayoutKey,
-    out: LayoutKey,
+    input: Spec,
+    target: Spec,
+    out: Spec,
     axes: Shape | None,
     divisor: float,
     log_target: bool,
 ) -> _Planned:
-    x, t = Layout(*input), Layout(*target)
+    x, t = input, target
     shape = broadcast_shape(x.shape, t.shape)
     summed = _summed_axes(shape, axes)
-    result = _with_reduced_axes("out", Layout(*out), shape, summed)
+    result = _with_reduced_axes("out", out, shape, summed)
     if 0 in result.shape:
         return (), 0
     launch = _plan_launch(multiprocessors, "Loss", shape, summed, [x, t, None], [result, None], divisor, log_target)
@@ -147,16 +148,16 @@ def _plan_forward(
 @lru_cache(1024)
 def _plan_backward(
     multiprocessors: int,
-    grad_output: LayoutKey,
-    input: LayoutKey,
-    target: LayoutKey,
-    grad_input: LayoutKey | None,
-    grad_target: LayoutKey | None,
+    grad_output: Spec,
+    input: Spec,
+    target: Spec,
+    grad_input: Spec | None,
+    grad_target: Spec | None,
     axes: Shape | None,
     divisor: float,
     log_target: bool,
 ) -> _Planned:
-    x, t, weights = Layout(*input), Layout(*target), Layout(*grad_output)
+    x, t, weights = input, target, grad_output
     shape = broadcast_shape(x.shape, t.shape)
     if prod(weights.shape) == 1:
         weights = weights._replace(shape=(), strides=())
@@ -164,11 +165,11 @@ def _plan_backward(
         weights = _with_reduced_axes("grad_output", weights, shape, _summed_axes(shape, axes))
 
     # Gradients that sum nothing share a launch.
-    passes: dict[int | None, tuple[list[bool], list[Layout | None]]] = {}
+    passes: dict[int | None, tuple[list[bool], list[Spec | None]]] = {}
     for which, (key, argument) in enumerate([(grad_input, x), (grad_target, t)]):
         if key is None:
             continue
-        gradient = Layout(*key)
+        gradient = key
         if gradient.shape != argument.shape:
             raise ValueError(f"a gradient must have its argument's shape {argument.shape}, not {gradient.shape}")
         if 0 not in gradient.shape:
@@ -189,7 +190,7 @@ def _summed_axes(shape: Shape, axes: Shape | None) -> list[bool]:
     return [axes is None or axis in axes for axis in range(len(shape))]
 
 
-def _with_reduced_axes(name: str, layout: Layout, shape: Shape, summed: list[bool]) -> Layout:
+def _with_reduced_axes(name: str, layout: Spec, shape: Shape, summed: list[bool]) -> Spec:
     """`layout` at the rank of `shape`, with a size of 1 along each summed axis."""
     full = tuple(1 if is_summed else size for size, is_summed in zip(shape, summed, strict=True))
     squeezed = tuple(size for size, is_summed in zip(shape, summed, strict=True) if not is_summed)
@@ -206,8 +207,8 @@ def _plan_launch(
     term: str,
     shape: Shape,
     summed: list[bool],
-    inputs: list[Layout | None],
-    outputs: list[Layout | None],
+    inputs: list[Spec | None],
+    outputs: list[Spec | None],
     divisor: float,
     log_target: bool,
 ) -> _Launch:

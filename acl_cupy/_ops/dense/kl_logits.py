@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._device import Kernel, Source, Stream, Variant
+from ..plan import PACK_BYTES, Array, Shape, Spec, row_major_strides
 from ..sizes import ceil_div, round_up
 from ..types import C_NAMES, FLOAT32, FLOAT64
-from .axes import Layout, LayoutKey, Shape, Tensor, broadcast_shape, broadcast_strides, layout_key, row_major_strides
-from .reduce import PACK_BYTES, SCRATCH_ALIGNMENT, THREADS, grid_sum_bytes, ready_scratch
+from .axes import broadcast_shape, broadcast_strides
+from .reduce import SCRATCH_ALIGNMENT, THREADS, grid_sum_bytes, ready_scratch
 
 REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 TOKEN_AXES = 7  # that are left when those which continue each other have been joined
@@ -118,7 +119,7 @@ def _token_axes(lengths: Shape, *strides: Shape) -> list[Shape]:
 
 
 def _share_out(
-    multiprocessors: int, shape: Shape, x: Layout, t: Layout, extra: Layout | None, thread_words: int
+    multiprocessors: int, shape: Shape, x: Spec, t: Spec, extra: Spec | None, thread_words: int
 ) -> tuple[Split, Shape]:
     """The split and the `TokenLayout`. `extra` has a value a token."""
     tokens, words = math.prod(shape[:-1]), shape[-1]
@@ -133,23 +134,21 @@ def _share_out(
     return shares, (tokens, words, *steps, *shares[:3], len(axes), *fields)
 
 
-def _are_in_step(shape: Shape, *layouts: Layout) -> bool:
+def _are_in_step(shape: Shape, *layouts: Spec) -> bool:
     """Whether each word's packs are aligned in all of the arrays or in none."""
     pack = PACK_BYTES // max(layout.dtype.itemsize for layout in layouts)
     places = [(own.misalignment // own.dtype.itemsize, *broadcast_strides(own, len(shape))) for own in layouts]
     return len({tuple(place % pack for place in own) for own in places}) == 1
 
 
-def plan(multiprocessors: int, x: Tensor, t: Tensor, mask: Tensor | None, reduction: str) -> Plan:
+def plan(multiprocessors: int, x: Array, t: Array, mask: Array | None, reduction: str) -> Plan:
     """`x` and `t` share the last axis, and their others broadcast. `mask`, a byte a token, broadcasts to those."""
-    return _plan_forward(multiprocessors, layout_key(x), layout_key(t), mask and layout_key(mask), reduction)
+    return _plan_forward(multiprocessors, x.spec, t.spec, mask and mask.spec, reduction)
 
 
 @lru_cache(1024)
-def _plan_forward(
-    multiprocessors: int, x_key: LayoutKey, t_key: LayoutKey, mask_key: LayoutKey | None, reduction: str
-) -> Plan:
-    x, t, mask = Layout(*x_key), Layout(*t_key), Layout(*mask_key) if mask_key else None
+def _plan_forward(multiprocessors: int, x_key: Spec, t_key: Spec, mask_key: Spec | None, reduction: str) -> Plan:
+    x, t, mask = x_key, t_key, mask_key if mask_key else None
     shape, real = broadcast_shape(x.shape, t.shape), real_type(x.dtype, t.dtype)
     shares, layout = _share_out(multiprocessors, shape, x, t, mask, FORWARD_WORDS)
     scratch_bytes = grid_sum_bytes(shares.blocks, _TOTAL_BYTES)
@@ -177,22 +176,20 @@ def forward(
     stream.launch(plan.kernel, blocks, x, t, mask, plan.layout, 1 / temperature, tallies, *outputs)
     if stripes > 1:
         tokens, group_bits = plan.layout[0], _bits(2 * stripes - 1)
-        blocks = min(blocks, _blocks(tokens, group_bits, stream.multiprocessors))
+        blocks = min(blocks, _blocks(tokens, group_bits, stream.card.multiprocessors))
         merge = _MERGE[C_NAMES[plan.real]]
         stream.launch(merge, blocks, tallies, tokens, stripes, group_bits, 1 / temperature, *outputs)
 
 
 def backward(
-    stream: Stream, upstream: Tensor, x: Tensor, t: Tensor, temperature: float, saved: int, x_grad: int, t_grad: int
+    stream: Stream, upstream: Array, x: Array, t: Array, temperature: float, saved: int, x_grad: int, t_grad: int
 ) -> None:
     """Queues the gradients of a `forward` that saved its numbers at `saved`; those also tell its mask and reduction.
 
     `upstream` is the gradient of its result. Each of the other two is 0 if it is not wanted, and otherwise the address
     of a C-contiguous array of the broadcast shape and its operand's type, aligned to `PACK_BYTES`.
     """
-    launch = _plan_backward(
-        stream.multiprocessors, layout_key(upstream), layout_key(x), layout_key(t), x_grad != 0, t_grad != 0
-    )
+    launch = _plan_backward(stream.card.multiprocessors, upstream.spec, x.spec, t.spec, x_grad != 0, t_grad != 0)
     if launch:
         kernel, blocks, layout = launch
         inputs = x.address, t.address, upstream.address, layout, 1 / temperature, saved
@@ -201,13 +198,13 @@ def backward(
 
 @lru_cache(1024)
 def _plan_backward(
-    multiprocessors: int, upstream: LayoutKey, x_key: LayoutKey, t_key: LayoutKey, wants_x: bool, wants_t: bool
+    multiprocessors: int, upstream: Spec, x_key: Spec, t_key: Spec, wants_x: bool, wants_t: bool
 ) -> tuple[Variant, int, Shape] | None:
-    x, t = Layout(*x_key), Layout(*t_key)
+    x, t = x_key, t_key
     shape = broadcast_shape(x.shape, t.shape)
     if 0 in shape or not (wants_x or wants_t):
         return None
-    shares, layout = _share_out(multiprocessors, shape, x, t, Layout(*upstream), BACKWARD_WORDS)
-    gradient = Layout(x.dtype, shape, row_major_strides(shape), 0)
+    shares, layout = _share_out(multiprocessors, shape, x, t, upstream, BACKWARD_WORDS)
+    gradient = Spec(x.dtype, shape, row_major_strides(shape), 0)
     aligned = _are_in_step(shape, x, t, gradient)
     return _BACKWARD[C_NAMES[x.dtype], C_NAMES[t.dtype], wants_x, wants_t, aligned], shares.blocks, layout

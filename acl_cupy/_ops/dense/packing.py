@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..plan import Spec
 from ..sizes import ceil_div
-from .axes import Axis, Layout
+from .axes import Axis
 
 SLOTS, INPUTS = 5, 3
 
@@ -18,7 +19,7 @@ HELD_WORDS = 36  # registers for the loads in flight
 MOST_DEPTH = 8  # loads of one operand in flight, if they are narrow; otherwise half as many
 SHORTEST_RAGGED_ROW = 16  # in packs; below it, peeling costs more than packs save
 
-Layouts = Sequence[Layout | None]
+Layouts = Sequence[Spec | None]
 
 
 class Packing(NamedTuple):

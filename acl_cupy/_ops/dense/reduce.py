@@ -6,7 +6,6 @@ from ..types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 # Estimated, not measured: enough threads and loads in flight to cover the latency of memory, at 64 registers a thread.
 THREADS = 256
 BLOCKS_PER_MULTIPROCESSOR = 4
-PACK_BYTES = 16
 
 REAL_TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}  # `enum class RealType`
 

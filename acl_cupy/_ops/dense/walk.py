@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from math import inf, prod
 from typing import NamedTuple
 
+from ..plan import PACK_BYTES, Shape, Spec
 from ..sizes import ceil_div, round_up
 from ..types import C_NAMES
-from .axes import MOST_AXES, Axis, Layout, Shape, broadcast_strides, simplify
+from .axes import MOST_AXES, Axis, broadcast_strides, simplify
 from .packing import INPUTS, MOST_DEPTH, SLOTS, Layouts, choose_depth, choose_packing, spell_operands, with_fixed_inputs
-from .reduce import PACK_BYTES, REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
+from .reduce import REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
 
 WARP = 32
 AXES = MOST_AXES + 1  # the folded axis may be cut in two
@@ -209,7 +210,7 @@ def _in_bytes(strides: Sequence[int], itemsizes: list[int]) -> tuple[int, ...]:
 
 
 def _pack_head(
-    fold: Fold, teams: Teams, ragged_length: int, divisor: float, out: Layout | None, itemsizes: list[int]
+    fold: Fold, teams: Teams, ragged_length: int, divisor: float, out: Spec | None, itemsizes: list[int]
 ) -> bytes:
     last_part, last_fold = divmod(fold.axis.size - 1, fold.width)
     steps = _in_bytes(fold.axis.strides, itemsizes)

@@ -53,7 +53,7 @@ def clear(stream: Stream, positions: int, nbytes: int) -> None:
 
 
 def _blocks(stream: Stream, count: int) -> int:
-    return min(max(ceil_div(count, TILE), 1), _BLOCKS_PER_MULTIPROCESSOR * stream.multiprocessors)
+    return min(max(ceil_div(count, TILE), 1), _BLOCKS_PER_MULTIPROCESSOR * stream.card.multiprocessors)
 
 
 def _element(stream: Stream, array: int, position: int) -> int:

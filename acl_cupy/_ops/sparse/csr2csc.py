@@ -159,7 +159,7 @@ def transpose(
     if not source.entries:
         write_empty_pointers(stream, out_pointers, columns, source.base)
         return
-    plan = layout(columns, source.entries, value_bytes, stream.multiprocessors, not coordinates)
+    plan = layout(columns, source.entries, value_bytes, stream.card.multiprocessors, not coordinates)
     workspace = round_up(workspace, _ALIGNMENT)
     entries, starts = (source.indices, source.pointers, values), 0
     key_base, last_key = source.base, columns - 1

@@ -50,7 +50,7 @@ def transpose(
     pitch = 4 * (columns + 1)
     local_starts, span_totals, table = workspace, workspace + pitch, workspace + _SPARE_ROWS * pitch
     striped = *source, rows, columns, ceil_div(source.entries, stripes), table
-    span = round_up(ceil_div(columns, _SPANS_PER_MULTIPROCESSOR * stream.multiprocessors), THREADS)
+    span = round_up(ceil_div(columns, _SPANS_PER_MULTIPROCESSOR * stream.card.multiprocessors), THREADS)
     spans = ceil_div(columns, span)
     stream.fill(table, 0, stripes * pitch)
     stream.launch(COUNT[()], stripes, striped)

@@ -80,7 +80,7 @@ def count(stream: Stream, rows: int, a: Csr, b: Csr, pointers_c: int, base_c: in
         stream.fill(total, 0, 4)
         return
     steps = rows + a.entries + b.entries
-    stripes, stripe_steps = (1, steps) if steps <= ONE_LAUNCH_COUNT_STEPS else split(steps, stream.multiprocessors)
+    stripes, stripe_steps = (1, steps) if steps <= ONE_LAUNCH_COUNT_STEPS else split(steps, stream.card.multiprocessors)
     stream.launch(COUNT[()], stripes, (*a, *b, rows), stripe_steps, pointers_c, base_c, total, scratch)
     if stripes > 1:
         stream.launch(OFFSET_ROWS[()], stripes, scratch, rows, pointers_c, base_c, total)
@@ -118,7 +118,7 @@ def _prepare(
 ) -> tuple[int, tuple[int, ...], int, Csr, int]:
     """Counts the stripes' tails where that takes a launch. Gives the grid, and the arguments that lead both fills."""
     path, steps = (*a, *b, rows), rows + a.entries + b.entries
-    stripes, stripe_steps = split(steps, stream.multiprocessors)
+    stripes, stripe_steps = split(steps, stream.card.multiprocessors)
     if steps <= ONE_LAUNCH_FILL_STEPS:
         return stripes, path, stripe_steps, c, 0
     stream.launch(COUNT_TAILS[()], stripes - 1, path, stripe_steps, scratch)

@@ -21,13 +21,13 @@ def stripe_count(entries: int, multiprocessors: int) -> int:
 
 def count(stream: Stream, rows: int, pattern: Csr, counts: int) -> None:
     """Writes an int32 a stripe. Their sum is the number of distinct entries."""
-    stripes = stripe_count(pattern.entries, stream.multiprocessors)
+    stripes = stripe_count(pattern.entries, stream.card.multiprocessors)
     stream.launch(FIND_RUNS[False], stripes, pattern, rows, ceil_div(pattern.entries, stripes), counts, 0, 0)
 
 
 def join(stream: Stream, rows: int, pattern: Csr, counts: int, joined: Csr, runs: int) -> None:
     """Writes the arrays of `joined`, and in `runs` where each of its entries starts in `pattern`, and then the end."""
-    stripes = stripe_count(pattern.entries, stream.multiprocessors)
+    stripes = stripe_count(pattern.entries, stream.card.multiprocessors)
     stripe_entries = ceil_div(pattern.entries, stripes)
     stream.launch(FIND_RUNS[True], stripes, pattern, rows, stripe_entries, counts, runs, joined.indices)
     stream.launch(POINT_AT_RUNS[()], ceil_div(rows + 1, THREADS), pattern, rows, runs, joined.entries, joined.pointers)
