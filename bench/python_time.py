@@ -70,9 +70,9 @@ def _device_left_out(machine: Machine, call: Callable[[], object]) -> Iterator[N
     launched: set[Any] = set()
     answers: dict[object, np.ndarray] = {}
 
-    def noting_launch(stream: Any, kernel: Any, *arguments: Any) -> None:
+    def noting_launch(stream: Any, kernel: Any, *arguments: Any, **named: Any) -> None:
         launched.add(kernel)
-        launch(stream, kernel, *arguments)
+        launch(stream, kernel, *arguments, **named)
 
     def noting_read(stream: Any, address: int, shape: Any, dtype: Any) -> np.ndarray:
         answers[shape, dtype] = read(stream, address, shape, dtype)

@@ -21,6 +21,11 @@ def is_physical_gpu(device):
     return device.name == "cuda" and "simulated" not in device.describe()["card"]
 
 
+@functools.cache
+def has_cuda_tensors():
+    return chosen_device().name == "cuda" and pytest.importorskip("torch").cuda.is_available()
+
+
 def skip_property_tests():
     """A GPU machine that is offline may lack Hypothesis, and should still run the other tests in the same files."""
 
@@ -46,6 +51,8 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and chosen_device().name != "cuda":
         pytest.skip("needs the cuda device")
+    if item.get_closest_marker("cuda_tensors") and not has_cuda_tensors():
+        pytest.skip("needs the cuda device, and a PyTorch that sees it")
     if item.get_closest_marker("gpu") and not is_physical_gpu(chosen_device()):
         pytest.skip("needs a physical GPU")
 

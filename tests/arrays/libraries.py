@@ -49,7 +49,7 @@ class Torch:
 
 
 _MAKERS = {"numpy": Numpy, "cupy": Cupy, "torch-cpu": lambda: Torch("cpu"), "torch-cuda": lambda: Torch("cuda")}
-_MARKS = {"cupy": pytest.mark.cuda, "torch-cuda": pytest.mark.gpu}
+_MARKS = {"cupy": pytest.mark.cuda, "torch-cuda": pytest.mark.cuda_tensors}
 
 
 def library_fixture():

@@ -73,7 +73,7 @@ _MAKERS = {
     "torch-cpu": lambda: TorchSparse("cpu"),
     "torch-cuda": lambda: TorchSparse("cuda"),
 }
-_MARKS = {"cupy": pytest.mark.cuda, "torch-cuda": pytest.mark.gpu}
+_MARKS = {"cupy": pytest.mark.cuda, "torch-cuda": pytest.mark.cuda_tensors}
 
 
 def sparse_fixture(*names):

@@ -61,7 +61,7 @@ def test_a_cupy_graph_replays_on_new_data(cupy, call):
         assert all(part.get().min() == 255 for part in bystanders)
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda_tensors
 @each_call
 def test_a_pytorch_graph_replays_on_new_data(call):
     """Capture runs on a side stream, and fails on any wait or on work for the default stream."""
