@@ -1,9 +1,6 @@
 import functools
-import importlib.util
 import os
-import sys
 import warnings
-from unittest import mock
 
 import pytest
 
@@ -26,20 +23,7 @@ def has_cuda_tensors():
     return chosen_device().name == "cuda" and pytest.importorskip("torch").cuda.is_available()
 
 
-def skip_property_tests():
-    """A GPU machine that is offline may lack Hypothesis, and should still run the other tests in the same files."""
-
-    def skipped(test):
-        return pytest.mark.skip("needs Hypothesis")(functools.wraps(test)(lambda *_: pytest.skip("needs Hypothesis")))
-
-    sys.modules["hypothesis"] = mock.MagicMock(
-        given=lambda *_, **__: skipped, settings=lambda **_: lambda test: test, is_hypothesis_test=lambda _: False
-    )
-
-
 def pytest_configure():
-    if not importlib.util.find_spec("hypothesis"):
-        skip_property_tests()
     # Child processes use the same device, without a warning of their own.
     os.environ["ACL_CUPY_DEVICE"] = chosen_device().name
 

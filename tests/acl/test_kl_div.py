@@ -4,11 +4,10 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from acl_cupy import acl
 from acl_cupy.acl._overlap import View, overlaps_itself, views_overlap
+from tests.properties import for_all
 
 from .operators import BATCHMEAN, MEAN, NONE, SUM, Kl, kl_reference, plan_kl
 from .session import DATA_TYPES, is_junk, ok, read, refused, view
@@ -120,18 +119,18 @@ def test_an_executor_needs_its_tensors_and_their_data(session, index, name):
     assert name == "out" or is_junk(kl.data[2], 4)
 
 
-axes = st.lists(st.tuples(st.integers(1, 4), st.integers(-7, 7)), max_size=3)
-views = st.builds(
-    lambda a, offset, size: View(*(zip(*a, strict=True) if a else ((), ())), offset, size),
-    axes,
-    st.integers(0, 9),
-    st.sampled_from([2, 4]),
-)
+def views(st):
+    axes = st.lists(st.tuples(st.integers(1, 4), st.integers(-7, 7)), max_size=3)
+    return st.builds(
+        lambda a, offset, size: View(*(zip(*a, strict=True) if a else ((), ())), offset, size),
+        axes,
+        st.integers(0, 9),
+        st.sampled_from([2, 4]),
+    )
 
 
 @pytest.mark.portable
-@settings(derandomize=True, deadline=None, database=None, max_examples=150)
-@given(views, views)
+@for_all(lambda st: (views(st), views(st)), examples=150)
 def test_overlap_is_exact(first, second):
     def touched(v):
         elements = [v.offset + int(np.dot(index, v.strides)) for index in itertools.product(*map(range, v.shape))]

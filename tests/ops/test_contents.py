@@ -3,6 +3,7 @@ import pytest
 
 from acl_cupy._ops.sparse import contents
 from acl_cupy._ops.sparse.contents import NO_FAULT, TILE, Fault
+from tests.cards import card
 from tests.memory import DeviceArray, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices
@@ -40,7 +41,7 @@ def test_order_is_optional_and_the_base_counts(stream):
 
 @pytest.mark.parametrize("position", [1, 31, 32, TILE // 8, TILE - 1, TILE, TILE + 1, 5 * TILE // 4, 5 * TILE - 1])
 def test_a_repeat_is_found_across_every_boundary(stream, position):
-    stream.card.multiprocessors, indices = 1, np.arange(5 * TILE)
+    stream.card, indices = card(1), np.arange(5 * TILE)
     indices[position:] -= 1
     assert find(stream, [0, 0, len(indices), len(indices)], indices, 10**6).position == position
     assert find(stream, [0, position, position, len(indices)], indices, 10**6) is None

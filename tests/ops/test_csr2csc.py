@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from acl_cupy._ops.sizes import INT32_MAX
 from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic
@@ -18,6 +16,7 @@ from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, junk_indices, skewed, unsorted
+from tests.properties import for_all
 
 both_algorithms = pytest.mark.parametrize("atomic", [False, True], ids=["default", "alg1"])
 
@@ -187,8 +186,7 @@ def test_no_entries(stream, columns, base):
 
 
 def test_a_transpose_twice_over_is_the_matrix(stream):
-    @settings(max_examples=20, derandomize=True, deadline=None, database=None)
-    @given(st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 9000), st.booleans())
+    @for_all(lambda st: (st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 9000), st.booleans()), examples=20)
     def holds(m, n, entries, atomic):
         a = exactly(np.random.default_rng(entries), m, n, min(entries, m * n))
         once = transpose(stream, (m, n), DeviceCsr.of(stream, a), atomic=atomic)

@@ -3,8 +3,6 @@ import itertools
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from acl_cupy._ops.sizes import INT32_MAX
 from acl_cupy._ops.sparse import csrgeam2
@@ -15,6 +13,7 @@ from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, skewed, triplet_sum
+from tests.properties import for_all
 
 
 def scratch_for(stream, rows, a, b):
@@ -129,8 +128,10 @@ def test_a_term_that_is_absent_is_not_multiplied(stream):
 
 
 def test_sums_match_triplets(stream):
-    @settings(max_examples=30, derandomize=True, deadline=None, database=None)
-    @given(st.integers(1, 200), st.integers(1, 60), st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
+    @for_all(
+        lambda st: (st.integers(1, 200), st.integers(1, 60), st.floats(0, 1), st.floats(0, 1), st.integers(0, 99)),
+        examples=30,
+    )
     def holds(m, n, density_a, density_b, seed):
         rng = np.random.default_rng(seed)
         check(stream, exactly(rng, m, n, int(density_a * m * n)), exactly(rng, m, n, int(density_b * m * n)))

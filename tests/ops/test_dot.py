@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import dot as op
 from acl_cupy._ops.dense.reduce import BLOCKS_PER_MULTIPROCESSOR, THREADS
 from acl_cupy._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.properties import for_all
 
 TILE = op.tile_size(FLOAT32, FLOAT32)
 PAIRS = [
@@ -74,8 +73,9 @@ def test_conjugation_and_negation(stream, x_type, y_type):
         assert run(stream, x, y, flags=flags) == (-expected if flags & op.NEGATE else expected)
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck))
-@given(st.sampled_from(PAIRS), st.integers(1, 5 * TILE), st.integers(-3, 3), st.integers(-3, 3))
+@for_all(
+    lambda st: (st.sampled_from(PAIRS), st.integers(1, 5 * TILE), st.integers(-3, 3), st.integers(-3, 3)), examples=40
+)
 def test_strides_agree_with_contiguous_copies(stream, types, n, x_stride, y_stride):
     strides = x_stride, y_stride
     stored = [

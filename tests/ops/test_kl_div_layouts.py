@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import walk
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
@@ -19,11 +17,9 @@ from tests.ops.kl import (
     reduced_shape,
     sample,
 )
+from tests.properties import for_all
 
 TURN = walk.MOST_WAVES * walk.FLOAT32_BLOCKS * walk.THREADS  # the threads of the largest grid, on one multiprocessor
-seeded = settings(
-    derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
 
 
 def check_forward(stream, x, t, axes, dtype=None, out_layout=None, **options):
@@ -158,8 +154,7 @@ def test_the_bits_repeat(stream, shape, axes):
     assert_same_bits(forward(stream, x, t, axes), forward(stream, x, t, axes))
 
 
-@st.composite
-def problems(draw):
+def problems(draw, st):
     shape = draw(st.lists(st.integers(1, 5), max_size=4))
     if shape:
         shape[draw(st.integers(0, len(shape) - 1))] = draw(st.sampled_from([1, 7, 33, 130]))
@@ -169,21 +164,20 @@ def problems(draw):
 
 
 def layouts(rank):
+    st = pytest.importorskip("hypothesis.strategies")
     # Steps other than 1 are never packed, so that all examples share a few kernels.
     steps = st.lists(st.sampled_from([-3, -2, 2, 3]), min_size=rank, max_size=rank)
     return st.fixed_dictionaries({"order": st.permutations(range(rank)), "steps": steps, "offset": st.integers(0, 3)})
 
 
-@seeded
-@given(problems(), st.data())
+@for_all(lambda st: (st.composite(problems)(st), st.data()), examples=60)
 def test_any_strides_give_the_same_loss(stream, problem, data):
     x, t, axes = problem
     views = [View(stream, operand, **data.draw(layouts(operand.ndim))) for operand in (x, t)]
     check_forward(stream, *views, axes, out_layout=data.draw(layouts(x.ndim - len(axes))))
 
 
-@seeded
-@given(problems(), st.data())
+@for_all(lambda st: (st.composite(problems)(st), st.data()), examples=60)
 def test_any_strides_give_the_same_gradients(stream, problem, data):
     x, t, axes = problem
     views = [View(stream, operand, **data.draw(layouts(operand.ndim))) for operand in (x, t)]

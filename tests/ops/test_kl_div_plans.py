@@ -3,12 +3,11 @@
 from math import prod
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import kl_div, walk
 from acl_cupy._ops.plan import array_at
 from acl_cupy._ops.types import BFLOAT16, FLOAT32
+from tests.properties import for_all
 
 pytestmark = pytest.mark.portable
 
@@ -22,8 +21,7 @@ def summing(multiprocessors, shape, axes):
     return kl_div.forward(multiprocessors, tensor(*shape), tensor(*shape), tensor(*kept), axes)
 
 
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.integers(1, 2**62), st.integers(0, 2**63 - 1))
+@for_all(lambda st: (st.integers(1, 2**62), st.integers(0, 2**63 - 1)))
 def test_division_by_multiplying_is_exact(size, index):
     reciprocal, shift = walk.division_by(size)
     assert reciprocal < 2**64

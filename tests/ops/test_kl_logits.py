@@ -4,8 +4,6 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from acl_cupy._ops.dense import kl_logits
 from acl_cupy._ops.dense.reduce import THREADS
@@ -14,6 +12,7 @@ from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
 from tests.logits_reference import from_logits
 from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.properties import for_all
 
 INF = np.inf
 
@@ -208,7 +207,7 @@ def test_masked_tokens_are_not_read(stream):
     """The second token lies far outside the allocation."""
     x, t = (upload(stream, row) for row in logits((40,)))
     for operand in (x, t):
-        operand.tensor = operand.tensor._replace(shape=(2, 40), strides=(2**44, 1))
+        operand.tensor = array_at(operand.tensor.address, operand.tensor.dtype, (2, 40), (2**44, 1))
     result, *gradients = run(stream, x, t, "mean", mask=np.array([True, False]), upstream=1)
     assert result == pytest.approx(from_logits(*logits((40,))).tokens, 1e-5)
     assert not np.array(gradients)[:, 1].any()
@@ -237,8 +236,15 @@ def test_the_bits_repeat(stream):
 
 
 @pytest.mark.portable
-@settings(derandomize=True, deadline=None, database=None, max_examples=200)
-@given(st.integers(0, 2**34), st.integers(1, 2**36), st.sampled_from([1, 4, 132]), st.sampled_from([4, THREADS]))
+@for_all(
+    lambda st: (
+        st.integers(0, 2**34),
+        st.integers(1, 2**36),
+        st.sampled_from([1, 4, 132]),
+        st.sampled_from([4, THREADS]),
+    ),
+    examples=200,
+)
 def test_stripes_cover_any_token_exactly(tokens, words, multiprocessors, most_group):
     split = kl_logits.split(tokens, words, multiprocessors, kl_logits.FORWARD_WORDS, most_group)
     assert (split.stripes - 1) * split.stripe_words < words <= split.stripes * split.stripe_words
