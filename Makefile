@@ -1,4 +1,4 @@
-# demo, test, lint and bench set up what they need in .venv. gpu-check uses the Python at hand and installs nothing.
+# demo, test, lint and bench set up what they need in .venv. gpu-check installs nothing, since it may run offline.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -29,7 +29,7 @@ bench: $(call needs,bench $(GPU_EXTRA) $(if $(CUDA),peers))
 	$(BIN)/python -m bench $(ARGS)
 
 gpu-check:
-	$(PYTHON) -m bench.gpu_check $(ARGS)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check $(ARGS)
 
 $(VENV)/.has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
