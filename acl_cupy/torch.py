@@ -5,7 +5,7 @@
 
 import torch
 
-from ._compute.kl_div import kl_div as _kl_div
+from ._api.kl_div import kl_div as _kl_div
 from ._torch import operators as _operators  # noqa: F401
 
 __all__ = ["KLDivLoss"]
