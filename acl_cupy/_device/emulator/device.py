@@ -109,7 +109,7 @@ class Emulator(Device):
         self.cards, self.memory = [_CARD], Memory()
         self._compiler = Compiler()
         self._default_stream = EmulatorStream(self, 0)
-        self._stream_numbers = itertools.count(1)
+        self._stream_numbers = itertools.count(3)  # as in CUDA, 1 and 2 name default streams
 
     def load(self, variant: Variant) -> Program:
         with self.lock:
