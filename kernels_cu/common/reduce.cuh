@@ -15,10 +15,12 @@ DEVICE void store_rounded(void* array, i64 index, RealType type, double value) {
   else static_cast<BFloat16*>(array)[index] = narrow<BFloat16>(value);
 }
 
-// Reads what another block of this launch wrote, past this multiprocessor's own cache. T is made of doubles.
+// Reads what another block of this launch wrote, past this multiprocessor's own cache.
 template <class T> DEVICE T load_partial(const T* at) {
-  union { T whole; double parts[sizeof(T) / 8]; } value;
-  UNROLL for (int i = 0; i < int(sizeof(T) / 8); i++) value.parts[i] = __ldcg(reinterpret_cast<const double*>(at) + i);
+  using Unit = Choose<alignof(T) % 8 == 0, u64, u32>;
+  constexpr int UNITS = sizeof(T) / sizeof(Unit);
+  union { T whole; Unit units[UNITS]; } value;
+  UNROLL for (int i = 0; i < UNITS; i++) value.units[i] = __ldcg(reinterpret_cast<const Unit*>(at) + i);
   return value.whole;
 }
 
@@ -35,26 +37,53 @@ DEVICE bool arrives_last(u32* ticket, u32 blocks, bool& verdict) {
   return verdict;
 }
 
+// The blocks that share a sum. This one is number `own`, and their partial sums lie `stride` apart.
+template <class T> struct Sharers {
+  u32 count, own;
+  u32* ticket;
+  T* partials;
+  u32 stride = 1;
+};
+
+// Adds `value` over a team of threads in each of the sharers. A team has a `size`, a `member()` number for each
+// thread, and a `sum` that reaches member 0. All threads call it. It is true in one of the blocks, where member 0 of
+// each team then has the total. A block with no other sharer touches neither the ticket nor the partial sums.
+template <class T, class Team> DEVICE bool sum_shared(T& value, Team team, Sharers<T> sharers, bool& verdict) {
+  value = team.sum(value);
+  if (sharers.count == 1) return true;
+  if (team.member() == 0) sharers.partials[sharers.own * sharers.stride] = value;
+  if (!arrives_last(sharers.ticket, sharers.count, verdict)) return false;
+  value = {};
+  for (u32 block = team.member(); block < sharers.count; block += team.size)
+    value = value + load_partial(sharers.partials + block * sharers.stride);
+  value = team.sum(value);
+  return true;
+}
+
+template <class T, int BLOCK> struct WholeBlock {
+  static constexpr u32 size = BLOCK;
+  WarpTotals<T, BLOCK>& totals;
+
+  DEVICE u32 member() const { return threadIdx.x; }
+  DEVICE T sum(T value) const {
+    __syncwarp();  // the lanes come from loops of different lengths
+    return block_reduce(value, totals);
+  }
+};
+
 template <class T, int BLOCK> struct GridSumStorage {
   WarpTotals<T, BLOCK> totals;
   bool is_last;
 };
 
-constexpr int TICKET_BYTES = 16;  // so that the partial sums after it are aligned
-
 // Adds `value` over every thread of the grid. All threads call it, once. It is true for one thread, whose `value` is
-// then the sum. `scratch` holds a ticket and then a T for each block; a grid of one block does not touch it.
+// then the sum. `partials` has room for a T per block.
+template <class T, int BLOCK>
+DEVICE bool grid_sum(T& value, u32* ticket, void* partials, GridSumStorage<T, BLOCK>& storage) {
+  Sharers<T> grid{gridDim.x, blockIdx.x, ticket, static_cast<T*>(partials)};
+  return sum_shared(value, WholeBlock<T, BLOCK>{storage.totals}, grid, storage.is_last) && threadIdx.x == 0;
+}
+
 template <class T, int BLOCK> DEVICE bool grid_sum(T& value, void* scratch, GridSumStorage<T, BLOCK>& storage) {
-  __syncwarp();  // the lanes come from loops of different lengths
-  value = block_reduce(value, storage.totals);
-  if (gridDim.x > 1) {
-    T* partials = reinterpret_cast<T*>(static_cast<char*>(scratch) + TICKET_BYTES);
-    if (threadIdx.x == 0) partials[blockIdx.x] = value;
-    if (!arrives_last(static_cast<u32*>(scratch), gridDim.x, storage.is_last)) return false;
-    value = {};
-    for (u32 block = threadIdx.x; block < gridDim.x; block += BLOCK) value = value + load_partial(partials + block);
-    __syncwarp();
-    value = block_reduce(value, storage.totals);
-  }
-  return threadIdx.x == 0;
+  return grid_sum(value, static_cast<u32*>(scratch), static_cast<char*>(scratch) + 16, storage);
 }

@@ -39,8 +39,9 @@ template <int N> DEVICE Pack<double, N> operator+(Pack<double, N> a, Pack<double
 
 // The threads of a block that share an output. Along rows they are neighbours. Down columns they are `spacing` apart,
 // so that neighbours take neighbouring outputs. Both `size` and `spacing` are powers of two.
-struct Team {
+template <class T> struct Team {
   u32 size, spacing;
+  T (&shared)[THREADS];
 
   DEVICE u32 bits() const { return (size - 1) * spacing; }  // of a thread's number, those that vary within its team
   DEVICE u32 member() const { return (threadIdx.x & bits()) >> (__ffs(spacing) - 1); }
@@ -48,7 +49,7 @@ struct Team {
   DEVICE u32 per_block() const { return THREADS >> (__ffs(size) - 1); }
 
   // All threads of the block call it, and member 0 of each team gets the sum. `shared` is free again on return.
-  template <class T> DEVICE T sum(T value, T (&shared)[THREADS]) const {
+  DEVICE T sum(T value) const {
     __syncwarp();  // the lanes come from loops of different lengths
     ROLLED for (u32 flip = spacing; flip < min(size * spacing, u32(WARP)); flip *= 2)
       value = value + shuffle_xor(value, flip);
@@ -96,7 +97,7 @@ DEVICE void sum_terms(Cursor origin, const Walk& walk, Term term, u32* tickets, 
   using Sums = Pack<double, SUMS>;
   __shared__ Sums shared[THREADS];
   __shared__ bool is_last;
-  Team team{walk.team, walk.spacing};
+  Team<Sums> team{walk.team, walk.spacing, shared};
   u32 split = blockIdx.x % walk.splits, teams = team.per_block();
 
   ROLLED for (i64 group = blockIdx.x / walk.splits; group * teams < walk.kept_visits; group += gridDim.x) {
@@ -105,17 +106,8 @@ DEVICE void sum_terms(Cursor origin, const Walk& walk, Term term, u32* tickets, 
     Cursor output = advanced<false>(origin, exists ? index : 0, walk);
     Summer<Ops, SUMS, RESULT, Term> summer{term};
     if (exists) summer.add_visits(output, split * team.size + team.member(), walk.splits * team.size, walk);
-    Sums sums = team.sum(summer.sums, shared);
-
-    if (walk.splits > 1) {
-      Sums* partials = static_cast<Sums*>(scratch) + group * walk.splits * teams + team.number();
-      if (team.member() == 0) partials[split * teams] = sums;
-      if (!arrives_last(tickets + group, walk.splits, is_last)) return;
-      sums = {};
-      for (u32 other = team.member(); other < walk.splits; other += team.size)
-        sums = sums + load_partial(partials + other * teams);
-      sums = team.sum(sums, shared);
-    }
+    Sums sums = summer.sums, *partials = static_cast<Sums*>(scratch) + group * walk.splits * teams + team.number();
+    if (!sum_shared(sums, team, Sharers<Sums>{walk.splits, split, tickets + group, partials, teams}, is_last)) return;
     if (exists && team.member() == 0)
       UNROLL for (int i = 0; i < SUMS; i++) {
         double quotient = walk.divisor == 1 ? sums.of[i] : sums.of[i] / walk.divisor;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -33,12 +33,34 @@ def padded_shape(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
-def broadcast_strides(layout: Spec | None, rank: int) -> Shape:
-    own = () if layout is None else tuple(0 if n == 1 else s for n, s in zip(layout.shape, layout.strides, strict=True))
+def broadcast_strides(spec: Spec | None, rank: int) -> Shape:
+    own = () if spec is None else tuple(0 if n == 1 else s for n, s in zip(spec.shape, spec.strides, strict=True))
     return (0,) * (rank - len(own)) + own
 
 
-def simplify(axes: Sequence[Axis], lead: int) -> tuple[list[Axis], list[int]]:
+def axes_of(shape: Shape, specs: Sequence[Spec | None], summed: Sequence[bool] | None = None) -> list[Axis]:
+    """The axes of `shape`, outermost first, with the strides of operands that broadcast to it. None stands still."""
+    strides = zip(*(broadcast_strides(spec, len(shape)) for spec in specs), strict=True)
+    return [Axis(*fields) for fields in zip(shape, strides, summed or [False] * len(shape), strict=True)]
+
+
+def merged(axes: Iterable[Axis], keeps_order: bool = False) -> list[Axis]:
+    """Drops the axes of size 1, and joins those that continue each other in every operand. The innermost come first.
+
+    With `keeps_order` only neighbours are joined, so that each element keeps its number.
+    """
+    result: list[Axis] = []
+    for axis in (axis for axis in axes if axis.size != 1):
+        for position, inner in list(enumerate(result))[-1 if keeps_order else 0 :]:
+            if inner.coarsened(inner.size, axis.size) == axis:
+                result[position] = inner._replace(size=inner.size * axis.size)
+                break
+        else:
+            result.append(axis)
+    return result
+
+
+def in_memory_order(axes: Sequence[Axis], lead: int) -> tuple[list[Axis], list[int]]:
     """The fewest axes that reach the same elements, innermost first, and how far each operand's origin moves.
 
     Operand `lead` walks upward through memory, and where it stands still the others decide.
@@ -46,23 +68,14 @@ def simplify(axes: Sequence[Axis], lead: int) -> tuple[list[Axis], list[int]]:
     origins = [0] * len(axes[0].strides)
     upward = []
     for axis in axes:
-        if axis.size > 1 and axis.strides[lead] < 0:
+        falls = axis.size > 1 and axis.strides[lead] < 0
+        if falls:
             origins = [origin + (axis.size - 1) * stride for origin, stride in zip(origins, axis.strides, strict=True)]
-            upward.append(axis.coarsened(-1, axis.size))
-        elif axis.size != 1:
-            upward.append(axis)
-
-    merged: list[Axis] = []
-    for axis in sorted(upward, key=lambda axis: abs(axis.strides[lead]) or max(map(abs, axis.strides)) + 0.5):
-        for position, inner in enumerate(merged):
-            if inner.coarsened(inner.size, axis.size) == axis:
-                merged[position] = inner._replace(size=inner.size * axis.size)
-                break
-        else:
-            merged.append(axis)
-    if len(merged) > MOST_AXES:
+        upward.append(axis.coarsened(-1, axis.size) if falls else axis)
+    fewest = merged(sorted(upward, key=lambda axis: abs(axis.strides[lead]) or max(map(abs, axis.strides)) + 0.5))
+    if len(fewest) > MOST_AXES:
         raise ValueError(
-            f"the operands have {len(merged)} axes that cannot be merged, and at most {MOST_AXES} are supported: "
+            f"the operands have {len(fewest)} axes that cannot be merged, and at most {MOST_AXES} are supported: "
             "make them contiguous and of one shape"
         )
-    return merged, origins
+    return fewest, origins

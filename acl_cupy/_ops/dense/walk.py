@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..plan import PACK_BYTES, Shape, Spec
 from ..sizes import ceil_div, round_up
 from ..types import C_NAMES
-from .axes import MOST_AXES, Axis, broadcast_strides, simplify
+from .axes import MOST_AXES, Axis, axes_of, in_memory_order
 from .packing import INPUTS, MOST_DEPTH, SLOTS, Layouts, choose_depth, choose_packing, spell_operands, with_fixed_inputs
 from .reduce import REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
 
@@ -139,17 +139,14 @@ def _order_axes(
 ) -> tuple[list[Axis], list[int], int]:
     """The walk follows the memory of a *lead*: an output that is stored whole, or else the largest input."""
     is_empty = 0 in shape  # the inputs are not read, and their strides mean nothing
-    strides = [
-        broadcast_strides(None if is_empty and slot < INPUTS else own, len(shape)) for slot, own in enumerate(layouts)
-    ]
-    axes = [Axis(*fields) for fields in zip(shape, zip(*strides, strict=True), summed, strict=True)]
+    axes = axes_of(shape, [None if is_empty and slot < INPUTS else own for slot, own in enumerate(layouts)], summed)
     weights = {
         slot: (slot >= INPUTS, layout.dtype.itemsize * prod(axis.size for axis in axes if axis.strides[slot]))
         for slot, layout in enumerate(layouts[: INPUTS if is_sum else SLOTS])
         if layout
     }
     lead = max(weights, key=weights.__getitem__)
-    axes, origins = simplify([_POINT, *axes], lead)
+    axes, origins = in_memory_order([_POINT, *axes], lead)
     return axes or [_POINT], origins, lead
 
 
