@@ -14,8 +14,9 @@ from acl_cupy._support.references import relative_error, widened
 
 from . import vendor
 from .buffers import Buffer, handle, ok
-from .machine import Machine, to_host
+from .machine import Machine
 from .method import Case, Contenders, Job
+from .operands import to_host
 from .results import OURS
 
 _TOLERANCE = 1e-5

@@ -22,8 +22,9 @@ from acl_cupy._ops.plan import row_major_strides
 from acl_cupy._support.references import relative_error, widened
 
 from .buffers import Buffer, ok, write_repeated
-from .machine import Machine, MissingError, require, to_host
+from .machine import Machine, MissingError, require
 from .method import Case, Contenders, Job
+from .operands import tensor, to_host
 from .results import OURS
 
 TYPES = {
@@ -64,7 +65,7 @@ def torch_loss(loss: Loss) -> Callable[[Any, Any], Any]:
     return compute
 
 
-def our_loss(loss: Loss) -> Callable[[Any, Any], Any]:
+def our_loss(loss: Loss) -> Callable[..., Any]:
     if loss.from_logits:
         return partial(acl_cupy.kl_div_from_logits, reduction="sum")
     return partial(acl_cupy.kl_div, reduction="sum", axis=-1 if loss.per_token else None)
@@ -107,10 +108,7 @@ class Divergence:
 
     @cached_property
     def tensors(self) -> list[Any]:
-        torch = self.machine.require_torch()
-        dtype, device = getattr(torch, self.dtype.name), "cuda" if self.machine.is_cuda else "cpu"
-        blocks = (torch.from_numpy(block.astype(np.float32)).to(device, dtype) for block in self.blocks)
-        input, target = (block.repeat(self.repeats, 1) for block in blocks)
+        input, target = (tensor(self.machine, block).repeat(self.repeats, 1) for block in self.blocks)
         return [input.requires_grad_(self.loss.backward), target]
 
     def on_buffers(self) -> Job:
@@ -130,8 +128,8 @@ class Divergence:
             )
             for dims, b in zip((self.shape, self.shape, (1,)), buffers, strict=True)
         )
-        for tensor, buffer in zip((input, target, out), buffers, strict=True):
-            weakref.finalize(buffer, acl.aclDestroyTensor, tensor)
+        for described, buffer in zip((input, target, out), buffers, strict=True):
+            weakref.finalize(buffer, acl.aclDestroyTensor, described)
         summed, size, executor = 2, acl.Ref(), acl.Ref()
         describe = partial(acl.aclnnKlDivGetWorkspaceSize, input, target, summed, False, out, size, executor)
         ok(describe())
@@ -165,7 +163,7 @@ class Divergence:
         if self.loss.backward:  # the extremes over the repeats bound every element
             repeated = gradient.reshape(self.repeats, -1, self.shape[1])
             pairs += [(repeated.amin(0), self.expected[1]), (repeated.amax(0), self.expected[1])]
-        return max(relative_error(actual.detach().cpu().double().numpy(), expected) for actual, expected in pairs)
+        return max(relative_error(to_host(actual), expected) for actual, expected in pairs)
 
     def _ours(self) -> Job:
         try:

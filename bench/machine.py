@@ -84,16 +84,6 @@ class Machine:
             if needed > 0.85 * present:
                 raise MissingError(f"needs about {needed / 2**30:.1f} GiB of {place} memory")
 
-    def matrix(self, a: Any) -> Any:
-        """A canonical SciPy matrix as a caller would hold it: in CuPy on a GPU."""
-        if not self.is_cuda:
-            return a
-        parts = tuple(self.arrays.asarray(part) for part in (a.data, a.indices, a.indptr))
-        with optional_imports():  # the constructor loads cuSPARSE
-            uploaded = require("cupyx.scipy.sparse").csr_matrix(parts, shape=a.shape)
-        uploaded.has_canonical_format = True
-        return uploaded
-
     def seconds(self, run: Callable[[], object], on_host: bool, from_idle: bool) -> float:
         """One call's time with a cold L2. Unless it starts `from_idle`, it is queued while L2 is being cleared."""
         if on_host or not self.is_cuda:
@@ -144,11 +134,6 @@ class Machine:
                 self.arrays.get_default_memory_pool().free_all_blocks()
                 if torch := _cuda_torch():
                     torch.cuda.empty_cache()
-
-
-def to_host(value: Any) -> Any:
-    """A CuPy array or matrix as NumPy's or SciPy's."""
-    return value.get() if type(value).__module__.startswith("cupy") else value
 
 
 def _cuda_torch() -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from acl_cupy._support.text import aligned
 
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row, distinct
-from .targets import TARGETS, speedups
+from .targets import TARGETS, over_plain_call, speedups
 
 
 class Table(NamedTuple):
@@ -93,18 +93,17 @@ def _problem(row: Row) -> str:
 
 
 def _python_time_table(results: Results) -> Table:
-    rows = [
-        [name, level, duration(ours.seconds), _spread(ours), duration(unit), f"{figure(ours.seconds / unit)}x"]
-        for (operator, level, name), case in results.timed().items()
-        if operator == PYTHON_TIME
-        for ours, unit in [(case[OURS], case[YARDSTICK].seconds)]
-    ]
+    cases, rows = results.timed(), []
+    for ours in (case[OURS] for (operator, _, _), case in cases.items() if operator == PYTHON_TIME):
+        unit, over_plain = cases[ours.case][YARDSTICK].seconds, over_plain_call(cases, ours)
+        ratios = [f"{figure(ratio)}x" if ratio else "" for ratio in (ours.seconds / unit, over_plain)]
+        rows.append([ours.input, ours.level, duration(ours.seconds), _spread(ours), duration(unit), *ratios])
     untimed = (row for row in results.rows if row.operator == PYTHON_TIME and row.status != "ok")
     notes = [f"{row.input} ({row.level}) {_problem(row)}" for row in untimed]
     if not results.on_gpu:
         notes.append("The call and plan rows include the uploads of NumPy and SciPy operands.")
-    columns = ["function", "level", ">time", ">spread", f">{YARDSTICK}", ">ratio"]
-    title = f"Python time a call on {results.machine['processor']}, launches excluded"
+    columns = ["function", "level", ">time", ">spread", f">{YARDSTICK}", ">ratio", ">over the plain call"]
+    title = f"Python time per call on {results.machine['processor']}, launches excluded"
     return Table(title, results.caption, columns, rows, notes)
 
 

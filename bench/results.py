@@ -49,6 +49,11 @@ class Row:
         return self.operator, self.level, self.input
 
     @property
+    def plain_case(self) -> tuple[str, str, str]:
+        """The case that this one is a variant of: "csr2csc" for "csr2csc, int64"."""
+        return self.operator, self.level, self.input.partition(", ")[0]
+
+    @property
     def is_ours(self) -> bool:
         return self.contender == OURS
 
@@ -60,6 +65,9 @@ class Row:
     @property
     def gigabytes_per_second(self) -> float:
         return self.floor_bytes / self.seconds / 1e9
+
+
+Cases = dict[tuple[str, str, str], dict[str, Row]]  # by operator, level and input, then by contender
 
 
 @dataclass
@@ -81,9 +89,9 @@ class Results:
             return f"{self.machine['card']}, CUDA driver {self.machine['CUDA driver']}"
         return f"CPU emulator on {self.machine['processor']}: these are NOT GPU speeds"
 
-    def timed(self) -> dict[tuple[str, str, str], dict[str, Row]]:
+    def timed(self) -> Cases:
         """The rows that have a time, by case and contender."""
-        cases: dict[tuple[str, str, str], dict[str, Row]] = {}
+        cases: Cases = {}
         for row in self.rows:
             if row.status == "ok":
                 cases.setdefault(row.case, {})[row.contender] = row

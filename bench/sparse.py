@@ -15,8 +15,9 @@ from acl_cupy._support.references import expected_sum, relative_error, sparse_er
 
 from . import vendor
 from .buffers import Buffer, Compressed, bound, handle, ok, query
-from .machine import Machine, MissingError, to_host
+from .machine import Machine, MissingError
 from .method import Case, Contenders, Job
+from .operands import matrix, to_host
 from .results import OURS
 
 # Estimates of what all the contenders and the reference hold at once, for an entry or a row of A.
@@ -63,7 +64,7 @@ class Sum(_Operator):
 
     @cached_property
     def matrices(self) -> tuple[Any, Any]:
-        return self.machine.matrix(self.a), self.machine.matrix(self.b)
+        return matrix(self.machine, self.a), matrix(self.machine, self.b)
 
     def ours(self, c: Compressed, counts: bool = True, computes: bool = True) -> vendor.Prepared:
         (a, b), (alpha, beta), nnz = self.buffers, map(float, self.scales), acl.Ref()
@@ -128,7 +129,7 @@ class Transpose(_Operator):
 
     @cached_property
     def matrix(self) -> Any:
-        return self.machine.matrix(self.a)
+        return matrix(self.machine, self.a)
 
     def ours(self, result: Compressed) -> vendor.Prepared:
         options = acl.ACL_SPARSE_ACTION_NUMERIC, acl.ACL_SPARSE_INDEX_BASE_ZERO, acl.ACL_SPARSE_CSR2CSC_ALG_DEFAULT

@@ -66,7 +66,7 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
     listed = [
         workload(op, name, _file_cases, op, path) for name, path in files.items() for op in ("csrgeam2", "csr2csc")
     ]
-    listed.append(Workload(PYTHON_TIME, "", partial(python_time.measure, machine)))
+    listed += [Workload(PYTHON_TIME, name, partial(python_time.measure, machine, name)) for name in python_time.GROUPS]
     listed += generated(size.entries[:-1])
     listed += [
         workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes)

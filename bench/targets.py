@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row
+from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
 
 _MANY_ENTRIES = 100_000
 Selection = Callable[[Row], bool]
+Figure = Callable[[Cases, Row], float | None]  # of one of this library's rows
 
 
 class Spread(NamedTuple):
@@ -25,7 +26,7 @@ class Spread(NamedTuple):
 class Target(NamedTuple):
     name: str
     selects: Selection
-    figure: Callable[[dict[str, Row]], float | None]  # of one case's timed contenders
+    figure: Figure
     goal: float
     at_most: bool = False
     on_mean: bool = False  # otherwise every input has to reach the goal
@@ -36,8 +37,9 @@ class Target(NamedTuple):
         return f"{'mean' if self.on_mean else 'each'} {'<=' if self.at_most else '>='} {self.goal:g}"
 
     def spread(self, results: Results) -> Spread | None:
-        cases = (case for case in results.timed().values() if OURS in case and self.selects(case[OURS]))
-        figures = [(figure, case[OURS]) for case in cases if (figure := self.figure(case)) is not None]
+        cases = results.timed()
+        rows = (case[OURS] for case in cases.values() if OURS in case and self.selects(case[OURS]))
+        figures = [(figure, row) for row in rows if (figure := self.figure(cases, row)) is not None]
         return _spread(figures, self.at_most) if figures else None
 
     def verdict(self, results: Results) -> str:
@@ -59,8 +61,14 @@ def _spread(figures: list[tuple[float, Row]], lower_is_better: bool) -> Spread:
     return Spread(mean, values[0], figures[0][1].input, values[-1], len(values))
 
 
-def _speed_over(peer: str) -> Callable[[dict[str, Row]], float | None]:
-    return lambda case: case[peer].seconds / case[OURS].seconds if peer in case else None
+def _speed_over(peer: str) -> Figure:
+    return lambda cases, row: cases[row.case][peer].seconds / row.seconds if peer in cases[row.case] else None
+
+
+def over_plain_call(cases: Cases, row: Row) -> float | None:
+    """A variant's time over that of the plain call."""
+    plain = cases.get(row.plain_case, {}).get(OURS)
+    return row.seconds / plain.seconds if plain and plain is not row else None
 
 
 def _rows(operator: str, level: str, also: Selection = lambda _: True) -> Selection:
@@ -79,25 +87,24 @@ def _never_slower(operator: str, condition: str, also: Selection, peer: str) -> 
     return Target(f"{operator} {condition}: speed over {peer}", _rows(operator, "buffers", also), _speed_over(peer), 1)
 
 
-def _python_time(name: str, level: str, dots: bool, goal: float) -> Target:
-    def figure(case: dict[str, Row]) -> float:
-        return case[OURS].seconds / case[YARDSTICK].seconds
+def _python_time(name: str, level: str, functions: tuple[str, ...], goal: float) -> Target:
+    def figure(cases: Cases, row: Row) -> float:
+        return row.seconds / cases[row.case][YARDSTICK].seconds
 
-    selects = _rows(PYTHON_TIME, level, lambda row: row.input.endswith("dot") == dots)
+    selects = _rows(PYTHON_TIME, level, lambda row: row.input.startswith(functions) and row.case == row.plain_case)
     # Without a GPU the array API is given host arrays, and uploads them.
     return Target(f"{name}: Python time over {YARDSTICK}", selects, figure, goal, True, needs_gpu=level != "buffers")
 
 
 def _peak_over_gradient(operator: str) -> Target:
-    def figure(case: dict[str, Row]) -> float | None:
-        row = case[OURS]
+    def figure(_: Cases, row: Row) -> float | None:
         return row.peak_bytes and row.peak_bytes / (row.peak_bytes - (row.workspace_bytes or 0))
 
     return Target(f"{operator}: peak memory over the gradient", _rows(operator, "call"), figure, 1.01, at_most=True)
 
 
 def _workspace(name: str, selects: Selection, unit: Callable[[Row], int], goal: float) -> Target:
-    return Target(name, selects, lambda c: (c[OURS].workspace_bytes or 0) / unit(c[OURS]), goal, True, needs_gpu=False)
+    return Target(name, selects, lambda _, row: (row.workspace_bytes or 0) / unit(row), goal, True, needs_gpu=False)
 
 
 def _many_entries_a_line(row: Row) -> bool:
@@ -121,11 +128,19 @@ TARGETS = [
         "csr2csc: workspace, bytes an entry", _rows("csr2csc", "buffers", _many_entries_a_line), lambda r: r.entries, 25
     ),
     _workspace("kl_div: workspace, KiB at any size", _rows("kl_div", "buffers"), lambda _: 1024, 64),
-    _python_time("C-shaped dots", "buffers", True, 5),
-    _python_time("C-shaped others", "buffers", False, 20),
-    _python_time("array dots", "call", True, 5),
-    _python_time("array others", "call", False, 20),
-    _python_time("plans", "plan", False, 20),
+    _python_time("C-shaped dots", "buffers", ("dot", "vdot"), 5),
+    _python_time("C-shaped others", "buffers", ("csr", "kl_div"), 20),
+    _python_time("array dots", "call", ("dot", "vdot"), 5),
+    _python_time("array sums and losses", "call", ("csrgeam2", "kl_div"), 20),
+    _python_time("array transposes", "call", ("csr2csc",), 15),
+    _python_time("plans", "plan", ("csr",), 20),
+    Target(
+        "int64, PyTorch, NumPy scalars: Python time over the plain call",
+        lambda row: row.operator == PYTHON_TIME and row.case != row.plain_case,
+        over_plain_call,
+        1.3,
+        at_most=True,
+    ),
 ]
 
 

@@ -9,6 +9,7 @@ import acl_cupy
 from bench import __main__ as command
 from bench import python_time, suite
 from bench.buffers import Buffer
+from bench.method import Job
 from bench.results import COPY, OURS, PYTHON_TIME, Results
 
 MATRIX = "%%MatrixMarket matrix coordinate complex general\n2 3 2\n1 1 inf 0\n2 3 0 0\n"
@@ -34,7 +35,7 @@ def cases_of(results, contender):
 
 
 def test_sparse_operators_and_dots(run, tmp_path, capsys):
-    results = run("--only", "csr banded", "--only", "dot")
+    results = run("--only", "csr banded", "--only", "dot KiB")
     levels = {(operator, level) for operator in ("csrgeam2", "csr2csc", "dot") for level in ("buffers", "call", "plan")}
     assert cases_of(results, OURS) == cases_of(results, COPY) == levels - {("dot", "plan")}
     assert cases_of(results, "SciPy") == {("csrgeam2", "call"), ("csr2csc", "call")}
@@ -57,7 +58,7 @@ def test_python_time_sends_nothing_to_the_device(machine):
     dot = suite.dots.Dot(machine, "sdot", 64)
     call = dot.ours(result := Buffer(machine, 1, "f4"))
     fill = machine.stream.fill  # bound now, so that it stays real
-    with python_time._device_left_out(machine, call):
+    with python_time.MutedCall(machine, Job(call, None)).device_left_out():
         fill(result.address, 0, 4)
         call()
     assert result.get() == 0
@@ -69,6 +70,8 @@ def test_python_time_covers_both_apis(run, monkeypatch):
     monkeypatch.setattr(python_time, "_SAMPLES", 1)
     results = run("--only", PYTHON_TIME)
     assert cases_of(results, OURS) == {(PYTHON_TIME, level) for level in ("buffers", "call", "plan")}
+    names = {row.input for row in results.rows if row.is_ours and row.status in ("ok", "missing")}
+    assert {"csrgeam2, int64", "csrgeam2, NumPy scalars", "csr2csc, PyTorch", "dot, PyTorch"} <= names
 
 
 @pytest.mark.portable
@@ -91,7 +94,7 @@ def test_a_wrong_result_fails_the_run(run, monkeypatch):
 @pytest.mark.portable
 def test_an_interrupted_run_reports_what_it_has(run, monkeypatch):
     monkeypatch.setattr(acl_cupy, "vdot", mock.Mock(side_effect=KeyboardInterrupt))
-    results = run("--only", "dot", status=130)
+    results = run("--only", "dot KiB", status=130)
     assert not results.complete
     assert {row.input for row in results.rows} == {"sdot 4 KiB", "cdotu 4 KiB"}
 
