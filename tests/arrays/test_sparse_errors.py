@@ -10,6 +10,7 @@ import acl_cupy
 from acl_cupy._interop.host import NumpyContext
 from acl_cupy._ops.sparse import contents, csrgeam2
 from tests.arrays.sparse_libraries import M, sparse_fixture, stored
+from tests.processes import run_python
 
 library = sparse_fixture()
 ONES = np.ones(3, "f4")
@@ -130,3 +131,15 @@ def test_tensors_that_are_refused():
             acl_cupy.csrgeam2(a, a)
         with torch.no_grad():
             assert acl_cupy.csrgeam2(a, a).values().tolist() == [2] * 6
+
+
+@pytest.mark.portable
+def test_the_first_result_for_pytorch_raises_no_warning():
+    pytest.importorskip("torch")
+    script = """
+import warnings, torch, acl_cupy
+a = torch.eye(2).to_sparse()
+warnings.simplefilter("error")
+print(acl_cupy.transpose(a).values().tolist(), acl_cupy.csr2csc(a).values().tolist())
+"""
+    assert run_python(script).stdout == "[1.0, 1.0] [1.0, 1.0]\n"

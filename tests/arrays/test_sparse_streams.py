@@ -1,5 +1,7 @@
 """What only device data shows: waits, streams, graphs and several devices."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from tests.patterns import exactly, junk_indices, triplet_sum
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.cuda
 library = sparse_fixture("cupy")
+either = sparse_fixture("cupy", "torch-cuda")
 
 
 @pytest.fixture
@@ -38,6 +41,34 @@ def test_work_follows_the_current_stream(library, flagged):
         a.data *= 2
         assert_same_matrix(library.get(acl_cupy.transpose(a)), 2 * original.T.tocsr())
         assert_same_matrix(library.get(acl_cupy.csrgeam2(a, a.T)), triplet_sum(original, original.T, 2, 2))
+
+
+@contextlib.contextmanager
+def another_stream(library):
+    """On leaving, the default stream is waited for first, so that work which strayed there runs too early."""
+    cupy.cuda.Device().synchronize()
+    cuda = library.dense.module.cuda
+    with cuda.Stream(non_blocking=True) if cuda is cupy.cuda else cuda.stream(cuda.Stream()):
+        yield
+    cupy.cuda.Stream.null.synchronize()
+    cupy.cuda.Device().synchronize()
+
+
+@pytest.mark.parametrize("call", ["sum", "transpose", "planned sum", "planned transpose"])
+def test_nothing_runs_on_the_default_stream(either, call):
+    a = either.put(M)
+    values, add, move = either.arrays(a)[2], acl_cupy.plan_csrgeam2(a, a), acl_cupy.plan_csr2csc(a)
+    run, expected = {
+        "sum": (lambda: either.arrays(acl_cupy.csrgeam2(a, a))[2], [20, 40, 60]),
+        "transpose": (lambda: either.arrays(acl_cupy.transpose(a))[2], [10, 30, 20]),
+        "planned sum": (lambda: add(values, values), [20, 40, 60]),
+        "planned transpose": (lambda: move(values), [10, 30, 20]),
+    }[call]
+    run()  # loading a kernel may wait for every stream
+    with another_stream(either):
+        values *= 10
+        result = run()
+    assert result.tolist() == expected
 
 
 def test_plans_and_transposes_replay_on_new_values(library):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 from ..._interop import is_tensor
@@ -43,9 +45,17 @@ class Container(NamedTuple):
         """A CSR or CSC matrix of this one's library. A flag that is not given is left for the library to work out."""
         library = sys.modules[self.library]
         if self.library == TORCH:
+            _spend_first_use_warnings(library)
             make = getattr(library, f"sparse_{layout}_tensor")
             return make(pointers, indices, values, shape, device=values.device, check_invariants=False)
         return build_matrix(getattr(library, f"{layout}_{self.flavour}"), shape, pointers, indices, values, flags)
+
+
+@functools.cache
+def _spend_first_use_warnings(torch: Any) -> None:
+    """PyTorch warns once about its compressed layouts, and 2.11 about their checks, whatever it is told."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor([0], [], [], (0, 0), device="cpu", check_invariants=False)
 
 
 def build_matrix(
