@@ -2,7 +2,7 @@
 
 from ._api.dots import dot, vdot
 from ._api.kl_div import kl_div, kl_div_backward
-from ._compute.kl_logits import kl_div_from_logits
+from ._api.logits import kl_div_from_logits
 from ._compute.sparse import Csr2cscPlan, Csrgeam2Plan, csr2csc, csrgeam2, plan_csr2csc, plan_csrgeam2, transpose
 from ._version import __version__
 
