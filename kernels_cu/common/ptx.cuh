@@ -23,6 +23,19 @@ __device__ __forceinline__ float flushing_exp2(float x) {
   return power;
 }
 
+// One instruction each, for normal numbers. The logarithm is within 2^-22: absolute on [0.5, 2], and relative elsewhere.
+__device__ __forceinline__ float flushing_log2(float x) {
+  float exponent;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(x));
+  return exponent;
+}
+
+__device__ __forceinline__ float flushing_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
 // The lanes whose keys agree with this lane's in one bit. Written in C++, it takes twice the instructions.
 __device__ __forceinline__ unsigned lanes_agreeing(unsigned key, unsigned bit) {
   unsigned lanes;

@@ -95,6 +95,9 @@ inline double exp(double x) { return __builtin_exp(x); }
 inline double exp2(double x) { return __builtin_exp2(x); }
 inline float log1p(float x) { return __builtin_log1pf(x); }
 inline double log1p(double x) { return __builtin_log1p(x); }
+inline double expm1(double x) { return __builtin_expm1(x); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
+inline double tanh(double x) { return __builtin_tanh(x); }
 inline float __logf(float x) { return __builtin_log2f(x) * 0.693147182f; }
 
 inline float __double2float_rz(double x) {
@@ -121,6 +124,8 @@ inline unsigned short float_to_half_bits(float value) {
 }
 
 inline float flushing_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float flushing_log2(float x) { return __builtin_log2f(x); }
+inline float flushing_reciprocal(float x) { return 1 / x; }
 
 inline unsigned lanes_agreeing(unsigned key, unsigned bit, EMULATOR_SITE) {
   unsigned set = __ballot_sync(~0u, key & bit, file, line);
