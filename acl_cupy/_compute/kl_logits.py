@@ -8,7 +8,8 @@ from typing import Any
 
 from .._interop import context_for
 from .._ops.dense import kl_logits as ops
-from .._ops.plan import Shape, packed_spec
+from .._ops.plan import Shape
+from .call import execute
 from .kl_checks import accept_real, broadcast_shape
 
 
@@ -39,15 +40,11 @@ def forward(
         mask = context.accept("mask", mask)
         if context.dtype(mask).kind != "b":
             raise TypeError(f"mask must hold booleans, as `mask != 0` does, but holds {mask.dtype}")
-    tokens = _token_shape((*input.shape,), (*target.shape,), () if mask is None else (*mask.shape,))
+    _token_shape((*input.shape,), (*target.shape,), () if mask is None else (*mask.shape,))
     x, t, live = context.view(input), context.view(target), None if mask is None else context.view(mask)
 
-    plan = ops.plan(context.stream.card.multiprocessors, x, t, live, reduction)
-    result = context.empty(packed_spec(tokens if reduction == "none" else (), plan.real))
-    saved = context.empty(packed_spec((ops.saved_size(math.prod(tokens)),), plan.real)) if saves else None
-    scratch = plan.scratch_bytes and context.scratch(plan.scratch_bytes)
-    inputs = x.address, t.address, live.address if live else 0
-    ops.forward(context.stream, plan, *inputs, temperature, result.address, saved.address if saved else 0, scratch)
+    plan = ops.plan_forward(context.stream.card, x.spec, t.spec, live and live.spec, reduction, saves)
+    result, saved = execute(context, plan, x.address, t.address, live.address if live else 0, 1 / temperature)  # type: ignore[arg-type]
     return context.deliver(result), saved and context.deliver(saved)
 
 
@@ -62,8 +59,7 @@ def backward(
     numbers = context.view(accept_real(context, "saved", saved), real, packed=True)
     if upstream.shape not in ((), tokens) or numbers.shape != (ops.saved_size(math.prod(tokens)),):
         raise ValueError(f"grad_output and saved must come from a forward pass over tokens of shape {tokens}")
-    by_input = context.empty(packed_spec((*tokens, x.shape[-1]), x.dtype)) if wants_input else None
-    by_target = context.empty(packed_spec((*tokens, x.shape[-1]), t.dtype)) if wants_target else None
-    outputs = by_input.address if by_input else 0, by_target.address if by_target else 0
-    ops.backward(context.stream, upstream, x, t, temperature, numbers.address, *outputs)
+    plan = ops.plan_backward(context.stream.card, x.spec, t.spec, upstream.spec, wants_input, wants_target)
+    inputs: tuple[Any, ...] = x.address, t.address, upstream.address, 1 / temperature, numbers.address
+    by_input, by_target = execute(context, plan, *inputs)
     return by_input and context.deliver(by_input), by_target and context.deliver(by_target)

@@ -1,5 +1,4 @@
 // KL(softmax(t / T) || softmax(x / T)) of each token, and its gradients. Each pass reads the logits once.
-// From _ops/dense/kl_logits.py: THREADS, BLOCKS_PER_MULTIPROCESSOR, TOKEN_AXES and the reductions.
 #include "common/reduce.cuh"
 #include "dense/softmax_pair.cuh"
 #include "dense/tokens.cuh"
@@ -20,27 +19,23 @@ template <class Real> struct ForwardStorage {
   GridSumStorage<Total, THREADS> total;
 };
 
-template <class Real> struct Outputs {
-  Real* result;
-  Saved<Real>* saved;  // null, or one a token and then a Real: the derivative of the result by a token's divergence
-  void* scratch;       // for `grid_sum`
-  i64 reduction;
+struct LossOutputs {
+  LOSS_OUTPUTS_FIELDS;
 
-  DEVICE void add_token(i64 token, const Tally<Real>& tally, Total& total) const {
+  template <class Real> DEVICE void add_token(i64 token, const Tally<Real>& tally, Total& total) const {
     Saved<Real> kept{};
     Real value = tally.is_masked() ? Real(0) : tally.divergence(kept);
-    if (saved) saved[token] = kept;
-    if (reduction == NONE) result[token] = value;
+    if (saved) static_cast<Saved<Real>*>(saved)[token] = kept;
+    if (reduction == NONE) static_cast<Real*>(result)[token] = value;
     else if (!tally.is_masked()) total = total + Total{value, 1};
   }
 
   // All threads call it, once.
-  DEVICE void finish(i64 tokens, Total total, ForwardStorage<Real>& storage) const {
-    bool is_writer = reduction == NONE ? blockIdx.x == 0 && threadIdx.x == 0 : grid_sum(total, scratch, storage.total);
-    if (!is_writer) return;
+  template <class Real> DEVICE void finish(i64 tokens, Total total, ForwardStorage<Real>& storage) const {
+    if (reduction == NONE ? blockIdx.x || threadIdx.x : !grid_sum(total, ticket, partials, storage.total)) return;
     double divisor = reduction == MEAN ? max(total.count, 1.0) : 1.0;
-    if (reduction != NONE) *result = total.sum / divisor;
-    if (saved) *reinterpret_cast<Real*>(saved + tokens) = 1 / divisor;
+    if (reduction != NONE) *static_cast<Real*>(result) = total.sum / divisor;
+    if (saved) *reinterpret_cast<Real*>(static_cast<Saved<Real>*>(saved) + tokens) = 1 / divisor;
   }
 };
 
@@ -81,9 +76,8 @@ template <class X, class T, bool ALIGNED, class Real> struct AddTile {
 template <class X, class T, bool ALIGNED, class Real = RealFor<X, T>>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Real>)
     kl_logits_kernel(const X* x, const T* t, const u8* mask, TokenLayout layout, double inverse_temperature,
-                     Tally<Real>* tallies, Real* result, Saved<Real>* saved, void* scratch, i64 reduction) {
+                     Tally<Real>* tallies, LossOutputs outputs) {
   __shared__ ForwardStorage<Real> storage;
-  Outputs<Real> outputs{result, saved, scratch, reduction};
   Temperature<Real> temperature(inverse_temperature);
   Group group(layout.group_bits);
   Total total{};
@@ -98,15 +92,13 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Real>)
     else outputs.add_token(job, tally, total);
   });
   if (layout.stripes == 1) outputs.finish(layout.tokens, total, storage);
-  else if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<u32*>(scratch) = 0;  // the next kernel's ticket
 }
 
 template <class Real>
 __global__ void __launch_bounds__(THREADS, 1)
     kl_logits_merge_kernel(const Tally<Real>* tallies, i64 tokens, i64 stripes, i64 group_bits,
-                           double inverse_temperature, Real* result, Saved<Real>* saved, void* scratch, i64 reduction) {
+                           double inverse_temperature, LossOutputs outputs) {
   __shared__ ForwardStorage<Real> storage;
-  Outputs<Real> outputs{result, saved, scratch, reduction};
   Temperature<Real> temperature(inverse_temperature);
   Group group(group_bits);
   Total total{};

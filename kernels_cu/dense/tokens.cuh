@@ -1,18 +1,14 @@
 // Shares a tokens-by-words array among the threads. A token's words are cut into stripes, and an aligned group of
 // 1 to THREADS threads walks each stripe a tile at a time.
-// From _ops/dense/kl_logits.py: THREADS and TOKEN_AXES.
 #pragma once
 
 #include "common/block.cuh"
 #include "common/pack.cuh"
 
-struct TokenOffsets { i64 x, t, extra; };  // `extra` is an operand with one value a token
-
+struct TokenOffsets { TOKEN_OFFSETS_FIELDS; };
+struct TokenAxis { TOKEN_AXIS_FIELDS; };
 struct TokenLayout {
-  i64 tokens, words, x_step, t_step;
-  i64 stripes, stripe_words;  // a token's; a stripe's length fits an int
-  int group_bits, axes;
-  struct { i64 length; TokenOffsets strides; } axis[TOKEN_AXES];  // the innermost first
+  TOKEN_LAYOUT_FIELDS;
 
   DEVICE TokenOffsets offsets(i64 token) const {
     TokenOffsets sum{};

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from acl_cupy._ops.dense import kl_logits
-from acl_cupy._ops.dense.reduce import THREADS
-from acl_cupy._ops.plan import Array, array_at
+from acl_cupy._ops.plan import Array, array_at, packed_spec
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
 from tests.logits_reference import from_logits
@@ -15,6 +14,7 @@ from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.properties import for_all
 
 INF = np.inf
+TUNING = kl_logits.LogitsTuning()
 
 
 @dataclass
@@ -38,23 +38,28 @@ def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=Non
     """The result and, given `upstream`, the wanted gradients."""
     operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, mask)]
     x, t, mask = (of and of.tensor for of in operands)
-    plan = kl_logits.plan(stream.card.multiprocessors, x, t, mask, reduction)
-    result = junk(stream, plan.shape[:-1] if reduction == "none" else (), plan.real)
-    saved = junk(stream, kl_logits.saved_size(math.prod(plan.shape[:-1])), plan.real)
-    scratch = junk(stream, plan.scratch_bytes, "u1", misalign=1)
-    outputs = result.address, 0 if upstream is None else saved.address, scratch.address
-    kl_logits.forward(stream, plan, x.address, t.address, mask.address if mask else 0, temperature, *outputs)
-    scratch.get()
+    plan = kl_logits.plan_forward(stream.card, x.spec, t.spec, mask and mask.spec, reduction, upstream is not None)
+    result, saved = run_plan(stream, plan, x.address, t.address, mask.address if mask else 0, 1 / temperature)
     if upstream is None:
         return result.get()
     saved.get()
-    gradients = [
-        junk(stream, plan.shape, of.dtype) if wants else None for of, wants in zip((x, t), wanted, strict=True)
-    ]
-    upstream = upload(stream, np.array(upstream, plan.real))
-    outputs = [gradient.address if gradient else 0 for gradient in gradients]
-    kl_logits.backward(stream, upstream.tensor, x, t, temperature, saved.address, *outputs)
+    upstream = upload(stream, np.array(upstream, result.dtype))
+    plan = kl_logits.plan_backward(stream.card, x.spec, t.spec, upstream.tensor.spec, *wanted)
+    gradients = run_plan(stream, plan, x.address, t.address, upstream.tensor.address, 1 / temperature, saved.address)
     return result.get(), *(gradient and gradient.get() for gradient in gradients)
+
+
+def run_plan(stream, plan, *inputs):
+    outputs = [spec and junk(stream, spec.shape, spec.dtype) for spec in plan.outputs]
+    workspace = junk(stream, plan.workspace_bytes, "u1")
+    plan.run(stream, *inputs, *(output.address if output else 0 for output in outputs), workspace.address)
+    workspace.get()
+    return outputs
+
+
+def layout_of(card, tokens, words, transposed=False):
+    spec = packed_spec((1, 1), FLOAT32)._replace(shape=(tokens, words), strides=(1, 9) if transposed else (words, 1))
+    return kl_logits.share_out(card, spec, spec, None, TUNING.forward_words)
 
 
 def check(stream, x, t, reduction="none", temperature=1.0, mask=None, wanted=(True, True), rtol=None):
@@ -91,7 +96,7 @@ def test_every_short_length_and_both_sides_of_each_tile(stream, dtype):
 )
 def test_many_short_tokens_and_a_few_long_ones(stream, tokens, words, multiprocessors, stripes):
     stream.card = card(multiprocessors)
-    assert kl_logits.split(tokens, words, multiprocessors, kl_logits.FORWARD_WORDS).stripes == stripes
+    assert layout_of(stream.card, tokens, words).stripes == stripes
     mask = np.arange(tokens) % 3 != 1
     x, t = logits((tokens, words))
     x[~mask] = np.nan
@@ -139,7 +144,7 @@ def test_as_many_token_axes_as_cannot_be_joined(stream):
 def test_a_transposed_token_of_more_stripes_than_a_block_has_threads(stream):
     stream.card = card(132)
     x, t = logits((60_000, 2))
-    assert kl_logits.split(2, 60_000, 132, kl_logits.FORWARD_WORDS, kl_logits.TRANSPOSED_GROUP).stripes > THREADS
+    assert layout_of(stream.card, 2, 60_000, transposed=True).stripes > TUNING.threads
     check(stream, x.T, t.T, "sum")
 
 
@@ -241,14 +246,14 @@ def test_the_bits_repeat(stream):
         st.integers(0, 2**34),
         st.integers(1, 2**36),
         st.sampled_from([1, 4, 132]),
-        st.sampled_from([4, THREADS]),
+        st.booleans(),
     ),
     examples=200,
 )
-def test_stripes_cover_any_token_exactly(tokens, words, multiprocessors, most_group):
-    split = kl_logits.split(tokens, words, multiprocessors, kl_logits.FORWARD_WORDS, most_group)
+def test_stripes_cover_any_token_exactly(tokens, words, multiprocessors, transposed):
+    split = layout_of(card(multiprocessors), tokens, words, transposed)
     assert (split.stripes - 1) * split.stripe_words < words <= split.stripes * split.stripe_words
     assert split.stripe_words <= kl_logits.MOST_STRIPE_WORDS
-    assert 1 <= split.blocks < 2**16
+    assert 1 <= kl_logits._blocks(card(multiprocessors), tokens * split.stripes, split.group_bits) < 2**16
     if split.stripes > 1 and words <= kl_logits.MOST_STRIPE_WORDS:
         assert tokens * split.stripes <= 10_000 * multiprocessors
