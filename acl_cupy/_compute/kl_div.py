@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._device import Card
 from .._interop import Context, context_for
-from .._ops.dense import kl_div as ops
-from .._ops.dense.kl_logits import real_type
+from .._ops.dense.kl_div import Formula, plan_gradients, plan_loss
 from .._ops.dense.reduce import REAL_TYPES
-from .._ops.plan import Shape, packed_spec
+from .._ops.plan import Plan, Shape, Spec, packed_spec, planner
+from .._ops.types import FLOAT32, FLOAT64
+from .call import execute
 from .kl_checks import REAL_NAMES, accept_real, broadcast_shape
 
 Options = tuple[str, bool, Shape | None, bool]  # reduction, log_target, axes, and whether a zero target gives NaN
@@ -39,7 +40,22 @@ def reduced(input: Shape, target: Shape, reduction: str, axis: Shape | None) -> 
     return Reduced(tuple(shape[each] for each in range(rank) if each not in axes), tuple(sorted(axes)), divisor)
 
 
-_reduced = lru_cache(1024)(reduced)
+def _formula(x: Spec, t: Spec, options: Options) -> tuple[Shape, Formula]:
+    reduction, log_target, axis, zero_is_nan = options
+    shape, axes, divisor = reduced(x.shape, t.shape, reduction, axis)
+    return shape, Formula(axes, divisor, log_target, zero_is_nan)
+
+
+@planner
+def _plan_forward(card: Card, x: Spec, t: Spec, dtype: np.dtype, options: Options) -> Plan:
+    shape, formula = _formula(x, t, options)
+    return plan_loss(card, x, t, packed_spec(shape, dtype), formula)
+
+
+@planner
+def _plan_backward(card: Card, x: Spec, t: Spec, upstream: Spec, wants: tuple[bool, bool], options: Options) -> Plan:
+    gradients = [packed_spec(of.shape, of.dtype) if wanted else None for of, wanted in zip((x, t), wants, strict=True)]
+    return plan_gradients(card, x, t, upstream, tuple(gradients), _formula(x, t, options)[1])
 
 
 def _result_type(context: Context, dtype: Any) -> np.dtype:
@@ -56,14 +72,11 @@ def forward(
 ) -> Any:
     context = context_for("input", input)
     input, target = accept_real(context, "input", input), accept_real(context, "target", target)
-    shape, axes, divisor = _reduced((*input.shape,), (*target.shape,), reduction, None if axis is None else (*axis,))
-    result = context.empty(
-        packed_spec(shape, context.promote(input, target) if dtype is None else _result_type(context, dtype))
-    )
+    dtype = context.promote(input, target) if dtype is None else _result_type(context, dtype)
     x, t = context.view(input), context.view(target)
-    tensors = x, t, result
-    _run(context, ops.forward(context.stream.card.multiprocessors, *tensors, axes, divisor, log_target, zero_is_nan))
-    return context.deliver(result)
+    options = reduction, log_target, None if axis is None else (*axis,), zero_is_nan
+    plan = _plan_forward(context.stream.card, x.spec, t.spec, dtype, options)
+    return context.deliver(execute(context, plan, x.address, t.address)[0])
 
 
 def backward(
@@ -80,17 +93,11 @@ def backward(
     """A gradient that is not wanted is None."""
     context = context_for("input", input)
     input, target = accept_real(context, "input", input), accept_real(context, "target", target)
-    _, axes, divisor = _reduced((*input.shape,), (*target.shape,), reduction, None if axis is None else (*axis,))
     x, t = context.view(input), context.view(target)
     if isinstance(grad_output, Real):
-        grad_output = context.scalar(float(grad_output), real_type(x.dtype, t.dtype))
+        grad_output = context.scalar(float(grad_output), FLOAT64 if FLOAT64 in (x.dtype, t.dtype) else FLOAT32)
     upstream = context.view(accept_real(context, "grad_output", grad_output))
-    by_input = context.empty(packed_spec(x.shape, x.dtype)) if wants_input else None
-    by_target = context.empty(packed_spec(t.shape, t.dtype)) if wants_target else None
-    tensors = upstream, x, t, by_input, by_target
-    _run(context, ops.backward(context.stream.card.multiprocessors, *tensors, axes, divisor, log_target, zero_is_nan))
+    options = reduction, log_target, None if axis is None else (*axis,), zero_is_nan
+    plan = _plan_backward(context.stream.card, x.spec, t.spec, upstream.spec, (wants_input, wants_target), options)
+    by_input, by_target = execute(context, plan, x.address, t.address, upstream.address)
     return by_input and context.deliver(by_input), by_target and context.deliver(by_target)
-
-
-def _run(context: Context, job: ops.Job) -> None:
-    job.run(context.stream, job.workspace_bytes and context.scratch(job.workspace_bytes))

@@ -42,8 +42,14 @@ def zeroed_tickets(stream: Stream, spare: int, count: int = 1) -> int:
     return _slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream, (stream.ordinal, stream.ptr), False)
 
 
-def kept_workspace(stream: Stream) -> int:
-    """The address of KEPT_WORKSPACE_BYTES that one launch may use. All graphs captured on a stream share another."""
+def kept_workspace(stream: Stream, nbytes: int) -> int:
+    """The address of up to KEPT_WORKSPACE_BYTES that one launch may use. All graphs captured on a stream share another.
+
+    The first call allocates even for 0 bytes, so that a later one, which may be captured, need not.
+    """
+    if not nbytes and _free[stream.ordinal]:
+        return 0
+    assert nbytes <= KEPT_WORKSPACE_BYTES
     key: tuple[int, ...] = stream.ordinal, stream.ptr
     is_captured = stream.is_capturing()
     if is_captured or stream.ptr == _PER_THREAD_STREAM:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from .._device import Card
+from .._device.tickets import kept_workspace
 from .._ops.dense import dot
+from .._ops.plan import PACK_BYTES, Plan, Spec, planner
+from .._ops.sizes import round_up
 from .._ops.types import COMPLEX64, FLOAT32
 from ._calls import BLAS, Refusal, entry
 from ._constants import BlasStatus
-from ._dot_scratch import reserve_scratch, scratch_for
 from ._handle import Handle
 from ._memory import FLOAT
 from ._operands import Operands
 from ._overlap import View
-from ._streams import Queue, queue_for
+from ._streams import queue_for
 from ._values import INT64_MAX, INT64_MIN, integer
 
 
@@ -24,31 +29,37 @@ class BlasHandle(Handle):
 
 @entry(BLAS)
 def aclblasCreate(out: Any) -> None:
-    """Gives a handle for the current device, on its default stream."""
+    """Stores in `out`, an `acl.Ref`, a handle for the current device, on its default stream."""
     BlasHandle.create(out)
 
 
 @entry(BLAS)
 def aclblasDestroy(handle: Any) -> None:
-    """Destroys the handle. Work that it has queued still runs."""
+    """Destroys `handle`, which came from `aclblasCreate`. Work that it has queued still runs."""
     BlasHandle.check("handle", handle).destroy()
 
 
 @entry(BLAS)
 def aclblasSetStream(handle: Any, stream: Any) -> None:
-    """Moves the handle to a stream, where its work follows what it has queued before."""
+    """Moves `handle` to `stream`, where its work follows what it has queued before.
+
+    `stream` is one from `aclrtCreateStream`, a CuPy or PyTorch stream, or `None` for the default stream.
+    """
     BlasHandle.check("handle", handle).set_stream(stream)
 
 
 @entry(BLAS)
 def aclblasGetStream(handle: Any, out: Any) -> None:
-    """Gives the handle's stream, as it was set."""
+    """Stores in `out`, an `acl.Ref`, the stream of `handle` as it was set. The default stream is `None`."""
     BlasHandle.check("handle", handle).get_stream(out)
 
 
 @entry(BLAS)
 def aclblasSetWorkspace(handle: Any, workspace: Any, size: int) -> None:
-    """Lends the handle device memory, to use wherever it is large enough. `None` with size 0 takes it back."""
+    """Lends `handle` the `size` bytes of device memory at `workspace`, for partial sums.
+
+    They are used wherever they are enough, which 64 KiB always is. `None` with size 0 takes them back.
+    """
     BlasHandle.check("handle", handle).set_workspace(workspace, size)
 
 
@@ -64,16 +75,22 @@ def _vector(operands: Operands, name: str, pointer: Any, n: int, increment: Any)
     return (address + reach if step < 0 else address), step
 
 
-def _scratch(queue: Queue, is_needed: bool) -> tuple[int, bool]:
-    if is_needed:
-        return scratch_for(queue)
-    reserve_scratch(queue)
-    return 0, True
+@planner
+def _plan(card: Card, dtype: np.dtype, n: int, incx: int, incy: int, conjugates: bool) -> Plan:
+    return dot.plan(card, Spec(dtype, (n,), (incx,)), Spec(dtype, (n,), (incy,)), dtype, (conjugates, False, False))
 
 
 @entry(BLAS)
 def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, result: Any) -> None:
-    """Queues `*result = sum(x[i] * y[i])`, summed in fp64. A negative increment starts at the far end."""
+    """Queues `*result = sum(x[i] * y[i])`, summed in fp64 and rounded once.
+
+    Args:
+        handle: from `aclblasCreate`. The work goes on its stream.
+        n: the number of elements. If it is 0 or less, the result is 0, and `x` and `y` may be `None`.
+        x, y: float32 values in device memory.
+        incx, incy: the step between elements, in elements, and not 0. A negative one starts at the far end.
+        result: device memory for one float32, which shares no element with `x` or `y`.
+    """
     context = BlasHandle.check("handle", handle)
     n = max(integer("n", n, INT64_MIN, INT64_MAX), 0)
     operands = Operands(context.ordinal)
@@ -82,17 +99,16 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
     result = operands.writes("result", result, 4, FLOAT)
 
     queue = context.queue()
-    if context.workspace is not None and context.workspace_bytes >= (
-        nbytes := dot.scratch_bytes(queue.stream.card.multiprocessors)
-    ):
-        scratch, is_clear = context.use_workspace(operands, nbytes), False
+    _, nbytes, run = _plan(queue.stream.card, FLOAT32, n, incx, incy, False)
+    if nbytes and context.workspace_bytes >= nbytes + PACK_BYTES:
+        workspace = round_up(context.use_workspace(operands, nbytes + PACK_BYTES), PACK_BYTES)
     else:
-        scratch, is_clear = _scratch(queue, dot.needs_scratch(n, FLOAT32, FLOAT32))
-    dot.dot(queue.stream, n, x, incx, FLOAT32, y, incy, FLOAT32, result, FLOAT32, scratch, is_clear)
+        workspace = kept_workspace(queue.stream, nbytes)
+    run(queue.stream, x, y, result, workspace)
     operands.keep_alive(queue)
 
 
-def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, flags: int) -> None:
+def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, conjugates: bool) -> None:
     n = max(integer("n", n, INT64_MIN, INT64_MAX), 0)
     queue = queue_for("stream", stream)
     operands = Operands(queue.ordinal)
@@ -100,18 +116,28 @@ def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, flags: int) -
     y = operands.reads("y", y, 8 * n, FLOAT, nullable=not n)
     result = operands.writes("result", result, 8, FLOAT)
 
-    scratch, is_clear = _scratch(queue, dot.needs_scratch(n, COMPLEX64, COMPLEX64))
-    dot.dot(queue.stream, n, x, 1, COMPLEX64, y, 1, COMPLEX64, result, COMPLEX64, scratch, is_clear, flags)
+    _, nbytes, run = _plan(queue.stream.card, COMPLEX64, n, 1, 1, conjugates)
+    run(queue.stream, x, y, result, kept_workspace(queue.stream, nbytes))
     operands.keep_alive(queue)
 
 
 @entry(BLAS)
 def aclblasCdotu(x: Any, y: Any, result: Any, n: int, stream: Any) -> None:
-    """Queues `*result = sum(x[i] * y[i])` over `n` complex numbers, each a pair of floats."""
-    _complex_dot(x, y, result, n, stream, 0)
+    """Queues `*result = sum(x[i] * y[i])` of complex numbers, summed in fp64 and rounded once.
+
+    Args:
+        x, y: consecutive complex numbers in device memory, each a pair of float32 values with the real part first.
+        result: device memory for one such pair, apart from `x` and `y`.
+        n: the number of complex elements. If it is 0 or less, the result is 0, and `x` and `y` may be `None`.
+        stream: where the work goes; `None` is the default stream.
+    """
+    _complex_dot(x, y, result, n, stream, False)
 
 
 @entry(BLAS)
 def aclblasCdotc(x: Any, y: Any, result: Any, n: int, stream: Any) -> None:
-    """Queues `*result = sum(conj(x[i]) * y[i])` over `n` complex numbers, each a pair of floats."""
-    _complex_dot(x, y, result, n, stream, dot.CONJUGATE_X)
+    """Queues `*result = sum(conj(x[i]) * y[i])` of complex numbers, summed in fp64 and rounded once.
+
+    `x`, `y`, `result`, `n` and `stream` are as for `aclblasCdotu`.
+    """
+    _complex_dot(x, y, result, n, stream, True)

@@ -7,9 +7,10 @@ import math
 from typing import Any
 
 from .._device import get_device
-from .._ops.dense import kl_div
 from .._ops.dense.axes import broadcast_shape
-from .._ops.plan import array_at
+from .._ops.dense.kl_div import Formula, plan_loss
+from .._ops.plan import PACK_BYTES, Plan, array_at
+from .._ops.sizes import round_up
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
 from ._objects import Opaque, object_output
@@ -29,8 +30,9 @@ class Executor(Opaque):
     description = "an executor"
     ending = "has already run, or one of its tensors has been destroyed"
 
-    def __init__(self, job: kl_div.Job, tensors: tuple[Tensor, ...], ordinal: int | None) -> None:
-        self.job, self.tensors, self.ordinal = job, tensors, ordinal
+    def __init__(self, plan: Plan, tensors: tuple[Tensor, ...], ordinal: int | None) -> None:
+        self.run, self.tensors, self.ordinal = plan.run, tensors, ordinal
+        self.workspace_bytes = plan.workspace_bytes and plan.workspace_bytes + PACK_BYTES  # at any alignment
 
 
 def _check_supported(name: str, tensor: Tensor) -> None:
@@ -74,7 +76,20 @@ def _declare(operands: Operands, name: str, tensor: Tensor) -> int:
 def aclnnKlDivGetWorkspaceSize(
     self: Any, target: Any, reduction: int, logTarget: bool, out: Any, workspaceSize: Any, executor: Any
 ) -> None:
-    """Gives the workspace's size and an executor. `reduction` is 0 (none), 1 (mean), 2 (sum) or 3 (batchmean)."""
+    """Checks and plans a KL divergence, for `aclnnKlDiv` to run. It reads no data and queues nothing.
+
+    Each term is `target * (log(target) - self)`, which is NaN where the target is 0.
+
+    Args:
+        self: log-probabilities. Like `target` and `out`, it comes from `aclCreateTensor`, and holds ACL_FLOAT,
+            ACL_FLOAT16 or ACL_BF16 in up to 8 dimensions with any strides.
+        target: probabilities, which broadcast with `self`.
+        reduction: 0 for the terms, 1 for their mean, 2 for their sum, 3 for their sum divided by `self`'s first size.
+        logTarget: whether `target` holds logarithms, which makes each term `exp(target) * (target - self)`.
+        out: the result. It has the broadcast shape if `reduction` is 0, and otherwise one element.
+        workspaceSize: an `acl.Ref`, which gets the bytes of workspace needed.
+        executor: an `acl.Ref`, which gets the executor.
+    """
     tensors = self, target, out = Tensor.check("self", self), Tensor.check("target", target), Tensor.check("out", out)
     size_target = output("workspaceSize", workspaceSize, ctypes.c_uint64)
     executor_target = object_output("executor", executor)
@@ -97,26 +112,32 @@ def aclnnKlDivGetWorkspaceSize(
     ]
     divisor = math.prod(shape if reduction == _MEAN else input.shape[:1] if reduction == _BATCHMEAN else ())
     axes = () if reduction == _NONE else None
-    job = kl_div.forward(
-        stream.card.multiprocessors, input, goal, result, axes, divisor, logTarget, zero_target_is_nan=True
-    )
-    size_target.value = job.workspace_bytes
-    Executor(job, tensors, ordinal).store(executor_target)
+    planned = plan_loss(stream.card, input.spec, goal.spec, result.spec, Formula(axes, divisor, logTarget, True))
+    made = Executor(planned, tensors, ordinal)
+    size_target.value = made.workspace_bytes
+    made.store(executor_target)
 
 
 @entry(NN)
 def aclnnKlDiv(workspace: Any, workspaceSize: int, executor: Any, stream: Any) -> None:
-    """Queues the work that the executor stands for, and uses the executor up. A refused call leaves it usable."""
+    """Queues the work that an executor stands for, and uses the executor up. A refused call leaves it usable.
+
+    Args:
+        workspace: device memory at any alignment, apart from the tensors. It may be `None` if none is needed.
+        workspaceSize: its bytes, at least what `aclnnKlDivGetWorkspaceSize` gave.
+        executor: from the same call. Its three tensors must still exist.
+        stream: where the work goes; `None` is the default stream.
+    """
     plan = Executor.check("executor", executor)
-    needed = plan.job.workspace_bytes
+    needed = plan.workspace_bytes
     workspaceSize = integer("workspaceSize", workspaceSize, needed, SIZE_MAX)
     queue = queue_for("stream", stream, plan.ordinal)
-    operands = Operands(queue.ordinal)
+    operands, addresses = Operands(queue.ordinal), []
     for name, tensor in zip(_NAMES, plan.tensors, strict=True):
         if not tensor.is_alive:
             raise Refusal("executor", "have all of its tensors", f"{name} has been destroyed")
-        _declare(operands, name, tensor)
+        addresses.append(_declare(operands, name, tensor))
     workspace = operands.writes("workspace", workspace, workspaceSize, VOID[1], nullable=not needed)
-    plan.job.run(queue.stream, workspace)
+    plan.run(queue.stream, *addresses, round_up(workspace, PACK_BYTES))
     operands.keep_alive(queue)
     plan.destroy()

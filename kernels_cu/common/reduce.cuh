@@ -1,12 +1,12 @@
 // Sums that span blocks, in one launch and with repeatable bits. No block waits for another: each leaves its partial
-// sum in scratch memory and takes a ticket, and the last to arrive adds the partial sums in index order.
+// sum in the workspace and takes a ticket, and the last to arrive adds the partial sums in index order.
 #pragma once
 
 #include "common/block.cuh"
 #include "common/numbers.cuh"
 
-// A result's type, where it is stored too seldom to earn a template argument. The order is that of _ops/dense/reduce.py.
-enum class RealType : int { float16, bfloat16, float32, float64 };
+// A result's type, where it is stored too seldom to earn a template argument.
+enum class RealType { float16 = FLOAT16_CODE, bfloat16 = BFLOAT16_CODE, float32 = FLOAT32_CODE, float64 = FLOAT64_CODE };
 
 DEVICE void store_rounded(void* array, i64 index, RealType type, double value) {
   if (type == RealType::float32) static_cast<float*>(array)[index] = narrow<float>(value);

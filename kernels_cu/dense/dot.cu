@@ -1,7 +1,9 @@
 // Dot products of real and complex vectors, multiplied and summed in fp64.
-// From _ops/dense/dot.py: THREADS, BLOCKS_PER_MULTIPROCESSOR, LOADS, and the flags.
 #include "common/pack.cuh"
 #include "common/reduce.cuh"
+
+struct DotResult { DOT_RESULT_FIELDS; };
+struct Vectors { VECTORS_FIELDS; };
 
 template <class T> constexpr bool is_complex = false;
 template <class Real> constexpr bool is_complex<Complex<Real>> = true;
@@ -9,7 +11,7 @@ template <class Real> constexpr bool is_complex<Complex<Real>> = true;
 template <class T> DEVICE double real_part(T x) { return widen(x); }
 template <class Real> DEVICE double real_part(Complex<Real> x) { return x.re; }
 
-// The products of the parts are summed apart, so that conjugation costs nothing an element.
+// The products of the parts are summed apart, so that conjugation costs nothing per element.
 template <class X, class Y> struct Products {
   double re_re = 0, re_im = 0, im_re = 0, im_im = 0;
 
@@ -22,15 +24,15 @@ template <class X, class Y> struct Products {
     if constexpr (is_complex<X> && is_complex<Y>) im_im = fma(double(x.im), double(y.im), im_im);
   }
 
-  DEVICE auto total(i64 flags) const {
-    double x_sign = flags & CONJUGATE_X ? -1 : 1, y_sign = flags & CONJUGATE_Y ? -1 : 1;
+  DEVICE auto total(DotResult result) const {
+    double x_sign = result.conjugates_x ? -1 : 1, y_sign = result.conjugates_y ? -1 : 1;
     if constexpr (is_complex<X> || is_complex<Y>)
       return Complex<double>{re_re - x_sign * y_sign * im_im, y_sign * re_im + x_sign * im_re};
     else return re_re;
   }
 };
 
-// Adds `count` packs of N, whose starts are a stride apart. The blocks take tiles of DEPTH packs a thread in turn.
+// Adds `count` packs of N, whose starts are a stride apart. The blocks take tiles of DEPTH packs per thread in turn.
 template <int N, int DEPTH, bool X_ALIGNED, bool Y_ALIGNED, class X, class Y>
 DEVICE void add_packs(Products<X, Y>& sums, const X* x, i64 x_stride, const Y* y, i64 y_stride, i64 count) {
   constexpr int TILE = THREADS * DEPTH;
@@ -64,19 +66,20 @@ DEVICE Complex<double> as_complex(Complex<double> x) { return x; }
 
 template <class X, class Y>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
-    dot_kernel(i64 n, const X* x, i64 x_stride, const Y* y, i64 y_stride, void* result, i64 flags, void* scratch) {
+    dot_kernel(const X* x, const Y* y, void* out, Vectors vectors, u32* ticket, void* partials) {
   constexpr int N = PACK_SIZE<X, Y>;
+  auto [n, x_stride, y_stride, result] = vectors;
   Products<X, Y> sums;
-  if (x_stride == -1 && y_stride == -1) x -= n - 1, y -= n - 1, x_stride = y_stride = 1;
-  if (x_stride == 1 && y_stride == 1 && is_pack_aligned<1>(x)) add_contiguous<N>(sums, x, y, n);
+  i64 lowest = x_stride == -1 ? 1 - n : 0;
+  if (x_stride == y_stride && (x_stride == 1 || x_stride == -1) && is_pack_aligned<1>(x))
+    add_contiguous<N>(sums, x + lowest, y + lowest, n);
   else add_packs<1, N <= 2 ? LOADS : 2 * LOADS, false, false>(sums, x, x_stride, y, y_stride, n);
 
-  auto sum = sums.total(flags);
+  auto sum = sums.total(result);
   __shared__ GridSumStorage<decltype(sum), THREADS> storage;
-  if (!grid_sum(sum, scratch, storage)) return;
+  if (!grid_sum(sum, ticket, partials, storage)) return;
   Complex<double> value = as_complex(sum);
-  if (flags & NEGATE) value = {0 - value.re, 0 - value.im};
-  RealType type = RealType(flags / RESULT_TYPE);
-  store_rounded(result, 0, type, value.re);
-  if (flags & COMPLEX_RESULT) store_rounded(result, 1, type, value.im);
+  if (result.negates) value = {0 - value.re, 0 - value.im};
+  store_rounded(out, 0, RealType(result.part_type), value.re);
+  if (result.is_complex) store_rounded(out, 1, RealType(result.part_type), value.im);
 }

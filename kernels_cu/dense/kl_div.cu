@@ -1,5 +1,4 @@
 // Pointwise KL divergence and its gradients, stored or summed over any axes.
-// From _ops/dense/walk.py: THREADS, AXES, MOST_DEPTH, FLOAT32_BLOCKS and FLOAT64_BLOCKS.
 #include "dense/log_exp.cuh"
 #include "dense/map_reduce.cuh"
 
@@ -33,21 +32,47 @@ template <class Real, bool LOG_TARGET, bool ROUGH_LOG> struct Gradients : Target
   }
 };
 
+// Sums one of a term's two results. Some cards run fp64 at 1/64 of the fp32 rate, so up to 8 terms are added in the
+// term's own type first.
+template <class Term, int RESULT, int N, int SUMS> struct TermSummer {
+  Term term;
+  double divisor;
+  RealType out_type;
+  Pack<double, SUMS> sums = {};
+  Pack<typename Term::Real, SUMS> few = {};
+
+  DEVICE void flush() {
+    UNROLL for (int i = 0; i < SUMS; i++) sums.of[i] += few.of[i];
+    few = {};
+  }
+  template <class Inputs> DEVICE void take(const Inputs& in, const Cursor&) {
+    UNROLL for (int i = 0; i < Inputs::size; i++) few.of[i % SUMS] += term(in.x[i], in.y[i], in.z[i]).of[RESULT];
+    if constexpr (N > SUMS) flush();
+  }
+  DEVICE void end_visit() {
+    if constexpr (N == SUMS) flush();
+  }
+  DEVICE Pack<double, SUMS> totals() const { return sums; }
+  DEVICE void store(char* out, Pack<double, SUMS> totals) const {
+    UNROLL for (int i = 0; i < SUMS; i++)
+      store_rounded(out, i, out_type, divisor == 1 ? totals.of[i] : totals.of[i] / divisor);
+  }
+};
+
 template <class Term>
 constexpr int RESIDENT_BLOCKS = is_same<typename Term::Real, double> ? FLOAT64_BLOCKS : FLOAT32_BLOCKS;
 
 template <class Term, class Ops>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Term>)
-    kl_map_kernel(char* input, char* target, char* grad_output, char* first, char* second, double ignored, Walk walk) {
+    kl_map_kernel(char* x, char* t, char* grad, char* first, char* second, Walk walk, double ignored, double scale) {
   using Real = typename Term::Real;
-  Term term{{Real(ignored), Real(walk.inverse_divisor)}};
-  map_terms<Ops>({{input, target, grad_output, first, second}}, walk, term);
+  map_terms<Ops>(start({{x, t, grad, first, second}}, walk), walk, Term{{Real(ignored), Real(scale)}});
 }
 
 template <class Term, class Ops, int SUMS, int RESULT>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Term>)
-    kl_sum_kernel(char* input, char* target, char* grad_output, char* out, double ignored, Walk walk, u32* tickets,
-                  void* partials) {
-  Term term{{typename Term::Real(ignored), 1}};
-  sum_terms<Ops, SUMS, RESULT>({{input, target, grad_output, out}}, walk, term, tickets, partials);
+    kl_sum_kernel(char* x, char* t, char* grad, char* out, Walk walk, u32* tickets, void* partials, double ignored,
+                  double divisor, i64 out_type) {
+  TermSummer<Term, RESULT, Ops::N, SUMS> summer{{{typename Term::Real(ignored), 1}}, divisor, RealType(out_type)};
+  sum_terms<Ops>(start({{x, t, grad, out}}, walk), walk, summer, tickets, partials);
 }

@@ -1,4 +1,4 @@
-// Stores or sums a pointwise term over a walk. `term(x, y, z)` gives a Pack of two results, in its type `Real`.
+// Stores or sums a pointwise term over a walk. `Ops` is a `Visitor`.
 #pragma once
 
 #include "common/reduce.cuh"
@@ -11,6 +11,7 @@ template <class Out, class Real, int N> DEVICE void store_results(char* at, Pack
   if constexpr (Out::is_used) store_pack<Out::access == Access::aligned>(reinterpret_cast<T*>(at), rounded);
 }
 
+// `term(x, y, z)` gives a Pack of two results, in its type `Real`.
 template <class Ops, class Term> struct Storer {
   Term term;
 
@@ -18,7 +19,8 @@ template <class Ops, class Term> struct Storer {
     Pack<typename Term::Real, Inputs::size> first, second;
     UNROLL for (int i = 0; i < Inputs::size; i++) {
       auto both = term(in.x[i], in.y[i], in.z[i]);
-      first.of[i] = both.of[0], second.of[i] = both.of[1];
+      first.of[i] = both.of[0];
+      second.of[i] = both.of[1];
     }
     store_results<typename Ops::FirstOut>(cursor.at[FIRST_OUT], first);
     store_results<typename Ops::SecondOut>(cursor.at[SECOND_OUT], second);
@@ -32,8 +34,8 @@ template <class Ops, class Term> DEVICE void map_terms(Cursor origin, const Walk
     Ops::visit(advanced<false>(origin, visit, walk), walk, storer);
 }
 
-template <int N> DEVICE Pack<double, N> operator+(Pack<double, N> a, Pack<double, N> b) {
-  UNROLL for (int i = 0; i < N; i++) a.of[i] += b.of[i];
+template <class T, int N> DEVICE Pack<T, N> operator+(Pack<T, N> a, Pack<T, N> b) {
+  UNROLL for (int i = 0; i < N; i++) a.of[i] = a.of[i] + b.of[i];
   return a;
 }
 
@@ -65,53 +67,33 @@ template <class T> struct Team {
   }
 };
 
-// A thread's share of one output's sum; or, where packs run across outputs, of SUMS = Ops::N neighbours' sums.
-// Some cards run fp64 at 1/64 of the fp32 rate, so up to 8 terms are added in the term's own type first.
-template <class Ops, int SUMS, int RESULT, class Term> struct Summer {
-  Term term;
-  Pack<double, SUMS> sums = {};
-  Pack<typename Term::Real, SUMS> few = {};
-
-  DEVICE void flush() {
-    UNROLL for (int i = 0; i < SUMS; i++) sums.of[i] += few.of[i], few.of[i] = 0;
-  }
-
-  template <class Inputs> DEVICE void take(const Inputs& in, const Cursor&) {
-    UNROLL for (int i = 0; i < Inputs::size; i++) few.of[i % SUMS] += term(in.x[i], in.y[i], in.z[i]).of[RESULT];
-    if constexpr (Ops::N > SUMS) flush();
-  }
-
-  DEVICE void add_visits(Cursor output, i64 first, i64 step, const Walk& walk) {
-    ROLLED for (i64 visit = first; visit < walk.summed_visits; visit += step) {
-      Ops::visit(advanced<true>(output, visit, walk), walk, *this);
-      if constexpr (Ops::N == SUMS) flush();
-    }
-  }
-};
-
 // A block takes a *group* of outputs, one for each team. Where groups are too few to fill the card, `splits` blocks
-// share each, and the last of them to arrive finishes it: `scratch` then holds the partial sums, and `tickets` a
-// ticket for each group.
-template <class Ops, int SUMS, int RESULT, class Term>
-DEVICE void sum_terms(Cursor origin, const Walk& walk, Term term, u32* tickets, void* scratch) {
-  using Sums = Pack<double, SUMS>;
-  __shared__ Sums shared[THREADS];
+// share each, with a ticket for each group.
+//
+// A `Summer` holds a thread's share of one output's sum; or, where packs run across outputs, of Ops::N neighbours'.
+// It can `take` inputs, `end_visit`, give its `totals`, and `store` the sum of such totals.
+template <class Ops, class Summer>
+DEVICE void sum_terms(Cursor origin, const Walk& walk, Summer empty, u32* tickets, void* partials) {
+  using Totals = decltype(empty.totals());
+  __shared__ Totals shared[THREADS];
   __shared__ bool is_last;
-  Team<Sums> team{walk.team, walk.spacing, shared};
+  Team<Totals> team{walk.team, walk.spacing, shared};
   u32 split = blockIdx.x % walk.splits, teams = team.per_block();
 
   ROLLED for (i64 group = blockIdx.x / walk.splits; group * teams < walk.kept_visits; group += gridDim.x) {
     i64 index = group * teams + team.number();
     bool exists = index < walk.kept_visits;
     Cursor output = advanced<false>(origin, exists ? index : 0, walk);
-    Summer<Ops, SUMS, RESULT, Term> summer{term};
-    if (exists) summer.add_visits(output, split * team.size + team.member(), walk.splits * team.size, walk);
-    Sums sums = summer.sums, *partials = static_cast<Sums*>(scratch) + group * walk.splits * teams + team.number();
-    if (!sum_shared(sums, team, Sharers<Sums>{walk.splits, split, tickets + group, partials, teams}, is_last)) return;
-    if (exists && team.member() == 0)
-      UNROLL for (int i = 0; i < SUMS; i++) {
-        double quotient = walk.divisor == 1 ? sums.of[i] : sums.of[i] / walk.divisor;
-        store_rounded(output.at[FIRST_OUT], i, RealType(walk.sum_type), quotient);
-      }
+    Summer summer = empty;
+    i64 first = exists ? split * team.size + team.member() : walk.summed_visits;
+    ROLLED for (i64 visit = first; visit < walk.summed_visits; visit += walk.splits * team.size) {
+      Ops::visit(advanced<true>(output, visit, walk), walk, summer);
+      summer.end_visit();
+    }
+
+    Totals totals = summer.totals();
+    Totals* of_team = static_cast<Totals*>(partials) + group * walk.splits * teams + team.number();
+    if (!sum_shared(totals, team, Sharers<Totals>{walk.splits, split, tickets + group, of_team, teams}, is_last)) return;
+    if (exists && team.member() == 0) summer.store(output.at[FIRST_OUT], totals);
   }
 }

@@ -2,12 +2,12 @@
 //
 // One axis is folded into DEPTH parts of `width` packs. A *visit* takes the pack at one `fold` position from each part,
 // so its loads are a constant step apart and all in flight together. Visits are numbered in the order of memory, so
-// neighbouring threads read neighbouring packs. A number becomes addresses once a visit, with no division.
+// neighbouring threads read neighbouring packs. A number becomes addresses once per visit, with no division.
 #pragma once
 
 #include "common/pack.cuh"
 
-enum Slot { X, Y, Z, FIRST_OUT, SECOND_OUT, SLOTS };
+enum Slot { X, Y, Z, FIRST_OUT, SECOND_OUT };
 
 enum class Access {
   unused,
@@ -17,42 +17,32 @@ enum class Access {
   fixed,    // one value serves the whole visit
 };
 
-template <class T, Access ACCESS> struct Operand {
+template <class T, Access ACCESS> struct Accessor {
   using Value = T;
   static constexpr Access access = ACCESS;
   static constexpr bool is_used = ACCESS != Access::unused;
   static constexpr int value_stride = ACCESS == Access::aligned || ACCESS == Access::shifted ? sizeof(T) : 0;
 };
-using Unused = Operand<float, Access::unused>;
+using Unused = Accessor<float, Access::unused>;
 
-struct Axis {
-  u64 size, reciprocal;  // index / size is the high word of 2 * index * reciprocal, shifted right
-  i64 shift, fold_stride;
-  i64 strides[SLOTS];  // in bytes
-};
-
-struct Walk {
-  i64 kept_visits, summed_visits;  // the products of the two lists of axes
-  i64 width;                       // packs in a part
-  i64 last_fold;                   // where the folded axis ends, in `last_part`
-  i64 ragged_length;               // the folded axis in values if its ends need peeling, otherwise 0
-  i64 parts[MOST_DEPTH][SLOTS];    // where each part starts, in bytes
-  double divisor, inverse_divisor;
-  int kept_rank, summed_rank;
-  u32 team, spacing, splits;  // see map_reduce.cuh
-  int last_part, sum_type;
-  Axis axes[AXES];  // innermost first: the kept ones from the front, the summed ones from the back
-};
+struct WalkAxis { WALK_AXIS_FIELDS; };
+struct Walk { WALK_FIELDS; };
 
 struct Cursor {
   char* at[SLOTS];
   i64 fold;
 };
 
+// Where the walk starts, given each operand's element 0.
+DEVICE Cursor start(Cursor cursor, const Walk& walk) {
+  UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += walk.origins[slot];
+  return cursor;
+}
+
 template <bool SUMMED> DEVICE Cursor advanced(Cursor cursor, u64 index, const Walk& walk) {
   int rank = SUMMED ? walk.summed_rank : walk.kept_rank;
   UNROLL for (int a = 0; a < AXES; a++) {
-    const Axis& axis = walk.axes[SUMMED ? AXES - 1 - a : a];
+    const WalkAxis& axis = walk.axes[SUMMED ? AXES - 1 - a : a];
     bool is_outermost = a + 1 >= rank;
     u64 outer = is_outermost ? 0 : __umul64hi(2 * index, axis.reciprocal) >> axis.shift;
     i64 digit = index - outer * axis.size;
@@ -86,9 +76,9 @@ template <class Op, int N> struct Held {
   }
 };
 
-// The five operands of a kernel, with packs of N values.
+// Makes the visits to the five operands of a kernel, with packs of N values.
 template <int N_, int DEPTH, class OpX, class OpY, class OpZ, class FirstOut_ = Unused, class SecondOut_ = Unused>
-struct Operands {
+struct Visitor {
   static constexpr int N = N_;
   using FirstOut = FirstOut_;
   using SecondOut = SecondOut_;
@@ -99,9 +89,17 @@ struct Operands {
     Held<OpY, COUNT> y;
     Held<OpZ, COUNT> z;
 
-    DEVICE void load(const Cursor& cursor) { x.load(cursor.at[X]), y.load(cursor.at[Y]), z.load(cursor.at[Z]); }
+    DEVICE void load(const Cursor& cursor) {
+      x.load(cursor.at[X]);
+      y.load(cursor.at[Y]);
+      z.load(cursor.at[Z]);
+    }
     // A fixed operand takes the first part's value. The compiler drops its other loads, and reuses its logarithm.
-    DEVICE void share(const Inputs& first) { x.share(first.x), y.share(first.y), z.share(first.z); }
+    DEVICE void share(const Inputs& first) {
+      x.share(first.x);
+      y.share(first.y);
+      z.share(first.z);
+    }
   };
 
   // Calls `taker.take(inputs, cursor)` for each pack of the visit, and for each peeled value that falls to it.

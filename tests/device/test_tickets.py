@@ -10,7 +10,7 @@ from tests.memory import junk
 
 def test_a_stream_clears_its_own_tickets_once(stream):
     first = zeroed_tickets(stream, 0, KEPT_TICKETS)
-    stream.fill(kept_workspace(stream), 0xFF, KEPT_WORKSPACE_BYTES)
+    stream.fill(kept_workspace(stream, KEPT_WORKSPACE_BYTES), 0xFF, KEPT_WORKSPACE_BYTES)
     assert not stream.read(first, KEPT_TICKETS, "u4").any()
     stream.fill(first, 1, 1)
     assert stream.read(zeroed_tickets(stream, 0), (), "u4") == 1
@@ -35,10 +35,10 @@ def test_a_graph_shares_nothing_with_the_stream_that_captured_it(device):
     cupy = pytest.importorskip("cupy")
     native = cupy.cuda.Stream(non_blocking=True)
     stream = device.stream(device.current(), native.ptr)
-    spare, outside = junk(stream, 2, "u4"), kept_workspace(stream)
+    spare, outside = junk(stream, 2, "u4"), kept_workspace(stream, KEPT_WORKSPACE_BYTES)
     native.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
     assert zeroed_tickets(stream, spare.address, 2) == spare.address
-    assert kept_workspace(stream) != outside
+    assert kept_workspace(stream, KEPT_WORKSPACE_BYTES) != outside
     native.end_capture().launch(native)
     assert spare.get().tolist() == [0, 0]
 

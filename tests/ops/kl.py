@@ -56,10 +56,14 @@ def sample(shape, dtype=FLOAT32, target_shape=None, target_type=None, log_target
     return rng.uniform(-9, -5, shape).astype(dtype), np.asarray(target).astype(target_type or dtype)
 
 
-def run(stream, job):
-    workspace = junk(stream, job.workspace_bytes, np.uint8, misalign=3)
-    job.run(stream, workspace.address if job.workspace_bytes else 0)
+def run(stream, plan, *arrays):
+    workspace = junk(stream, plan.workspace_bytes, np.uint8)
+    plan.run(stream, *(array.address if array else 0 for array in arrays), plan.workspace_bytes and workspace.address)
     workspace.get()
+
+
+def run_loss(stream, x, t, out, axes, **options):
+    run(stream, kl_div.plan_loss(stream.card, x.spec, t.spec, out.spec, kl_div.Formula(axes, **options)), x, t, out)
 
 
 def as_view(stream, operand):
@@ -74,18 +78,19 @@ def reduced_shape(x, t, axes):
 def forward(stream, x, t, axes, dtype=None, out_layout=None, **options):
     x, t = as_view(stream, x), as_view(stream, t)
     out = Output(stream, reduced_shape(x.values, t.values, axes), dtype or x.values.dtype, **out_layout or {})
-    run(stream, kl_div.forward(stream.card.multiprocessors, x.tensor, t.tensor, out.tensor, axes, **options))
+    run_loss(stream, x.tensor, t.tensor, out.tensor, axes, **options)
     return out.get()
 
 
 def backward(stream, grad, x, t, axes, wanted=(True, True), out_layouts=({}, {}), **options):
-    views = [as_view(stream, operand) for operand in (grad, x, t)]
+    views = [as_view(stream, operand) for operand in (x, t, grad)]
     outputs = [
         Output(stream, view.values.shape, view.values.dtype, **layout) if is_wanted else None
-        for view, is_wanted, layout in zip(views[1:], wanted, out_layouts, strict=True)
+        for view, is_wanted, layout in zip(views[:2], wanted, out_layouts, strict=True)
     ]
     tensors = [view and view.tensor for view in views + outputs]
-    run(stream, kl_div.backward(stream.card.multiprocessors, *tensors, axes, **options))
+    specs = tuple(tensor and tensor.spec for tensor in tensors)
+    run(stream, kl_div.plan_gradients(stream.card, *specs[:3], specs[3:], kl_div.Formula(axes, **options)), *tensors)
     return [output and output.get() for output in outputs]
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from acl_cupy._ops.dense import dot, kl_div
+from acl_cupy._ops.dense import dot
 from acl_cupy._ops.plan import array_at
 from acl_cupy._ops.types import FLOAT16, FLOAT64
-from tests.memory import DeviceArray, junk
-from tests.ops.kl import Output, View, assert_close, expected_loss, run, sample
+from tests.memory import DeviceArray
+from tests.ops.kl import Output, View, assert_close, expected_loss, run, run_loss, sample
 
 FAR = 2**32 + 8  # elements
 
@@ -28,8 +28,11 @@ def place(stream, address, rows):
 
 
 def run_dot(stream, n, x, x_stride, y, y_stride):
-    result, scratch = junk(stream, (), FLOAT64), junk(stream, dot.scratch_bytes(stream.card.multiprocessors), np.uint8)
-    dot.dot(stream, n, x, x_stride, FLOAT16, y, y_stride, FLOAT16, result.address, FLOAT64, scratch.address, False)
+    result, vectors = (
+        Output(stream, (), FLOAT64),
+        (array_at(x, FLOAT16, (n,), (x_stride,)), array_at(y, FLOAT16, (n,), (y_stride,))),
+    )
+    run(stream, dot.plan(stream.card, *(each.spec for each in vectors), FLOAT64, (False,) * 3), *vectors, result.tensor)
     return result.get()
 
 
@@ -46,14 +49,14 @@ def test_kl_div_strides(stream, vast, axes):
     expected = expected_loss(x, t, axes)
     inputs = (array_at(address, FLOAT16, x.shape, (FAR, 1)) for address in (vast, vast + 1024))
     out = Output(stream, expected.shape, FLOAT16)
-    run(stream, kl_div.forward(stream.card.multiprocessors, *inputs, out.tensor, axes))
+    run_loss(stream, *inputs, out.tensor, axes)
     assert_close(out.get(), expected)
 
 
 def test_kl_div_output_strides(stream, vast):
     x, t = sample((2, 136), FLOAT16)
     views, out = (View(stream, x), View(stream, t)), array_at(vast, FLOAT16, x.shape, (FAR, 1))
-    run(stream, kl_div.forward(stream.card.multiprocessors, *(view.tensor for view in views), out, ()))
+    run_loss(stream, *(view.tensor for view in views), out, ())
     rows = [stream.read(vast + 2 * FAR * row, 136, FLOAT16) for row in (0, 1)]
     assert_close(np.stack(rows), expected_loss(x, t, ()))
 
@@ -68,6 +71,6 @@ def test_dot_of_more_than_2_to_the_32_elements(stream):
 def test_kl_div_of_32768_tokens_by_151936_words(stream):
     x, t = sample((32768, 1), FLOAT16, target_shape=(151936,))
     views, out = (View(stream, x), View(stream, t)), Output(stream, (), np.float32)
-    run(stream, kl_div.forward(stream.card.multiprocessors, *(view.tensor for view in views), out.tensor, None))
+    run_loss(stream, *(view.tensor for view in views), out.tensor, None)
     x, t = x.astype(FLOAT64), t.astype(FLOAT64)
     assert_close(out.get(), x.size * (t @ np.log(t)) - x.sum() * t.sum())

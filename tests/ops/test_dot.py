@@ -1,14 +1,17 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from acl_cupy._ops.dense import dot as op
-from acl_cupy._ops.dense.reduce import BLOCKS_PER_MULTIPROCESSOR, THREADS
+from acl_cupy._ops.plan import Spec
 from acl_cupy._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.properties import for_all
 
-TILE = op.tile_size(FLOAT32, FLOAT32)
+TUNING, PLAIN = op.DotTuning(), (False, False, False)
+THREADS, TILE = TUNING.threads, TUNING.tile(FLOAT32, FLOAT32)
 PAIRS = [
     (FLOAT32, FLOAT32),
     (FLOAT16, FLOAT16),
@@ -24,19 +27,17 @@ def integers(n, dtype, seed=0):
     return (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
 
 
-def run(stream, x, y, result_type=None, *, n=None, strides=(1, 1), misalign=(0, 0), flags=0):
+def run(stream, x, y, result_type=None, *, n=None, strides=(1, 1), misalign=(0, 0), signs=PLAIN):
     """A negative stride starts from the far end of what `n` elements span."""
     n = len(x) if n is None else n
     result_type = result_type or (COMPLEX128 if "c" in x.dtype.kind + y.dtype.kind else FLOAT64)
     arrays = [DeviceArray(stream, host, shift) for host, shift in zip((x, y), misalign, strict=True)]
-    operands = []
-    for array, stride in zip(arrays, strides, strict=True):
-        operands += [array.address + max(0, (1 - n) * stride) * array.dtype.itemsize, stride, array.dtype]
-    result = junk(stream, (), result_type)
-    scratch = junk(stream, op.scratch_bytes(stream.card.multiprocessors), np.uint8, misalign=1)
-    address = scratch.address if op.needs_scratch(n, x.dtype, y.dtype) else 0
-    op.dot(stream, n, *operands, result.address, result_type, address, False, flags)
-    scratch.get()
+    specs = [Spec(array.dtype, (n,), (stride,)) for array, stride in zip(arrays, strides, strict=True)]
+    firsts = [a.address + max(0, (1 - n) * s) * a.dtype.itemsize for a, s in zip(arrays, strides, strict=True)]
+    plan = op.plan(stream.card, *specs, result_type, signs)
+    result, workspace = junk(stream, (), result_type), junk(stream, plan.workspace_bytes, np.uint8)
+    plan.run(stream, *firsts, result.address, plan.workspace_bytes and workspace.address)
+    workspace.get()
     return result.get()[()]
 
 
@@ -45,7 +46,7 @@ def exact(x, y):
 
 
 @pytest.mark.parametrize(
-    "edge", [1, 4, 4 * THREADS, TILE, op.ONE_BLOCK_TILES * TILE, 2 * BLOCKS_PER_MULTIPROCESSOR * TILE]
+    "edge", [1, 4, 4 * THREADS, TILE, TUNING.one_block_tiles * TILE, 2 * TUNING.blocks_per_multiprocessor * TILE]
 )
 def test_sizes_around_each_boundary(stream, edge):
     stream.card = card(2)
@@ -57,7 +58,7 @@ def test_sizes_around_each_boundary(stream, edge):
 @pytest.mark.parametrize(("x_type", "y_type"), PAIRS, ids=str)
 def test_every_alignment(stream, x_type, y_type):
     x_step, y_step = (dtype.itemsize // (2 if dtype.kind == "c" else 1) for dtype in (x_type, y_type))
-    for n in (2, op.tile_size(x_type, y_type) + 13):
+    for n in (2, TUNING.tile(x_type, y_type) + 13):
         x, y = integers(n, x_type), integers(n, y_type, 1)
         for x_shift in range(0, 16, x_step):
             for y_shift in {0, y_step, x_shift // y_step * y_step}:
@@ -66,11 +67,11 @@ def test_every_alignment(stream, x_type, y_type):
 
 @pytest.mark.parametrize(("x_type", "y_type"), [*PAIRS[3:], (FLOAT32, COMPLEX64)], ids=str)
 def test_conjugation_and_negation(stream, x_type, y_type):
-    n = 5 * op.tile_size(x_type, y_type)
+    n = 5 * TUNING.tile(x_type, y_type)
     x, y = integers(n, x_type), integers(n, y_type, 1)
-    for flags in range(8):
-        expected = exact(x.conj() if flags & op.CONJUGATE_X else x, y.conj() if flags & op.CONJUGATE_Y else y)
-        assert run(stream, x, y, flags=flags) == (-expected if flags & op.NEGATE else expected)
+    for signs in itertools.product((False, True), repeat=3):
+        expected = exact(x.conj() if signs[0] else x, y.conj() if signs[1] else y)
+        assert run(stream, x, y, signs=signs) == (-expected if signs[2] else expected)
 
 
 @for_all(
@@ -85,20 +86,23 @@ def test_strides_agree_with_contiguous_copies(stream, types, n, x_stride, y_stri
     assert run(stream, *stored, n=n, strides=strides) == run(stream, *copies) == exact(*copies)
 
 
+def test_an_imposed_tuning_takes_effect(stream):
+    x, y, spec = integers(TILE, FLOAT32), integers(TILE, FLOAT32, 1), Spec(FLOAT32, (TILE,), (1,))
+    assert not op.plan(stream.card, spec, spec, FLOAT64, PLAIN).workspace_bytes
+    stream.card = card(None, op.DotTuning(loads=2, one_block_tiles=1))
+    assert op.plan(stream.card, spec, spec, FLOAT64, PLAIN).workspace_bytes
+    assert run(stream, x, y) == exact(x, y)
+
+
 def test_more_blocks_than_a_block_has_threads(stream):
     stream.card = card(132)
     x, y = integers((THREADS + 2) * TILE // 4, COMPLEX128), integers((THREADS + 2) * TILE // 4, FLOAT32, 1)
     assert run(stream, x, y) == exact(x, y)
 
 
-def test_clear_scratch_is_reused_and_the_bits_repeat(stream):
+def test_the_ticket_is_reused_and_the_bits_repeat(stream):
     x, y = np.random.default_rng(0).standard_normal((2, 9 * TILE), np.float32)
-    a, b, results = DeviceArray(stream, x), DeviceArray(stream, y), junk(stream, 3, FLOAT64)
-    scratch = DeviceArray(stream, np.zeros(op.scratch_bytes(stream.card.multiprocessors), np.uint8), misalign=4)
-    for i, n in enumerate([len(x), 5 * TILE, len(x)]):
-        operands = a.address, 1, FLOAT32, b.address, 1, FLOAT32
-        op.dot(stream, n, *operands, results.address + 8 * i, FLOAT64, scratch.address, True)
-    first, shorter, again = results.get()
+    first, shorter, again = (run(stream, x, y, n=n) for n in (len(x), 5 * TILE, len(x)))
     assert_same_bits(again, first)
     np.testing.assert_allclose([first, shorter], [exact(x, y), exact(x[: 5 * TILE], y[: 5 * TILE])], rtol=1e-12)
 
@@ -131,11 +135,12 @@ def test_negative_increments(stream, n, strides, expected):
 
 def test_nothing_sums_to_zero_without_a_read(stream):
     result = junk(stream, (), COMPLEX64)
-    op.dot(stream, 0, 0, -1, COMPLEX64, 0, -1, COMPLEX64, result.address, COMPLEX64, 0, False, op.NEGATE)
+    empty = Spec(COMPLEX64, (0,), (-1,))
+    op.plan(stream.card, empty, empty, COMPLEX64, (False, False, True)).run(stream, 0, 0, result.address, 0)
     assert_same_bits(result.get(), np.complex64(0))
 
 
 @pytest.mark.portable
 def test_a_complex_product_refuses_a_real_result(stream):
     with pytest.raises(TypeError, match="needs a complex result"):
-        op.dot(stream, 0, 0, 1, COMPLEX64, 0, 1, FLOAT32, 0, FLOAT32, 0, False)
+        op.plan(stream.card, Spec(COMPLEX64, (0,), (1,)), Spec(FLOAT32, (0,), (1,)), FLOAT32, PLAIN)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from acl_cupy._ops.dense import walk
+from acl_cupy._ops.dense.packing import WalkTuning
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
 from tests.memory import assert_same_bits
@@ -19,7 +19,8 @@ from tests.ops.kl import (
 )
 from tests.properties import for_all
 
-TURN = walk.MOST_WAVES * walk.FLOAT32_BLOCKS * walk.THREADS  # the threads of the largest grid, on one multiprocessor
+TUNING = WalkTuning()
+TURN = TUNING.most_waves * TUNING.float32_blocks * TUNING.threads  # the largest grid's threads, per multiprocessor
 
 
 def check_forward(stream, x, t, axes, dtype=None, out_layout=None, **options):
@@ -39,7 +40,7 @@ def check_backward(stream, x, t, axes, wanted=(True, True), out_layouts=({}, {})
 
 
 # In float32: a pack, the shortest peeled row, a warp's visits, a block's, the most for one block, and a grid's.
-@pytest.mark.parametrize("edge", [4, 64, 512, 4096, 4 * 4096, 2 * walk.FLOAT32_BLOCKS * 4096])
+@pytest.mark.parametrize("edge", [4, 64, 512, 4096, 4 * 4096, 2 * TUNING.float32_blocks * 4096])
 @pytest.mark.parametrize("axes", [(), None])
 def test_lengths_around_each_boundary(stream, edge, axes):
     stream.card = card(2)
@@ -48,9 +49,9 @@ def test_lengths_around_each_boundary(stream, edge, axes):
 
 
 @pytest.mark.parametrize("axes", [(), None, (1,)])
-@pytest.mark.parametrize("words", [67, 68, 69])
-def test_every_alignment(stream, words, axes):
-    x, t = sample((5, words))
+@pytest.mark.parametrize("entries", [67, 68, 69])
+def test_every_alignment(stream, entries, axes):
+    x, t = sample((5, entries))
     for x_offset in range(4):
         for t_offset in (x_offset, 3 - x_offset):
             views = View(stream, x, offset=x_offset), View(stream, t, offset=t_offset)
@@ -87,10 +88,10 @@ def test_blocks_take_several_turns(stream):
     check_forward(stream, View(stream, x, steps=[-1]), t, ())
 
 
-@pytest.mark.parametrize("words", [8400, 8401])
+@pytest.mark.parametrize("entries", [8400, 8401])
 @pytest.mark.parametrize("axes", [(), None, (2,)])
-def test_a_target_broadcast_over_long_rows(stream, words, axes):
-    check_forward(stream, *sample((2, 3, words), target_shape=(words,)), axes)
+def test_a_target_broadcast_over_long_rows(stream, entries, axes):
+    check_forward(stream, *sample((2, 3, entries), target_shape=(entries,)), axes)
 
 
 @pytest.mark.parametrize("axes", [(), None, (0,), (1,)])

@@ -1,24 +1,43 @@
 """What planning promises, at sizes that no test could allocate."""
 
-from math import prod
+from types import SimpleNamespace
 
 import pytest
 
+from acl_cupy._device import Card
 from acl_cupy._ops.dense import kl_div, walk
-from acl_cupy._ops.plan import array_at
+from acl_cupy._ops.dense.packing import WalkTuning
+from acl_cupy._ops.plan import Spec, row_major_strides
 from acl_cupy._ops.types import BFLOAT16, FLOAT32
 from tests.properties import for_all
 
 pytestmark = pytest.mark.portable
 
 
-def tensor(*shape, dtype=FLOAT32, address=256):
-    return array_at(address, dtype, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
+def tensor(*shape, dtype=FLOAT32):
+    return Spec(dtype, shape, row_major_strides(shape))
+
+
+def recorded(plan, addresses):
+    """The plan's workspace size, and the launches that it makes."""
+    launches = []
+    stream = SimpleNamespace(ptr=3, is_capturing=lambda: True, fill=lambda *_: None)
+    stream.launch = lambda kernel, blocks, **_: launches.append(SimpleNamespace(kernel=str(kernel), blocks=blocks))
+    plan.run(stream, *[0] * addresses)
+    return SimpleNamespace(workspace_bytes=plan.workspace_bytes, launches=launches)
+
+
+def forward(multiprocessors, x, t, out, axes, *tunings):
+    return recorded(kl_div.plan_loss(Card(multiprocessors, 90, tunings), x, t, out, kl_div.Formula(axes)), 4)
+
+
+def backward(multiprocessors, grad, x, t, by_x, by_t, axes):
+    return recorded(kl_div.plan_gradients(Card(multiprocessors, 90), x, t, grad, (by_x, by_t), kl_div.Formula(axes)), 6)
 
 
 def summing(multiprocessors, shape, axes):
     kept = [size for axis, size in enumerate(shape) if axes is not None and axis not in axes]
-    return kl_div.forward(multiprocessors, tensor(*shape), tensor(*shape), tensor(*kept), axes)
+    return forward(multiprocessors, tensor(*shape), tensor(*shape), tensor(*kept), axes)
 
 
 @for_all(lambda st: (st.integers(1, 2**62), st.integers(0, 2**63 - 1)))
@@ -30,13 +49,13 @@ def test_division_by_multiplying_is_exact(size, index):
 
 
 @pytest.mark.parametrize("axes", [None, (0,), (1,)])
-@pytest.mark.parametrize("words", [3, 32, 50257, 151936])
-def test_the_workspace_is_bounded_by_the_card(axes, words):
+@pytest.mark.parametrize("entries", [3, 32, 50257, 151936])
+def test_the_workspace_is_bounded_by_the_card(axes, entries):
     for tokens in (1, 7, 4096, 32768, 2**40):
         for multiprocessors in (4, 132):
-            job = summing(multiprocessors, (tokens, words), axes)
+            job = summing(multiprocessors, (tokens, entries), axes)
             assert job.workspace_bytes <= multiprocessors * 2**15
-            assert 0 < job.launches[0].plan.blocks < 2**31
+            assert 0 < job.launches[0].blocks < 2**31
 
 
 def test_a_full_sum_needs_the_same_workspace_at_any_large_size():
@@ -53,33 +72,39 @@ def test_a_small_input_is_one_launch_with_no_workspace(axes):
     ("shape", "axes"), [((2, 2**24), (1,)), ((2**24, 2), (1,)), ((2**24, 2), (0,)), ((2, 2**24), (0,))]
 )
 def test_any_large_sum_fills_the_card(shape, axes):
-    assert summing(132, shape, axes).launches[0].plan.blocks >= 132 * walk.FLOAT32_BLOCKS
+    assert summing(132, shape, axes).launches[0].blocks >= 132 * WalkTuning().float32_blocks
+
+
+def test_an_imposed_tuning_takes_effect():
+    x = tensor(2**24)
+    (launch,) = forward(132, x, x, tensor(), None, WalkTuning(float32_blocks=2, held_words=18)).launches
+    assert (launch.blocks, "Visitor<4, 2," in launch.kernel) == (2 * 132, True)
 
 
 def test_odd_rows_still_move_in_whole_packs():
     x, row = tensor(64, 50257, dtype=BFLOAT16), tensor(50257, dtype=BFLOAT16)
     for target in (x, row):
-        (launch,) = kl_div.forward(132, x, target, tensor(64), (1,)).launches
-        assert launch.plan.operands.startswith("Operands<8,")
+        (launch,) = forward(132, x, target, tensor(64), (1,)).launches
+        assert "Visitor<8," in launch.kernel
 
 
 def test_a_broadcast_target_is_read_once_for_all_the_rows_of_a_visit():
     x, row = tensor(64, 50257, dtype=BFLOAT16), tensor(50257, dtype=BFLOAT16)
-    (launch,) = kl_div.backward(132, tensor(), x, row, None, row, None).launches
-    assert launch.plan.operands.endswith("Operand<BFloat16, Access::fixed>, Operand<float, Access::fixed>>")
+    (launch,) = backward(132, tensor(), x, row, None, row, None).launches
+    assert "Accessor<BFloat16, Access::fixed>, Accessor<float, Access::fixed>>" in launch.kernel
 
 
 def test_only_a_16_bit_result_takes_the_rough_logarithm():
     half = tensor(64, dtype=BFLOAT16)
-    terms = [str(kl_div.forward(4, half, half, out, ()).launches[0].kernel) for out in (half, tensor(64))]
+    terms = [str(forward(4, half, half, out, ()).launches[0].kernel) for out in (half, tensor(64))]
     assert ["Loss<float, false, true>" in term for term in terms] == [True, False]
 
 
 def test_gradients_share_a_launch_unless_one_is_summed():
     x, row, one = tensor(64, 100), tensor(100), tensor()
-    assert len(kl_div.backward(4, one, x, x, x, x, None).launches) == 1
-    assert len(kl_div.backward(4, one, x, row, x, row, None).launches) == 2
-    assert not kl_div.backward(4, one, x, x, None, None, None).launches
+    assert len(backward(4, one, x, x, x, x, None).launches) == 1
+    assert len(backward(4, one, x, row, x, row, None).launches) == 2
+    assert not backward(4, one, x, x, None, None, None).launches
 
 
 @pytest.mark.parametrize(
@@ -95,12 +120,12 @@ def test_gradients_share_a_launch_unless_one_is_summed():
 )
 def test_refusals_name_the_cause(x, t, out, axes, message):
     with pytest.raises(ValueError, match=message):
-        kl_div.forward(4, tensor(*x), tensor(*t), tensor(*out), axes)
+        forward(4, tensor(*x), tensor(*t), tensor(*out), axes)
 
 
 def test_backward_refuses_shapes_that_do_not_fit():
     x = tensor(2, 3)
     with pytest.raises(ValueError, match=r"grad_output must have shape \(2,\)"):
-        kl_div.backward(4, tensor(3), x, x, x, None, (1,))
+        backward(4, tensor(3), x, x, x, None, (1,))
     with pytest.raises(ValueError, match=r"its argument's shape \(2, 3\), not \(3,\)"):
-        kl_div.backward(4, tensor(), x, x, tensor(3), None, None)
+        backward(4, tensor(), x, x, tensor(3), None, None)

@@ -1,98 +1,93 @@
-"""Dot products: one launch, summed in fp64."""
+"""The dot product of two vectors: one launch, summed in fp64."""
 
-from functools import cache
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._device import Kernel, Source, Stream, Variant
-from ..plan import PACK_BYTES
+from ..._device import Card, Kernel, Source, Stream, Variant
+from ..._device.declarations import I64, Address, Int, pack, struct
+from ..._device.tickets import zeroed_tickets
+from ..plan import PACK_BYTES, Plan, Spec, packed_spec, planner
 from ..sizes import ceil_div
-from ..types import C_NAMES, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
-from .reduce import BLOCKS_PER_MULTIPROCESSOR, REAL_TYPES, THREADS, grid_sum_bytes, ready_scratch
+from ..tuning import Tuning, estimated
+from ..types import C_NAMES, COMPLEX128
+from .reduce import REAL_TYPES
 
-CONJUGATE_X, CONJUGATE_Y, NEGATE = 1, 2, 4
-_COMPLEX_RESULT, _RESULT_TYPE = 8, 16
 
-# Estimated, not measured.
-LOADS = 4  # packs of each operand that a thread has in flight
-ONE_BLOCK_TILES = 4  # up to here, a lone block finishes sooner than several that take tickets
+@dataclass(frozen=True)
+class DotTuning(Tuning):
+    threads: int = estimated(256)
+    blocks_per_multiprocessor: int = estimated(4, sweep=(2, 3, 4))  # 4 leave a thread 64 registers
+    loads: int = estimated(4, sweep=(2, 4))  # packs of each operand that a thread has in flight
+    one_block_tiles: int = estimated(4, sweep=(1, 4, 16))  # up to here, a lone block beats several that take tickets
+
+    def tile(self, x_type: np.dtype, y_type: np.dtype) -> int:
+        """The elements that a block reads at a time."""
+        return self.threads * self.loads * PACK_BYTES // max(x_type.itemsize, y_type.itemsize)
+
+
+@struct
+class DotResult(NamedTuple):
+    """How the sum of products becomes the result."""
+
+    conjugates_x: Int
+    conjugates_y: Int
+    negates: Int
+    is_complex: Int
+    part_type: Int  # a value of REAL_TYPES
+
+
+@struct
+class Vectors(NamedTuple):
+    length: I64
+    x_stride: I64
+    y_stride: I64
+    result: DotResult
+
 
 _DOT = Kernel(
-    Source(
-        "dense/dot.cu",
-        THREADS=THREADS,
-        BLOCKS_PER_MULTIPROCESSOR=BLOCKS_PER_MULTIPROCESSOR,
-        LOADS=LOADS,
-        CONJUGATE_X=CONJUGATE_X,
-        CONJUGATE_Y=CONJUGATE_Y,
-        NEGATE=NEGATE,
-        COMPLEX_RESULT=_COMPLEX_RESULT,
-        RESULT_TYPE=_RESULT_TYPE,
-    ),
+    Source("dense/dot.cu", DotTuning),
     "dot_kernel",
-    "q P q P q P q P",
-    THREADS,
-    samples=[
-        ("float", "float"),
-        ("Half", "Half"),
-        ("Complex<float>", "Complex<float>"),
-        ("BFloat16", "Complex<double>"),
-    ],
+    {"x": Address, "y": Address, "out": Address, "vectors": Vectors, "ticket": Address, "partials": Address},
+    "threads",
+    samples=[(name, name) for name in ("float", "Half", "Complex<float>")] + [("BFloat16", "Complex<double>")],
 )
-
-_RESULT_FLAGS = {dtype: code * _RESULT_TYPE for dtype, code in REAL_TYPES.items()}
-_RESULT_FLAGS[COMPLEX64] = _RESULT_FLAGS[FLOAT32] | _COMPLEX_RESULT
-_RESULT_FLAGS[COMPLEX128] = _RESULT_FLAGS[FLOAT64] | _COMPLEX_RESULT
+_PARTIALS = PACK_BYTES  # where they start in the workspace, after the spare ticket
 
 
-def tile_size(x_type: np.dtype, y_type: np.dtype) -> int:
-    """The elements that a block reads at a time."""
-    return THREADS * LOADS * PACK_BYTES // max(x_type.itemsize, y_type.itemsize)
-
-
-@cache
-def _select(x_type: np.dtype, y_type: np.dtype, result_type: np.dtype) -> tuple[Variant, int, int]:
-    if "c" in (x_type.kind, y_type.kind) and result_type.kind != "c":
+@planner
+def _route(
+    card: Card, x_type: np.dtype, y_type: np.dtype, result_type: np.dtype, *signs: bool
+) -> tuple[Variant, DotTuning, DotResult]:
+    is_complex, tuning = result_type.kind == "c", DotTuning.on(card)
+    if "c" in (x_type.kind, y_type.kind) and not is_complex:
         raise TypeError(f"the dot product of {x_type} and {y_type} needs a complex result, not {result_type}")
-    return _DOT[C_NAMES[x_type], C_NAMES[y_type]], tile_size(x_type, y_type), _RESULT_FLAGS[result_type]
+    part_type = REAL_TYPES[np.empty(0, result_type).real.dtype]
+    result = DotResult._make([*signs, is_complex, part_type])
+    return _DOT.variant(tuning, C_NAMES[x_type], C_NAMES[y_type]), tuning, result
 
 
-def scratch_bytes(multiprocessors: int) -> int:
-    """Enough for any length and types, at any alignment."""
-    return grid_sum_bytes(multiprocessors * BLOCKS_PER_MULTIPROCESSOR, COMPLEX128.itemsize)
+@planner
+def plan(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: tuple[bool, bool, bool]) -> Plan:
+    """`run(stream, x, y, out, workspace)` gives the sum of `x * y`, which is 0 for empty vectors.
 
-
-def needs_scratch(n: int, x_type: np.dtype, y_type: np.dtype) -> bool:
-    return n > ONE_BLOCK_TILES * tile_size(x_type, y_type)
-
-
-def dot(
-    stream: Stream,
-    n: int,
-    x: int,
-    x_stride: int,
-    x_type: np.dtype,
-    y: int,
-    y_stride: int,
-    y_type: np.dtype,
-    result: int,
-    result_type: np.dtype,
-    scratch: int,
-    scratch_is_clear: bool,
-    flags: int = 0,
-) -> None:
-    """Queues `*result = sum(x[i * x_stride] * y[i * y_stride] for i in range(n))`, which is 0 when `n` is 0.
-
-    `x` and `y` are the addresses of element 0, so a negative stride walks down from there. Strides count elements.
-    Types are keys of `C_NAMES`; a complex operand or result need only be aligned as its parts are.
-    `flags` combines `CONJUGATE_X`, `CONJUGATE_Y` and `NEGATE`.
-
-    `scratch` holds `scratch_bytes` at any alignment, and may be 0 unless `needs_scratch`.
-    `scratch_is_clear` says that it was zeroed once and has served only `dot` on this stream since; that saves a memset.
+    `signs` says whether to conjugate x, to conjugate y, and to negate the sum. A complex operand or result need only be
+    aligned as its parts are, and the specs' misalignment is not used.
     """
-    kernel, tile, result_flags = _select(x_type, y_type, result_type)
-    blocks = 1
-    if n > ONE_BLOCK_TILES * tile:
-        blocks = min(ceil_div(n, tile), stream.card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR)
-        scratch = ready_scratch(stream, scratch, scratch_is_clear)
-    stream.launch(kernel, blocks, n, x, x_stride, y, y_stride, result, flags | result_flags, scratch)
+    if len(x.shape) != 1 or x.shape != y.shape:
+        raise ValueError(f"x and y must be vectors of one length, but have shapes {x.shape} and {y.shape}")
+    kernel, tuning, result = _route(card, x.dtype, y.dtype, result_type, *signs)
+    tiles = ceil_div(x.shape[0], tuning.tile(x.dtype, y.dtype))
+    blocks = (
+        1 if tiles <= tuning.one_block_tiles else min(tiles, card.multiprocessors * tuning.blocks_per_multiprocessor)
+    )
+    vectors = pack(Vectors(x.shape[0], x.strides[0], y.strides[0], result))
+
+    def run(stream: Stream, x: int, y: int, out: int, workspace: int) -> None:
+        ticket = zeroed_tickets(stream, workspace) if blocks > 1 else 0
+        stream.launch(kernel, blocks, x=x, y=y, out=out, vectors=vectors, ticket=ticket, partials=workspace + _PARTIALS)
+
+    return Plan((packed_spec((), result_type),), _PARTIALS + blocks * COMPLEX128.itemsize if blocks > 1 else 0, run)

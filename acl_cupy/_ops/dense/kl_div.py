@@ -1,187 +1,110 @@
 """Pointwise KL divergence and its gradients, over any strides, broadcasting and reduced axes.
 
-`forward` and `backward` only plan, so that the caller can find the workspace:
-
-    job = forward(stream.card.multiprocessors, input, target, out, axes=None, divisor=batch_size)
-    job.run(stream, workspace_of(job.workspace_bytes))
-
-Both raise `ValueError` for shapes that do not fit together, or that leave more than 8 axes after merging.
+The planners raise `ValueError` for shapes that do not fit together, or that leave more than 8 axes after merging.
+A workspace is bounded by the card, and 0 for small inputs.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
-from math import nan, prod
+from collections.abc import Callable
+from math import inf, nan, prod
 from typing import NamedTuple
 
-from ..._device import Kernel, Source, Stream, Variant
-from ..plan import Array, Shape, Spec
+from ..._device import Card, Kernel, Stream
+from ..._device.declarations import I64, Address, Double
+from ..._device.tickets import zeroed_tickets
+from ..plan import Plan, Shape, Spec, planner
 from ..types import FLOAT64
 from . import walk
 from .axes import broadcast_shape, padded_shape
-from .packing import spell_operands
-from .reduce import THREADS, ready_scratch
+from .packing import WalkTuning, spell_visitor
+from .reduce import REAL_TYPES
 
-_SOURCE = Source("dense/kl_div.cu", None, **walk.CONSTANTS)
+_SOURCE, _INPUTS = walk.source("dense/kl_div.cu"), {"x": Address, "t": Address, "grad": Address}
 _FLOAT, _HALF, _BFLOAT, _DOUBLE = ((name, "aligned") for name in ("float", "Half", "BFloat16", "double"))
 _MAP = Kernel(
     _SOURCE,
     "kl_map_kernel",
-    f"P P P P P d {walk.WALK}",
-    THREADS,
+    _INPUTS | {"first": Address, "second": Address, "walk": walk.Walk, "ignored": Double, "scale": Double},
+    "threads",
     samples=[
-        ("Loss<float, false, false>", spell_operands(4, 4, _FLOAT, ("float", "shifted"), None, _FLOAT)),
-        ("Gradients<float, true, false>", spell_operands(8, 4, _BFLOAT, _HALF, ("float", "uniform"), _BFLOAT, _HALF)),
+        ("Loss<float, false, false>", spell_visitor(4, 4, _FLOAT, ("float", "shifted"), None, _FLOAT)),
+        ("Gradients<float, true, false>", spell_visitor(8, 4, _BFLOAT, _HALF, ("float", "uniform"), _BFLOAT, _HALF)),
     ],
 )
 _SUM = Kernel(
     _SOURCE,
     "kl_sum_kernel",
-    f"P P P P d {walk.WALK} P P",
-    THREADS,
+    _INPUTS | walk.SUM_PARAMETERS | {"ignored": Double, "divisor": Double, "out_type": I64},
+    "threads",
     samples=[
-        ("Loss<float, false, true>", spell_operands(8, 4, _HALF, _HALF, None), 1, 0),
-        ("Gradients<double, false, false>", spell_operands(2, 4, _DOUBLE, _DOUBLE, ("float", "fixed")), 2, 1),
+        ("Loss<float, false, true>", spell_visitor(8, 4, _HALF, _HALF, None), 1, 0),
+        ("Gradients<double, false, false>", spell_visitor(2, 4, _DOUBLE, _DOUBLE, ("float", "fixed")), 2, 1),
     ],
 )
 
 
-class _Launch(NamedTuple):
-    kernel: Variant
-    plan: walk.Plan
-    outputs: tuple[int, int]  # which of the job's addresses go in the two output slots
+class Formula(NamedTuple):
+    """`sum(loss(input, target), axes) / divisor`. An empty sum is 0, and its mean (a `divisor` of 0) NaN."""
+
+    axes: Shape | None  # of the broadcast shape, from 0: `()` reduces nothing, and None everything
+    divisor: float = 1
+    log_target: bool = False
+    zero_target_is_nan: bool = False
 
 
-class Job(NamedTuple):
-    """Planned launches, bound to their operands. `workspace_bytes` is bounded by the card, and 0 for small inputs."""
+@planner
+def plan_loss(card: Card, input: Spec, target: Spec, out: Spec, formula: Formula) -> Plan:
+    """`run(stream, input, target, out, workspace)` is one launch, in float64 if any of the three is, or else float32.
 
-    launches: tuple[_Launch, ...]
-    workspace_bytes: int
-    addresses: tuple[int, int, int, int, int]
-    ignored: float
-
-    def run(self, stream: Stream, workspace: int) -> None:
-        """Queues the work. The workspace may hold junk and have any alignment; it may be 0 if `workspace_bytes` is."""
-        at = self.addresses
-        for kernel, plan, (first, second) in self.launches:
-            x, y, z, first_origin, second_origin = plan.origins
-            operands = at[0] + x, at[1] + y, at[2] + z, at[first] + first_origin
-            if plan.sums:
-                tickets = ready_scratch(stream, workspace, False, plan.tickets) if plan.tickets else 0
-                stream.launch(
-                    kernel, plan.blocks, *operands, self.ignored, plan.walk, tickets, tickets + plan.partials_offset
-                )
-            else:
-                stream.launch(kernel, plan.blocks, *operands, at[second] + second_origin, self.ignored, plan.walk)
-
-
-def forward(
-    multiprocessors: int,
-    input: Array,
-    target: Array,
-    out: Array,
-    axes: Shape | None,
-    divisor: float = 1,
-    log_target: bool = False,
-    zero_target_is_nan: bool = False,
-) -> Job:
-    """Plans `out = sum(loss(input, target), axes) / divisor`, in one launch.
-
-    `axes` index the broadcast shape, from 0: `()` reduces nothing, and None everything. `out` has the broadcast shape
-    without those axes, or with them as 1; any one-element `out` serves a full reduction. An empty sum is 0, and its
-    mean (a `divisor` of 0) NaN. The loss is computed in float64 if any of the three tensors is, otherwise in float32.
+    `out` has the broadcast shape without the summed axes, or with them as 1; any one element serves a full reduction.
     """
-    layouts = input.spec, target.spec, out.spec
-    launches, workspace_bytes = _plan_forward(multiprocessors, *layouts, axes, divisor, log_target)
-    addresses = input.address, target.address, 0, out.address, 0
-    return Job(launches, workspace_bytes, addresses, nan if zero_target_is_nan else 0.0)
-
-
-def backward(
-    multiprocessors: int,
-    grad_output: Array,
-    input: Array,
-    target: Array,
-    grad_input: Array | None,
-    grad_target: Array | None,
-    axes: Shape | None,
-    divisor: float = 1,
-    log_target: bool = False,
-    zero_target_is_nan: bool = False,
-) -> Job:
-    """Plans the gradients of `forward` with the same last four arguments. A gradient that is None is not computed.
-
-    `grad_output` has a shape that `out` could have, or one element. Each gradient has its own argument's shape, and
-    any type. That of a broadcast argument is summed by a launch of its own; otherwise one launch gives both.
-    """
-    layouts = grad_output.spec, input.spec, target.spec
-    gradients = grad_input and grad_input.spec, grad_target and grad_target.spec
-    launches, workspace_bytes = _plan_backward(multiprocessors, *layouts, *gradients, axes, divisor, log_target)
-    outputs = grad_input.address if grad_input else 0, grad_target.address if grad_target else 0
-    addresses = input.address, target.address, grad_output.address, *outputs
-    return Job(launches, workspace_bytes, addresses, nan if zero_target_is_nan else 0.0)
-
-
-_Planned = tuple[tuple[_Launch, ...], int]
-
-
-@lru_cache(1024)
-def _plan_forward(
-    multiprocessors: int,
-    input: Spec,
-    target: Spec,
-    out: Spec,
-    axes: Shape | None,
-    divisor: float,
-    log_target: bool,
-) -> _Planned:
-    x, t = input, target
-    shape = broadcast_shape(x.shape, t.shape)
-    summed = _summed_axes(shape, axes)
+    shape = broadcast_shape(input.shape, target.shape)
+    summed = _summed_axes(shape, formula.axes)
     result = _with_reduced_axes("out", out, shape, summed)
     if 0 in result.shape:
-        return (), 0
-    launch = _plan_launch(multiprocessors, "Loss", shape, summed, [x, t, None], [result, None], divisor, log_target)
-    return (launch,), launch.plan.workspace_bytes
+        return Plan((out,), 0, lambda *_: None)
+    workspace_bytes, launch = _launch(card, "Loss", shape, summed, [input, target, None], [result, None], formula)
+    return Plan(
+        (out,), workspace_bytes, lambda stream, x, t, out, workspace: launch(stream, x, t, 0, out, 0, workspace)
+    )
 
 
-@lru_cache(1024)
-def _plan_backward(
-    multiprocessors: int,
-    grad_output: Spec,
-    input: Spec,
-    target: Spec,
-    grad_input: Spec | None,
-    grad_target: Spec | None,
-    axes: Shape | None,
-    divisor: float,
-    log_target: bool,
-) -> _Planned:
-    x, t, weights = input, target, grad_output
-    shape = broadcast_shape(x.shape, t.shape)
-    if prod(weights.shape) == 1:
-        weights = weights._replace(shape=(), strides=())
+@planner
+def plan_gradients(
+    card: Card, input: Spec, target: Spec, grad_output: Spec, gradients: tuple[Spec | None, ...], formula: Formula
+) -> Plan:
+    """`run(stream, input, target, grad_output, grad_input, grad_target, workspace)`. A gradient may be None.
+
+    `grad_output` has a shape that the loss could have, or one element. Each gradient has its own argument's shape, and
+    any type. That of a broadcast argument is summed by a launch of its own; otherwise one launch gives both.
+    """
+    shape = broadcast_shape(input.shape, target.shape)
+    if prod(grad_output.shape) == 1:
+        weights = grad_output._replace(shape=(), strides=())
     else:
-        weights = _with_reduced_axes("grad_output", weights, shape, _summed_axes(shape, axes))
+        weights = _with_reduced_axes("grad_output", grad_output, shape, _summed_axes(shape, formula.axes))
 
-    # Gradients that sum nothing share a launch.
     passes: dict[int | None, tuple[list[bool], list[Spec | None]]] = {}
-    for which, (key, argument) in enumerate([(grad_input, x), (grad_target, t)]):
-        if key is None:
-            continue
-        gradient = key
-        if gradient.shape != argument.shape:
+    for which, (gradient, argument) in enumerate(zip(gradients, (input, target), strict=True)):
+        if gradient and gradient.shape != argument.shape:
             raise ValueError(f"a gradient must have its argument's shape {argument.shape}, not {gradient.shape}")
-        if 0 not in gradient.shape:
+        if gradient and 0 not in gradient.shape:
             summed = [own != size for own, size in zip(padded_shape(gradient.shape, len(shape)), shape, strict=True)]
             passes.setdefault(which if any(summed) else None, (summed, [None, None]))[1][which] = gradient
 
-    divisor = 1 if 0 in shape else divisor  # nothing was averaged, so the gradient is 0 and not NaN
-    launches = tuple(
-        _plan_launch(multiprocessors, "Gradients", shape, summed, [x, t, weights], outputs, divisor, log_target)
+    if 0 in shape:
+        formula = formula._replace(divisor=1)  # nothing was averaged, so the gradient is 0 and not NaN
+    launches = [
+        _launch(card, "Gradients", shape, summed, [input if outputs[1] else None, target, weights], outputs, formula)
         for summed, outputs in passes.values()
-    )
-    return launches, max((launch.plan.workspace_bytes for launch in launches), default=0)
+    ]
+
+    def run(stream: Stream, *addresses: int) -> None:
+        for _, launch in launches:
+            launch(stream, *addresses)
+
+    return Plan(gradients, max((workspace_bytes for workspace_bytes, _ in launches), default=0), run)
 
 
 def _summed_axes(shape: Shape, axes: Shape | None) -> list[bool]:
@@ -190,39 +113,57 @@ def _summed_axes(shape: Shape, axes: Shape | None) -> list[bool]:
     return [axes is None or axis in axes for axis in range(len(shape))]
 
 
-def _with_reduced_axes(name: str, layout: Spec, shape: Shape, summed: list[bool]) -> Spec:
-    """`layout` at the rank of `shape`, with a size of 1 along each summed axis."""
+def _with_reduced_axes(name: str, spec: Spec, shape: Shape, summed: list[bool]) -> Spec:
+    """`spec` at the rank of `shape`, with a size of 1 along each summed axis."""
     full = tuple(1 if is_summed else size for size, is_summed in zip(shape, summed, strict=True))
     squeezed = tuple(size for size, is_summed in zip(shape, summed, strict=True) if not is_summed)
-    if layout.shape == full:
-        return layout
-    if layout.shape != squeezed and (squeezed or prod(layout.shape) != 1):
-        raise ValueError(f"{name} must have shape {squeezed}, not {layout.shape}")
-    strides = iter(layout.strides)
-    return layout._replace(shape=full, strides=tuple(0 if is_summed else next(strides) for is_summed in summed))
+    if spec.shape == full:
+        return spec
+    if spec.shape != squeezed and (squeezed or prod(spec.shape) != 1):
+        raise ValueError(f"{name} must have shape {squeezed}, not {spec.shape}")
+    strides = iter(spec.strides)
+    return spec._replace(shape=full, strides=tuple(0 if is_summed else next(strides) for is_summed in summed))
 
 
-def _plan_launch(
-    multiprocessors: int,
+def _launch(
+    card: Card,
     term: str,
     shape: Shape,
     summed: list[bool],
     inputs: list[Spec | None],
     outputs: list[Spec | None],
-    divisor: float,
-    log_target: bool,
-) -> _Launch:
-    is_float64 = any(layout.dtype == FLOAT64 for layout in inputs + outputs if layout)
-    takes_log = not log_target and (term == "Loss" or outputs[1] is not None)
+    formula: Formula,
+) -> tuple[int, Callable[..., None]]:
+    """The workspace's size, and a function of the stream, the five slots' addresses and the workspace."""
+    is_float64 = any(spec.dtype == FLOAT64 for spec in inputs + outputs if spec)
+    takes_log = not formula.log_target and (term == "Loss" or outputs[1] is not None)
     # A wider operand could bring the logarithm and the input closer than the rough logarithm's error.
-    is_rough = takes_log and all(layout.dtype.itemsize == 2 for layout in inputs[:2] + outputs if layout)
-    if term == "Gradients" and outputs[1] is None:
-        inputs = [None, *inputs[1:]]
-    result = int(outputs[0] is None)
-    is_sum = walk.sums_anything(shape, summed)
-    slots = [*inputs, outputs[result], None] if is_sum else inputs + outputs
-    plan = walk.plan(multiprocessors, shape, summed, slots, divisor, is_float64)
-    spelled = f"{term}<{'double' if is_float64 else 'float'}, {str(bool(log_target)).lower()}, {str(is_rough).lower()}>"
-    if is_sum:
-        return _Launch(_SUM[spelled, plan.operands, plan.sums, result], plan, (3 + result, 4))
-    return _Launch(_MAP[spelled, plan.operands], plan, (3, 4))
+    is_rough = takes_log and all(spec.dtype.itemsize == 2 for spec in inputs[:2] + outputs if spec)
+    term += f"<{'double' if is_float64 else 'float'}, {bool(formula.log_target)}, {is_rough}>".lower()
+    ignored, divisor, tuning = nan if formula.zero_target_is_nan else 0.0, float(formula.divisor), WalkTuning.on(card)
+
+    if not walk.sums_anything(shape, summed):
+        visitor, _, blocks, path, *_ = walk.schedule(card, shape, summed, inputs + outputs, is_float64)
+        kernel, scale = _MAP.variant(tuning, term, visitor), 1 / divisor if divisor else inf
+
+        def run_map(stream: Stream, x: int, t: int, grad: int, first: int, second: int, _: int) -> None:
+            stream.launch(
+                kernel, blocks, x=x, t=t, grad=grad, first=first, second=second, walk=path, ignored=ignored, scale=scale
+            )
+
+        return 0, run_map
+
+    result, out = next((place, spec) for place, spec in enumerate(outputs) if spec)
+    visitor, sums, blocks, path, tickets, partials, workspace_bytes = walk.schedule(
+        card, shape, summed, [*inputs, out, None], is_float64
+    )
+    kernel, out_type = _SUM.variant(tuning, term, visitor, sums, result), REAL_TYPES[out.dtype]
+
+    def run_sum(stream: Stream, x: int, t: int, grad: int, first: int, second: int, workspace: int) -> None:
+        stream.launch(
+            kernel, blocks, x=x, t=t, grad=grad, out=second if result else first, walk=path,
+            tickets=tickets and zeroed_tickets(stream, workspace, tickets), partials=workspace + partials,
+            ignored=ignored, divisor=divisor, out_type=out_type,
+        )  # fmt: skip
+
+    return workspace_bytes, run_sum

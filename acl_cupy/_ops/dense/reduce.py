@@ -1,13 +1,17 @@
 """The host's side of `reduce.cuh`: the grid of a streaming kernel, and scratch memory for a sum that spans blocks."""
 
 from ..._device import Stream
+from ..._device.declarations import constant
 from ..types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 # Estimated, not measured: enough threads and loads in flight to cover the latency of memory, at 64 registers a thread.
 THREADS = 256
 BLOCKS_PER_MULTIPROCESSOR = 4
 
-REAL_TYPES = {FLOAT16: 0, BFLOAT16: 1, FLOAT32: 2, FLOAT64: 3}  # `enum class RealType`
+REAL_TYPES = {  # `enum class RealType`
+    dtype: constant(f"{dtype.name.upper()}_CODE", code)
+    for code, dtype in enumerate([FLOAT16, BFLOAT16, FLOAT32, FLOAT64])
+}
 
 SCRATCH_ALIGNMENT = 16
 TICKET_BYTES = 16

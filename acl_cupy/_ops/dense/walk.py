@@ -2,42 +2,67 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
-from math import inf, prod
-from typing import NamedTuple
+from math import prod
+from typing import Annotated, NamedTuple
 
-from ..plan import PACK_BYTES, Shape, Spec
+from ..._device import Card, Source
+from ..._device.declarations import I64, U32, U64, Address, Int, pack, struct
+from ..._device.tickets import TICKET_BYTES
+from ..plan import PACK_BYTES, Shape, Workspace
 from ..sizes import ceil_div, round_up
 from ..types import C_NAMES
 from .axes import MOST_AXES, Axis, axes_of, in_memory_order
-from .packing import INPUTS, MOST_DEPTH, SLOTS, Layouts, choose_depth, choose_packing, spell_operands, with_fixed_inputs
-from .reduce import REAL_TYPES, SCRATCH_ALIGNMENT, THREADS
+from .packing import (
+    INPUTS,
+    MOST_DEPTH,
+    SLOTS,
+    Specs,
+    WalkTuning,
+    choose_depth,
+    choose_packing,
+    spell_visitor,
+    with_fixed_inputs,
+)
 
 WARP = 32
 AXES = MOST_AXES + 1  # the folded axis may be cut in two
 MOST_ELEMENTS = 2**60
-
-# Modelled or estimated, not measured.
-FLOAT32_BLOCKS, FLOAT64_BLOCKS = 3, 2  # a multiprocessor; more would leave too few registers for the loads in flight
-MOST_SUMS = 4  # fp64 sums a thread
-FEW_VISITS = 4  # a thread makes this many before more threads, or more blocks, are worth adding up
-MOST_WAVES = 32  # of resident blocks; beyond, each block takes several turns
+MOST_SUMS = 4  # fp64 sums per thread
 CROSSING_RUN = 16  # the side of a block's square where two operands are transposed to each other
-REUSING_RUN = 2 * THREADS  # visits along a broadcast operand before the next reader of the same values starts
-
-CONSTANTS = {
-    "THREADS": THREADS,
-    "AXES": AXES,
-    "MOST_DEPTH": MOST_DEPTH,
-    "FLOAT32_BLOCKS": FLOAT32_BLOCKS,
-    "FLOAT64_BLOCKS": FLOAT64_BLOCKS,
-}
-_HEAD = struct.Struct(f"5q{MOST_DEPTH * SLOTS}q2d2i3I2i0q")
-_AXIS = struct.Struct(f"2Q2q{SLOTS}q")
-WALK = f"{{0q{_HEAD.size + AXES * _AXIS.size}s}}"  # `struct Walk` as a kernel parameter, packed once by the plan
 
 _POINT = Axis(1, (0,) * SLOTS, False)
+BytesPerSlot = Annotated[tuple[I64, ...], SLOTS]
+
+
+@struct
+class WalkAxis(NamedTuple):
+    size: U64
+    reciprocal: U64  # and `shift`: see `division_by`
+    shift: I64
+    fold_stride: I64
+    strides: BytesPerSlot
+
+
+@struct
+class Walk(NamedTuple):
+    origins: BytesPerSlot  # from element 0 to where the walk starts
+    kept_visits: I64  # the product of the kept axes
+    summed_visits: I64
+    width: I64  # packs in a part
+    last_fold: I64  # where the folded axis ends, in `last_part`
+    ragged_length: I64  # the folded axis in values if its ends need peeling, otherwise 0
+    parts: Annotated[tuple[BytesPerSlot, ...], MOST_DEPTH]  # where each starts
+    last_part: Int
+    kept_rank: Int
+    summed_rank: Int
+    team: U32  # these three are `Teams`
+    spacing: U32
+    splits: U32
+    axes: Annotated[tuple[WalkAxis, ...], AXES]  # innermost first: kept ones from the front, summed ones from the back
+
+
+SUM_PARAMETERS = {"out": Address, "walk": Walk, "tickets": Address, "partials": Address}
 
 
 class Digit(NamedTuple):
@@ -61,58 +86,53 @@ class Teams(NamedTuple):
     splits: int = 1
 
 
-class Plan(NamedTuple):
-    operands: str  # the kernel's `Operands<...>`
-    sums: int  # that a thread holds; 0 if results are stored as they come
+class Schedule(NamedTuple):
+    visitor: str  # the kernel's `Visitor<...>`
+    sums: int  # that a thread holds, if the launch sums
     blocks: int
-    origins: tuple[int, ...]  # bytes from each slot's element 0 to where the walk starts
-    walk: tuple[bytes]
-    tickets: int  # 0 unless blocks share outputs
-    partials_offset: int
+    walk: bytes
+    tickets: int  # 0 unless blocks share outputs; their spare room starts the workspace
+    partials: int  # an offset in the workspace
     workspace_bytes: int
 
 
-def plan(
-    multiprocessors: int, shape: Shape, summed: Sequence[bool], layouts: Layouts, divisor: float, is_float64: bool
-) -> Plan:
-    """Every layout broadcasts to `shape`, which has at least one output. A sum has only its first output."""
+def source(filename: str) -> Source:
+    return Source(filename, WalkTuning, SLOTS=SLOTS, AXES=AXES, MOST_DEPTH=MOST_DEPTH)
+
+
+def schedule(card: Card, shape: Shape, summed: Sequence[bool], specs: Specs, is_float64: bool) -> Schedule:
+    """Every spec broadcasts to `shape`, which has at least one output. A sum has only its first output."""
     if prod(shape) > MOST_ELEMENTS:
         raise ValueError(f"shape {shape} has more than 2**60 elements")
-    is_sum = sums_anything(shape, summed)
-    axes, origins, lead = _order_axes(shape, summed, layouts, is_sum)
-    along_rows = axes[0].summed
+    tuning, is_sum = WalkTuning.on(card), sums_anything(shape, summed)
+    axes, origins, lead = _order_axes(shape, summed, specs, is_sum)
+    along_rows, packed_slots = axes[0].summed, range(INPUTS if is_sum else SLOTS)
 
-    itemsizes = [layout.dtype.itemsize if layout else 0 for layout in layouts]
-    moving = [slot for slot in range(INPUTS if is_sum else SLOTS) if axes[0].strides[slot]]
+    itemsizes = [spec.dtype.itemsize if spec else 0 for spec in specs]
+    moving = [slot for slot in packed_slots if axes[0].strides[slot]]
     largest = PACK_BYTES // (8 if is_float64 else max(itemsizes[slot] for slot in [lead, *moving]))
-    packing = choose_packing(
-        axes, layouts, origins, lead, min(largest, MOST_SUMS) if is_sum and not along_rows else largest
-    )
-    depth = choose_depth(packing, layouts, is_float64)
+    largest = min(largest, MOST_SUMS) if is_sum and not along_rows else largest
+    packing = choose_packing(tuning, axes, specs, origins, lead, largest)
+    depth = choose_depth(tuning, packing, specs, is_float64)
     packs = axes[0].coarsened(packing.size, axes[0].size // packing.size)
-    fold = _fold([packs, *axes[1:]], depth, is_sum, packing.is_ragged)
-    packing = with_fixed_inputs(packing, fold.axis)
+    fold = _fold(tuning, [packs, *axes[1:]], depth, is_sum, packing.is_ragged)
+    access = with_fixed_inputs(packing, fold.axis).access
+    accessors = [spec and (C_NAMES[spec.dtype], access[slot]) for slot, spec in zip(packed_slots, specs, strict=False)]
 
-    resident = multiprocessors * (FLOAT64_BLOCKS if is_float64 else FLOAT32_BLOCKS)
-    teams = _choose_teams(fold, along_rows, resident) if is_sum else Teams()
-    groups = ceil_div(_visits(fold.kept) * teams.size, THREADS)
-    sums = 0 if not is_sum else 1 if along_rows else packing.size
-    partials_offset = round_up(4 * resident, SCRATCH_ALIGNMENT)
-    workspace_bytes = SCRATCH_ALIGNMENT + partials_offset + resident * (THREADS // teams.size) * sums * 8
-
-    operands = [layout and (C_NAMES[layout.dtype], packing.access[slot]) for slot, layout in enumerate(layouts)]
-    ragged_length = axes[0].size if packing.is_ragged else 0
-    return Plan(
-        operands=spell_operands(packing.size, depth, *operands[: INPUTS if is_sum else SLOTS]),
+    resident = card.multiprocessors * (tuning.float64_blocks if is_float64 else tuning.float32_blocks)
+    teams = _choose_teams(tuning, fold, along_rows, resident) if is_sum else Teams()
+    groups, sums = ceil_div(_visits(fold.kept) * teams.size, tuning.threads), 1 if along_rows else packing.size
+    workspace = Workspace()
+    workspace.reserve(resident * TICKET_BYTES)
+    partials = workspace.reserve(resident * (tuning.threads // teams.size) * sums * 8)
+    return Schedule(
+        visitor=spell_visitor(packing.size, depth, *accessors),
         sums=sums,
-        blocks=min(groups, MOST_WAVES * resident) * teams.splits,
-        origins=_in_bytes(origins, itemsizes),
-        walk=(
-            _pack_head(fold, teams, ragged_length, divisor, layouts[INPUTS], itemsizes) + _pack_axes(fold, itemsizes),
-        ),
+        blocks=min(groups, tuning.most_waves * resident) * teams.splits,
+        walk=pack(_walk(fold, teams, origins, axes[0].size if packing.is_ragged else 0, itemsizes)),
         tickets=groups if teams.splits > 1 else 0,
-        partials_offset=partials_offset,
-        workspace_bytes=workspace_bytes if teams.splits > 1 else 0,
+        partials=partials,
+        workspace_bytes=workspace.nbytes if teams.splits > 1 else 0,
     )
 
 
@@ -134,23 +154,21 @@ def _visits(digits: list[Digit]) -> int:
     return prod(digit.axis.size for digit in digits)
 
 
-def _order_axes(
-    shape: Shape, summed: Sequence[bool], layouts: Layouts, is_sum: bool
-) -> tuple[list[Axis], list[int], int]:
+def _order_axes(shape: Shape, summed: Sequence[bool], specs: Specs, is_sum: bool) -> tuple[list[Axis], list[int], int]:
     """The walk follows the memory of a *lead*: an output that is stored whole, or else the largest input."""
     is_empty = 0 in shape  # the inputs are not read, and their strides mean nothing
-    axes = axes_of(shape, [None if is_empty and slot < INPUTS else own for slot, own in enumerate(layouts)], summed)
+    axes = axes_of(shape, [None if is_empty and slot < INPUTS else own for slot, own in enumerate(specs)], summed)
     weights = {
-        slot: (slot >= INPUTS, layout.dtype.itemsize * prod(axis.size for axis in axes if axis.strides[slot]))
-        for slot, layout in enumerate(layouts[: INPUTS if is_sum else SLOTS])
-        if layout
+        slot: (slot >= INPUTS, spec.dtype.itemsize * prod(axis.size for axis in axes if axis.strides[slot]))
+        for slot, spec in enumerate(specs[: INPUTS if is_sum else SLOTS])
+        if spec
     }
     lead = max(weights, key=weights.__getitem__)
     axes, origins = in_memory_order([_POINT, *axes], lead)
     return axes or [_POINT], origins, lead
 
 
-def _find_partner(axes: list[Axis]) -> tuple[int, int]:
+def _find_partner(axes: list[Axis], reusing_run: int) -> tuple[int, int]:
     """An outer axis along which some input stays nearer than along the innermost one, or 0; and how many visits to
     make along the innermost before a step along it, so that what was fetched for one row serves the next."""
     inputs = [[abs(axis.strides[slot]) for axis in axes] for slot in range(INPUTS)]
@@ -158,14 +176,14 @@ def _find_partner(axes: list[Axis]) -> tuple[int, int]:
         if strides[0] and (nearest := min(filter(None, strides))) < strides[0]:
             return strides.index(nearest), CROSSING_RUN
     for strides in inputs:
-        if strides[0] and 0 in strides and axes[0].size >= REUSING_RUN:
-            return strides.index(0), REUSING_RUN
+        if strides[0] and 0 in strides and axes[0].size >= reusing_run:
+            return strides.index(0), reusing_run
     return 0, 0
 
 
-def _fold(axes: list[Axis], depth: int, is_sum: bool, is_ragged: bool) -> Fold:
+def _fold(tuning: WalkTuning, axes: list[Axis], depth: int, is_sum: bool, is_ragged: bool) -> Fold:
     """Cuts one axis into `depth` parts: the longest that a thread may walk alone, unless the innermost must be."""
-    partner, run = _find_partner(axes)
+    partner, run = _find_partner(axes, reusing_run=2 * tuning.threads)
     if partner:
         axes.insert(1, axes.pop(partner))
     foldable = [position for position, axis in enumerate(axes) if axis.summed == is_sum]
@@ -190,47 +208,30 @@ def _fold(axes: list[Axis], depth: int, is_sum: bool, is_ragged: bool) -> Fold:
     return Fold(folded, width, kept, summed, side)
 
 
-def _choose_teams(fold: Fold, along_rows: bool, resident: int) -> Teams:
+def _choose_teams(tuning: WalkTuning, fold: Fold, along_rows: bool, resident: int) -> Teams:
     """Neighbouring threads are members of one team along rows, and of different teams down columns."""
-    outputs, visits = _visits(fold.kept), _visits(fold.summed)
+    outputs, visits, threads = _visits(fold.kept), _visits(fold.summed), tuning.threads
     size = min(fold.side, _power_of_two(visits)) if along_rows else 1
-    largest = THREADS if along_rows and fold.side == WARP else THREADS // min(fold.side, _power_of_two(outputs))
-    while size < min(largest, visits) and (visits >= 2 * FEW_VISITS * size or outputs * size < resident * THREADS):
+    largest = threads if along_rows and fold.side == WARP else threads // min(fold.side, _power_of_two(outputs))
+    while size < min(largest, visits) and (
+        visits >= 2 * tuning.few_visits * size or outputs * size < resident * threads
+    ):
         size *= 2
     turns = ceil_div(visits, size)
-    splits = min(resident // ceil_div(outputs * size, THREADS), turns) if turns > FEW_VISITS else 1
-    return Teams(size, 1 if along_rows else THREADS // size, max(splits, 1))
+    splits = min(resident // ceil_div(outputs * size, threads), turns) if turns > tuning.few_visits else 1
+    return Teams(size, 1 if along_rows else threads // size, max(splits, 1))
 
 
-def _in_bytes(strides: Sequence[int], itemsizes: list[int]) -> tuple[int, ...]:
-    return tuple(stride * itemsize for stride, itemsize in zip(strides, itemsizes, strict=True))
+def _walk(fold: Fold, teams: Teams, origins: list[int], ragged_length: int, itemsizes: list[int]) -> Walk:
+    def in_bytes(strides: Sequence[int], factor: int = 1) -> tuple[int, ...]:
+        return tuple([factor * stride * itemsize for stride, itemsize in zip(strides, itemsizes, strict=True)])
 
+    def declared(digits: list[Digit]) -> list[WalkAxis]:
+        return [WalkAxis(a.size, *division_by(max(a.size, 1)), step, in_bytes(a.strides)) for a, step in digits]
 
-def _pack_head(
-    fold: Fold, teams: Teams, ragged_length: int, divisor: float, out: Spec | None, itemsizes: list[int]
-) -> bytes:
     last_part, last_fold = divmod(fold.axis.size - 1, fold.width)
-    steps = _in_bytes(fold.axis.strides, itemsizes)
-    return _HEAD.pack(
-        _visits(fold.kept),
-        _visits(fold.summed),
-        fold.width,
-        last_fold,
-        ragged_length,
-        *(min(part, last_part) * fold.width * step for part in range(MOST_DEPTH) for step in steps),
-        divisor,
-        1 / divisor if divisor else inf,
-        len(fold.kept),
-        len(fold.summed),
-        *teams,
-        last_part,
-        REAL_TYPES[out.dtype] if out else 0,
-    )
-
-
-def _pack_axes(fold: Fold, itemsizes: list[int]) -> bytes:
-    spare = [Digit(_POINT)] * (AXES - len(fold.kept) - len(fold.summed))
-    return b"".join(
-        _AXIS.pack(axis.size, *division_by(max(axis.size, 1)), fold_stride, *_in_bytes(axis.strides, itemsizes))
-        for axis, fold_stride in [*fold.kept, *spare, *reversed(fold.summed)]
-    )
+    parts = tuple([in_bytes(fold.axis.strides, min(part, last_part) * fold.width) for part in range(MOST_DEPTH)])
+    counts = _visits(fold.kept), _visits(fold.summed), fold.width, last_fold, ragged_length
+    spare = declared([Digit(_POINT)]) * (AXES - len(fold.kept) - len(fold.summed))
+    axes = *declared(fold.kept), *spare, *declared(fold.summed[::-1])
+    return Walk(in_bytes(origins), *counts, parts, last_part, len(fold.kept), len(fold.summed), *teams, axes)
