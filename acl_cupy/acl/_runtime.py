@@ -7,10 +7,10 @@ import os
 from typing import Any
 
 from .._device import get_device
+from .._device.tickets import recycle_slot
 from .._ops.sizes import INT32_MAX
 from ._calls import RUNTIME, Refusal, describe, entry, set_finalized
 from ._constants import Status
-from ._dot_scratch import recycle_scratch
 from ._objects import object_output
 from ._scalars import output
 from ._streams import AclEvent, Queue, create_queue, queue_for, synchronize_device, used_ordinals
@@ -83,7 +83,7 @@ def aclrtDestroyStream(stream: Any) -> None:
     """Waits for a stream from `aclrtCreateStream`, and destroys it."""
     queue = Queue.check("stream", stream)
     queue.synchronize()
-    recycle_scratch(queue)
+    recycle_slot(queue.stream)
     queue.destroy()
 
 

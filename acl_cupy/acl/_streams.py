@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from .._device import Buffer, Event, Stream, get_device
+from .._device import Event, Stream, get_device
 from ._calls import Refusal
 from ._memory import is_null
 from ._objects import Opaque
@@ -34,7 +34,6 @@ class Queue(Opaque):
     def __init__(self, stream: Stream, *, is_created: bool = False) -> None:
         self.stream, self.ordinal, self.is_created = stream, stream.ordinal, is_created
         used_ordinals.add(stream.ordinal)
-        self.dot_scratch: dict[tuple[bool, int], Buffer] = {}
         self._lock = threading.Lock()
         self._held: dict[int, object] = {}
         self._held_bytes = 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy._ops.dense import dot as dot_op
+from acl_cupy._device.tickets import KEPT_WORKSPACE_BYTES
 
 from ..conftest import is_physical_gpu
 from .operators import Dot, M, Sum, Transpose, every_operator, move, random_csr
@@ -88,11 +88,11 @@ def test_a_handle_outlives_its_stream(session):
 
 
 def test_streams_share_no_dot_scratch(session, monkeypatch):
-    scratches, launch, dot = [], dot_op.dot, Dot(session)
-    monkeypatch.setattr(dot_op, "dot", lambda *a: (scratches.append(a[10]), launch(*a)))
+    scratches, dot, kind = [], Dot(session), type(session.stream.stream)
+    monkeypatch.setattr(kind, "launch", lambda *_, **named: scratches.append(named["partials"]))
     for stream in [None, *(session.new_stream() for _ in range(70))]:  # more than one slab's worth
         ok(acl.aclblasCdotu(dot.x, dot.y, session.malloc(8), dot.n // 2, stream))
-    assert np.diff(sorted(scratches)).min() >= dot_op.scratch_bytes(session.stream.stream.card.multiprocessors)
+    assert np.diff(sorted(scratches)).min() >= KEPT_WORKSPACE_BYTES
 
 
 def test_queued_work_survives_freeing_and_destroying(session):
