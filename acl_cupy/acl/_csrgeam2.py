@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._device import Stream
+from .._ops.plan import Plan
 from .._ops.sizes import INT32_MAX
-from .._ops.sparse import contents, csrgeam2
+from .._ops.sparse import contents
 from .._ops.sparse.csr import Csr
-from .._ops.types import FLOAT32
+from .._ops.sparse.csrgeam2 import FILL, Path, Scalar, plan_count, plan_fill
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
 from ._contents import check_pattern
@@ -53,15 +54,14 @@ class _Sum(Operands):
         indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
         return Csr(pointers, indices, nnz, base)
 
-    def scalar(self, name: str, value: Any) -> csrgeam2.Scalar:
+    def scalar(self, name: str, value: Any) -> Scalar:
         if self.scalars_on_device:
-            return csrgeam2.scalar_at(self.reads(name, value, 4, FLOAT))
-        return csrgeam2.scalar(host_float(name, value))
+            return Scalar(self.reads(name, value, 4, FLOAT))
+        return Scalar(0, host_float(name, value))
 
-    def scratch(self, stream: Stream, a: Csr, b: Csr, workspace: int) -> int:
-        own = self.context.merge_scratch.address
-        needed = csrgeam2.scratch_bytes(self.m, a.entries, b.entries, stream.card.multiprocessors)
-        return workspace if needed <= self.workspace_bytes else own
+    def workspace_for(self, plan: Plan, given: int) -> int:
+        own = self.context.merge_scratch.address  # allocated by the first call, whatever its size
+        return given if plan.workspace_bytes <= self.workspace_bytes else own
 
     def check_operands(self, stream: Stream, a: Csr, b: Csr) -> None:
         for letter, pattern in (("A", a), ("B", b)):
@@ -71,10 +71,9 @@ class _Sum(Operands):
     def check_result(self, stream: Stream, a: Csr, b: Csr, c: Csr, capacities: dict[str, int]) -> None:
         """Counts again, into temporary memory, so that the caller's stays as it is."""
         pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
-        scratch = stream.temporary(
-            max(csrgeam2.most_scratch_bytes(stream.card.multiprocessors), contents.SCRATCH_BYTES)
-        )
-        csrgeam2.count(stream, self.m, a, b, pointers.address, c.base, total.address, scratch.address)
+        plan = plan_count(stream.card, self.m, a.entries + b.entries)
+        scratch = stream.temporary(max(plan.workspace_bytes, contents.SCRATCH_BYTES))
+        plan.run(stream, Path(a, b, self.m), pointers.address, c.base, total.address, scratch.address)
         nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
         if fault := contents.find_difference(stream, c.pointers, pointers.address, self.m + 1, scratch.address):
             expected = "be what aclsparseXcsrgeam2Nnz gives for these operands"
@@ -142,7 +141,8 @@ def aclsparseXcsrgeam2Nnz(
         a, b = a._replace(entries=0), b._replace(entries=0)
     elif contents.checks_apply(stream):
         call.check_operands(stream, a, b)
-    csrgeam2.count(stream, call.m, a, b, pointers, base, total, call.scratch(stream, a, b, workspace))
+    plan = plan_count(stream.card, call.m, a.entries + b.entries)
+    plan.run(stream, Path(a, b, call.m), pointers, base, total, call.workspace_for(plan, workspace))
     if target is None:
         call.keep_alive(queue)
     else:
@@ -183,6 +183,7 @@ def aclsparseScsrgeam2(
     if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)
-    scratch = call.scratch(stream, a, b, workspace)
-    csrgeam2.fill(stream, call.m, a, b, c, FLOAT32, values_a, values_b, values, alpha, beta, scratch)
+    plan = plan_fill(stream.card, call.m, a.entries + b.entries, FILL, "float")
+    terms = {"values_a": values_a, "values_b": values_b, "values_c": values, "alpha_at": alpha, "beta_at": beta}
+    plan.run(stream, Path(a, b, call.m), c, call.workspace_for(plan, workspace), **terms)
     call.keep_alive(queue)

@@ -60,11 +60,11 @@ find_difference(const int* actual, const int* expected, i64 count, u32* first) {
 // Copies indices of any width and stride to int32, and reports the first that is not in [0, limit]. Those become 0.
 template <class T>
 __global__ void __launch_bounds__(THREADS)
-narrow_indices(const T* __restrict__ from, i64 stride, i64 count, i64 limit, int* __restrict__ to, u32* first) {
+narrow_indices(const T* __restrict__ source, i64 stride, i64 count, i64 limit, int* __restrict__ out, u32* first) {
   report_first(first, count, [&](i64 i) {
-    i64 index = from[i * stride];
+    i64 index = source[i * stride];
     bool is_wrong = index < 0 || index > limit;
-    if (to) to[i] = is_wrong ? 0 : index;
+    if (out) out[i] = is_wrong ? 0 : index;
     return is_wrong;
   });
 }

@@ -4,9 +4,9 @@
 
 constexpr i64 MOST_OFFSET = 0x7FFFFFFF;
 
-struct Stripe {
+struct PathStripe {
   i64 begin, end;
-  DEVICE Stripe(const Path& path, i64 steps) : begin(blockIdx.x * steps), end(min(begin + steps, path.length())) {}
+  DEVICE PathStripe(const Path& path, i64 steps) : begin(blockIdx.x * steps), end(min(begin + steps, path.length())) {}
 };
 
 // What `count` leaves for `offset_rows`.
@@ -25,10 +25,10 @@ ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 csrgeam2_count(Path path, i64 stripe_steps, Offset* pointers, int base, Offset* total, StripeCount* counts) {
   __shared__ PathStorage shared;
-  Stripe stripe(path, stripe_steps);
+  PathStripe stripe(path, stripe_steps);
   u32 outputs = 0;
   Index end_row = 0;
-  for_each_tile(path, stripe.begin, stripe.end, shared, [&](const Tile& tile) {
+  for_each_tile(path, stripe.begin, stripe.end, shared, [&](const PathTile& tile) {
     load_tile(path, tile, shared);
     Merged merged = merge_tile(tile, shared);
     u32 ended = __popc(merged.row_ends);
@@ -81,14 +81,14 @@ csrgeam2_offset_rows(const StripeCount* counts, Index rows, Offset* pointers, in
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT) csrgeam2_count_tails(Path path, i64 stripe_steps, u32* tails) {
   __shared__ PathStorage shared;
-  Stripe stripe(path, stripe_steps);
+  PathStripe stripe(path, stripe_steps);
   i64 open_row = path.row_start(path.row_at<WARP>(stripe.end));
   u32 outputs = count_outputs(path, max(stripe.begin, open_row), stripe.end, shared);
   if (threadIdx.x == 0) tails[blockIdx.x] = outputs;
 }
 
 // Where the stripe's first output goes. Without `tails`, the block recounts the open row itself.
-DEVICE u32 first_output(const Path& path, Stripe stripe, i64 stripe_steps, const Csr& c, const u32* tails,
+DEVICE u32 first_output(const Path& path, PathStripe stripe, i64 stripe_steps, const Csr& c, const u32* tails,
                         PathStorage& shared) {
   Index row = path.row_at<WARP>(stripe.begin);
   i64 open_row = min(path.row_start(row), stripe.begin);
@@ -124,10 +124,10 @@ template <class Write>
 DEVICE void fill_stripe(const Path& path, i64 stripe_steps, const Csr& c, const u32* tails, PathStorage& shared,
                         Write write) {
   __shared__ Sources groups[GROUPS];
-  Stripe stripe(path, stripe_steps);
+  PathStripe stripe(path, stripe_steps);
   u32 room = clamp(rebase(c.pointers[path.rows], -c.base), 0, c.entries);
   u32 next = min(first_output(path, stripe, stripe_steps, c, tails, shared), room);
-  for_each_tile(path, stripe.begin, stripe.end, shared, [&](const Tile& tile) {
+  for_each_tile(path, stripe.begin, stripe.end, shared, [&](const PathTile& tile) {
     if (threadIdx.x < GROUPS) groups[threadIdx.x] = {};
     load_tile(path, tile, shared);
     Merged merged = merge_tile(tile, shared);
@@ -146,11 +146,11 @@ struct Output {
   Offset a, b;
 
   DEVICE Output() : has_a(false), has_b(false), a(0), b(0) {}
-  DEVICE Output(Sources group, const Tile& tile) : a(group.a()), b(group.b()) {
+  DEVICE Output(Sources group, const PathTile& tile) : a(group.a()), b(group.b()) {
     has_a = group.has_a() && a < tile.a, has_b = group.has_b() && b < tile.b;
   }
   DEVICE bool exists() const { return has_a || has_b; }
-  DEVICE Index column(const Tile& tile, const PathStorage& shared) const {
+  DEVICE Index column(const PathTile& tile, const PathStorage& shared) const {
     return shared.words[has_a ? a : tile.a + b];
   }
 };
@@ -163,7 +163,7 @@ csrgeam2_fill(Path path, i64 stripe_steps, Csr c, const u32* tails, const T* __r
   constexpr int BATCH = sizeof(T) > 8 ? 2 : 4;
   __shared__ PathStorage shared;
   Wide<T> alpha = alpha_at.as<Wide<T>>(), beta = beta_at.as<Wide<T>>();
-  fill_stripe(path, stripe_steps, c, tails, shared, [&](const Tile& tile, const Sources* groups, u32 origin, int end) {
+  fill_stripe(path, stripe_steps, c, tails, shared, [&](const PathTile& tile, const Sources* groups, u32 origin, int end) {
     const T *tile_a = values_a + tile.begin.a, *tile_b = values_b + tile.begin.b;
     for (int first = threadIdx.x; first < end; first += BATCH * THREADS) {
       Index* columns = const_cast<Index*>(c.indices) + origin + first;
@@ -188,7 +188,7 @@ ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 csrgeam2_record(Path path, i64 stripe_steps, Csr c, const u32* tails, Sources* plan) {
   __shared__ PathStorage shared;
-  fill_stripe(path, stripe_steps, c, tails, shared, [&](const Tile& tile, const Sources* groups, u32 origin, int end) {
+  fill_stripe(path, stripe_steps, c, tails, shared, [&](const PathTile& tile, const Sources* groups, u32 origin, int end) {
     Index* columns = const_cast<Index*>(c.indices) + origin;
     for (int i = threadIdx.x; i < end; i += THREADS) {
       Output output(groups[i / WARP], tile);

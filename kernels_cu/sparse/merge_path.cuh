@@ -32,8 +32,7 @@ DEVICE Cut cut_row(Cut start, Offset end_a, Offset end_b, i64 steps, ColumnA col
 }
 
 struct Path {
-  Csr a, b;
-  Index rows;
+  PATH_FIELDS;
 
   DEVICE i64 length() const { return i64(rows) + a.entries + b.entries; }
   DEVICE i64 row_start(Index row) const { return i64(row) + a.start(row) + b.start(row); }
@@ -53,11 +52,11 @@ struct Path {
 };
 
 // In shared memory a tile is A's columns, then B's, then a word a row that packs where the row ends in both.
-struct Tile {
+struct PathTile {
   Cut begin;
   int a, b, rows;  // how many of each
 
-  DEVICE Tile(Cut begin, Cut end) : begin(begin) {
+  DEVICE PathTile(Cut begin, Cut end) : begin(begin) {
     constexpr int MOST = TILE + 1;  // with the B of an unparted pair
     a = clamp(end.a - begin.a, 0, MOST);
     b = clamp(end.b - begin.b, 0, MOST - a);
@@ -88,7 +87,7 @@ DEVICE void copy_to_shared(int* to, const int* from, int count) {
 }
 
 // Columns end up in A's base. Ends with a barrier.
-DEVICE void load_tile(const Path& path, const Tile& tile, PathStorage& shared) {
+DEVICE void load_tile(const Path& path, const PathTile& tile, PathStorage& shared) {
   int *columns_b = shared.words + tile.a, *row_ends = columns_b + tile.b;
   copy_to_shared(shared.words, path.a.indices + tile.begin.a, tile.a);
   copy_to_shared(columns_b, path.b.indices + tile.begin.b, tile.b);
@@ -116,7 +115,7 @@ struct Merged {
   u32 moves, row_ends;  // a bit an output or row end: all of them, and the row ends alone
 };
 
-DEVICE Merged merge_tile(const Tile& tile, const PathStorage& shared) {
+DEVICE Merged merge_tile(const PathTile& tile, const PathStorage& shared) {
   const int first_step = threadIdx.x * STEPS, *row_ends = shared.words + tile.a + tile.b;
   auto end_a = [&](int row) { return row < 0 ? 0 : (row_ends[row] & 0xFFFF) / WORD; };
   auto end_b = [&](int row) { return row < 0 ? tile.a : int(u32(row_ends[row]) >> 16) / WORD; };
@@ -161,7 +160,7 @@ DEVICE void for_each_tile(const Path& path, i64 begin, i64 end, PathStorage& sha
     int tiles = min(end - begin + TILE - 1, i64(CUTS - 1) * TILE) / TILE;
     for (int i = 0; i < tiles; i++) {
       __syncthreads();
-      visit(Tile(shared.cuts[i], shared.cuts[i + 1]));
+      visit(PathTile(shared.cuts[i], shared.cuts[i + 1]));
     }
   }
 }
@@ -169,7 +168,7 @@ DEVICE void for_each_tile(const Path& path, i64 begin, i64 end, PathStorage& sha
 // How many outputs the steps [begin, end) have. Every thread gets the result.
 DEVICE u32 count_outputs(const Path& path, i64 begin, i64 end, PathStorage& shared) {
   u32 outputs = 0;
-  for_each_tile(path, begin, end, shared, [&](const Tile& tile) {
+  for_each_tile(path, begin, end, shared, [&](const PathTile& tile) {
     load_tile(path, tile, shared);
     Merged merged = merge_tile(tile, shared);
     outputs += __popc(merged.moves ^ merged.row_ends);

@@ -8,12 +8,8 @@ template <class W, class T> DEVICE W promote(T x) {
 template <class W, class Real> DEVICE W promote(Complex<Real> x) { return narrow<W>(x); }
 
 // An operand's values as stored, and the way to them from its entries in canonical order.
-template <class T> struct Operand {
-  const T* __restrict__ values;
-  i64 stride;
-  const Offset* __restrict__ runs;   // where each entry's duplicates start in `order`; null if there are none
-  const Offset* __restrict__ order;  // the stored place of each sorted value; null if they are stored sorted
-  Offset entries;
+template <class T> struct Term {
+  TERM_FIELDS;
 
   DEVICE T stored(Offset place) const { return values[place * stride]; }
   DEVICE Offset place_of(Offset sorted) const { return order ? order[sorted] : sorted; }
@@ -59,7 +55,7 @@ template <class T> struct Operand {
 // RUNS says whether either operand has duplicates. The code for them would double the registers of every other sum.
 template <class A, class B, class C, bool RUNS>
 __global__ void __launch_bounds__(THREADS, 2)
-planned_sum(const Sources* __restrict__ plan, Offset outputs, Operand<A> a, Operand<B> b, C* __restrict__ out,
+planned_sum(const Sources* __restrict__ plan, Offset outputs, Term<A> a, Term<B> b, C* __restrict__ out,
             i64 out_stride, Scalar alpha_at, Scalar beta_at) {
   using W = Wide<C>;
   const u32 first = blockIdx.x * (BATCH * THREADS) + threadIdx.x;

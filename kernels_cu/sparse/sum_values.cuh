@@ -17,8 +17,7 @@ struct alignas(16) Sources {
 
 // alpha or beta: a number, or the device address of one.
 struct Scalar {
-  const void* address;
-  double re, im;
+  SCALAR_FIELDS;
 
   template <class W> DEVICE W as() const {
     if (address) return *static_cast<const W*>(address);

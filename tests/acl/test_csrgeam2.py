@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse as sp
 
 from acl_cupy import acl
+from acl_cupy._ops.plan import Plan
 
 from .operators import M, Sum, csr, random_csr
 from .session import got, is_junk, ok, read, refused, write
@@ -101,10 +102,10 @@ def test_nnz_goes_to_any_host_variable(session):
 
 
 def test_a_count_past_int32_is_an_error(session, monkeypatch):
-    def overflow(stream, rows, a, b, pointers, base, total, scratch):
+    def overflow(stream, path, pointers, base, total, workspace):
         stream.fill(total, 0xFF, 4)  # as the kernel reports it
 
-    monkeypatch.setattr("acl_cupy._ops.sparse.csrgeam2.count", overflow)
+    monkeypatch.setattr("acl_cupy.acl._csrgeam2.plan_count", lambda *_: Plan((), 0, overflow))
     total = Sum(session, M, M)
     refused(total.count(), INVALID, "nnzC")
     assert total.total.value is None

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from acl_cupy._ops.sizes import INT32_MAX
 from acl_cupy._ops.sparse import csrgeam2
 from acl_cupy._ops.sparse.csr import Csr
-from acl_cupy._ops.sparse.csrgeam2 import ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS, STEPS, TILE, scalar, scalar_at
+from acl_cupy._ops.sparse.csrgeam2 import SumTuning, scalar, scalar_at
 from acl_cupy._ops.types import FLOAT32
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
@@ -15,9 +15,12 @@ from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, skewed, triplet_sum
 from tests.properties import for_all
 
+TUNING = SumTuning()
+STEPS, TILE = TUNING.steps, TUNING.threads * TUNING.steps
+
 
 def scratch_for(stream, rows, a, b):
-    return junk(stream, csrgeam2.scratch_bytes(rows, a.csr.entries, b.csr.entries, stream.card.multiprocessors), "u1")
+    return junk(stream, csrgeam2.plan_count(stream.card, rows, a.csr.entries + b.csr.entries).workspace_bytes, "u1")
 
 
 def count(stream, rows, a, b, base=0):
@@ -49,7 +52,7 @@ def check(stream, a, b, bases=(0, 0, 0)):
 
 @pytest.mark.parametrize("rows", [1, 500])
 @pytest.mark.parametrize("offset", [-1, 0, 1])
-@pytest.mark.parametrize("steps", [20 * STEPS, TILE, ONE_LAUNCH_COUNT_STEPS, ONE_LAUNCH_FILL_STEPS])
+@pytest.mark.parametrize("steps", [20 * STEPS, TILE, TUNING.one_launch_count_steps, TUNING.one_launch_fill_steps])
 def test_paths_that_end_at_a_boundary(stream, steps, offset, rows):
     rng, entries = np.random.default_rng(steps), steps + offset - rows
     n = entries // rows + 3
@@ -87,15 +90,15 @@ def test_skewed_operands(stream, kind, multiprocessors):
     check(stream, a, b)
 
 
-def test_stripes_of_more_tiles_than_one_search_finds(stream, monkeypatch):
-    monkeypatch.setattr(csrgeam2, "STRIPES_PER_MULTIPROCESSOR", 2)
-    rng, stream.card = np.random.default_rng(2), card(1)
+def test_stripes_of_more_tiles_than_one_search_finds(stream):
+    rng, stream.card = np.random.default_rng(2), card(1, SumTuning(resident=2))
+    assert SumTuning.on(stream.card).split(stream.card, 32 * TILE) == (2, 16 * TILE)
     check(stream, exactly(rng, 3, 40_000, 16 * TILE), exactly(rng, 3, 40_000, 16 * TILE))
 
 
-def test_more_stripes_than_a_block_has_threads(stream, monkeypatch):
-    monkeypatch.setattr(csrgeam2, "TILE", 125)  # the shortest stripe
-    rng, stream.card = np.random.default_rng(3), card(132)
+def test_more_stripes_than_a_block_has_threads(stream):
+    rng, stream.card = np.random.default_rng(3), card(132, SumTuning(steps=1))
+    assert SumTuning.on(stream.card).split(stream.card, 34_001)[0] > TUNING.offset_threads
     check(stream, exactly(rng, 1, 40_000, 17_000), exactly(rng, 1, 40_000, 17_000))
 
 
@@ -167,6 +170,11 @@ def test_nothing_is_written_past_what_the_pointers_say(stream, room):
     np.testing.assert_array_equal(columns, expected.indices[:room])
 
 
+def offset_rows(stream, counts, rows, pointers, base, total):
+    results = {"pointers": pointers.address, "base": base, "total": total.address}
+    stream.launch(csrgeam2.OFFSET_ROWS.variant(TUNING), counts.shape[0], counts=counts.address, rows=rows, **results)
+
+
 @pytest.mark.parametrize(
     ("last", "base", "expected"),
     [(2**30 - 1, 0, INT32_MAX), (2**30 - 1, 1, -1), (2**30, 0, -1), (3 * 2**30 + 5, 0, -1)],
@@ -174,23 +182,24 @@ def test_nothing_is_written_past_what_the_pointers_say(stream, room):
 def test_a_count_past_int32_is_minus_one(stream, last, base, expected):
     counts = DeviceArray(stream, np.uint32([[2**30, 0], [last, 1]]))
     pointers, total = DeviceArray(stream, np.uint32([7, last + base])), junk(stream, (), "i4")
-    stream.launch(csrgeam2.OFFSET_ROWS[()], 2, counts.address, 1, pointers.address, base, total.address)
+    offset_rows(stream, counts, 1, pointers, base, total)
     assert total.get() == expected
     assert pointers.get().view("i4").tolist() == [base, expected]
 
 
 @pytest.mark.parametrize("stripes", [2, 3, 4, 5])
 def test_no_other_thread_overwrites_the_minus_one(stream, stripes):
-    rows = csrgeam2.OFFSET_THREADS
+    rows = TUNING.offset_threads
     counts = DeviceArray(stream, np.uint32([[2**30, 0]] * (stripes - 1) + [[2**30, rows]]))
     pointers, total = junk(stream, rows + 1, "i4"), junk(stream, (), "i4")
-    stream.launch(csrgeam2.OFFSET_ROWS[()], stripes, counts.address, rows, pointers.address, 0, total.address)
+    offset_rows(stream, counts, rows, pointers, 0, total)
     assert pointers.get()[-1] == -1
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 4, 132])
 def test_the_largest_path_is_covered_by_stripes_whose_counts_fit(multiprocessors):
-    stripes, stripe_steps = csrgeam2.split(3 * INT32_MAX, multiprocessors)
+    stripes, stripe_steps = TUNING.split(card(multiprocessors), 3 * INT32_MAX)
     assert (stripes - 1) * stripe_steps < 3 * INT32_MAX <= stripes * stripe_steps
     assert stripe_steps < 2**31
-    assert csrgeam2.scratch_bytes(*[INT32_MAX] * 3, multiprocessors) == csrgeam2.most_scratch_bytes(multiprocessors)
+    plan = csrgeam2.plan_count(card(multiprocessors), INT32_MAX, 2 * INT32_MAX)
+    assert 8 * stripes == plan.workspace_bytes <= csrgeam2.MOST_WORKSPACE_BYTES

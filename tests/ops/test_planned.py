@@ -13,6 +13,8 @@ from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
 from tests.patterns import exactly, from_pairs, junk_indices, triplet_sum, unsorted
 
+MERGE_TILE = csrgeam2.SumTuning().threads * csrgeam2.SumTuning().steps
+
 
 @pytest.mark.parametrize("count", [1, permute.TILE, permute.TILE + 1])
 @pytest.mark.parametrize(("size", "misalign", "scatter"), [(16, 0, False), (6, 1, True)])
@@ -105,7 +107,7 @@ def as_stored(operand):
     return Operand(operand.values.address, 1, 0, 0, operand.csr.entries)
 
 
-@pytest.mark.parametrize("entries", [1, planned_sum.TILE, planned_sum.TILE + 1, 7 * csrgeam2.TILE])
+@pytest.mark.parametrize("entries", [1, planned_sum.TILE, planned_sum.TILE + 1, 7 * MERGE_TILE])
 def test_a_recorded_sum_is_the_sum(stream, entries):
     rng, stream.card = np.random.default_rng(3), card(1)
     columns, sides = np.arange(entries), rng.integers(1, 4, entries)  # a bit for A and a bit for B
@@ -133,7 +135,7 @@ def test_runs_of_any_length_are_summed_from_where_they_are_stored(stream, length
 
 
 def test_recording_junk_stays_within_the_buffers(stream):
-    rng, rows, entries = np.random.default_rng(5), 300, csrgeam2.TILE
+    rng, rows, entries = np.random.default_rng(5), 300, MERGE_TILE
     good = exactly(rng, rows, 50, entries)
     pointer_kinds = junk_indices(rng, good.indptr, entries)
     operands = [

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._device import Kernel, Source, Stream
+from ..._device.declarations import I64, Address, Int
 from ..sizes import ceil_div
 from ..types import INTEGER_C_NAMES
-from .csr import CSR, Csr
+from .csr import Csr
 
 THREADS, ITEMS = 256, 16
 TILE = THREADS * ITEMS
@@ -20,9 +21,22 @@ SCRATCH_BYTES = 16
 NO_FAULT = 2**32 - 1  # what a position holds until a kernel finds one
 
 _SOURCE = Source("sparse/contents.cu", THREADS=THREADS, ITEMS=ITEMS)
-INSPECT = Kernel(_SOURCE, "inspect_pattern", f"{CSR} i i i P", THREADS)
-DIFFERENCE = Kernel(_SOURCE, "find_difference", "P P q P", THREADS)
-NARROW = Kernel(_SOURCE, "narrow_indices", "P q q q P P", THREADS, samples=[("i64",)])
+INSPECT = Kernel(
+    _SOURCE,
+    "inspect_pattern",
+    {"a": Csr, "rows": Int, "columns": Int, "stripe_entries": Int, "faults": Address},
+    THREADS,
+)
+DIFFERENCE = Kernel(
+    _SOURCE, "find_difference", {"actual": Address, "expected": Address, "count": I64, "first": Address}, THREADS
+)
+NARROW = Kernel(
+    _SOURCE,
+    "narrow_indices",
+    {"source": Address, "stride": I64, "count": I64, "limit": I64, "out": Address, "first": Address},
+    THREADS,
+    samples=[("i64",)],
+)
 
 
 class Fault(NamedTuple):
@@ -63,14 +77,16 @@ def _element(stream: Stream, array: int, position: int) -> int:
 def inspect(stream: Stream, rows: int, columns: int, pattern: Csr, findings: int) -> None:
     """Queues the search for `Findings`, into cleared memory."""
     blocks = _blocks(stream, rows + pattern.entries)
-    stream.launch(INSPECT[()], blocks, pattern, rows, columns, ceil_div(pattern.entries, blocks), findings)
+    share = ceil_div(pattern.entries, blocks)
+    stream.launch(INSPECT[()], blocks, a=pattern, rows=rows, columns=columns, stripe_entries=share, faults=findings)
 
 
 def narrow(
     stream: Stream, source: int, dtype: np.dtype, stride: int, count: int, limit: int, out: int, first: int
 ) -> None:
     """Queues a copy to int32, unless `out` is 0. The cleared word `first` gets the first place outside [0, limit]."""
-    stream.launch(NARROW[INTEGER_C_NAMES[dtype]], _blocks(stream, count), source, stride, count, limit, out, first)
+    kernel, blocks = NARROW[INTEGER_C_NAMES[dtype]], _blocks(stream, count)
+    stream.launch(kernel, blocks, source=source, stride=stride, count=count, limit=limit, out=out, first=first)
 
 
 def explain(stream: Stream, rows: int, columns: int, pattern: Csr, found: Findings, *, rising: bool) -> Fault | None:
@@ -107,7 +123,7 @@ def find_fault(stream: Stream, rows: int, columns: int, pattern: Csr, scratch: i
 def find_difference(stream: Stream, actual: int, expected: int, count: int, scratch: int) -> Fault | None:
     """Compares two arrays of pointers."""
     clear(stream, scratch, SCRATCH_BYTES)
-    stream.launch(DIFFERENCE[()], _blocks(stream, count), actual, expected, count, scratch)
+    stream.launch(DIFFERENCE[()], _blocks(stream, count), actual=actual, expected=expected, count=count, first=scratch)
     position = int(stream.read(scratch, (), np.uint32))
     if position == NO_FAULT:
         return None

@@ -2,124 +2,131 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from ..._device import Kernel, Source, Stream
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import I64, Address, Double, Int, struct
+from ..plan import Plan, planner
 from ..sizes import ceil_div, round_up
+from ..tuning import Tuning, estimated, modelled
 from ..types import C_NAMES
-from .csr import CSR, Csr, write_empty_pointers
+from .csr import Csr, write_empty_pointers
 
-# All modelled or estimated; none is measured.
-THREADS = 128
-STEPS = 31  # a thread's share of a tile; odd, so that threads start in different banks
-TILE = THREADS * STEPS
-STRIPES_PER_MULTIPROCESSOR = 8
-ONE_LAUNCH_COUNT_STEPS = 2 * TILE  # up to here, one block is quicker than a second launch
-ONE_LAUNCH_FILL_STEPS = 8 * TILE  # up to here, so is each block recounting its open row by itself
-OFFSET_THREADS = 256
-
-_STRIPE_COUNT_BYTES = 8
-_OUTPUTS_PER_GROUP, _GROUP_BYTES = 32, 16
-
-SCALAR = "{Pdd}"
-Scalar = tuple[int, float, float]  # a device address, or else 0 and a real and an imaginary part
-
-_PATH = "{PPiiPPiii}"
-_SOURCE = Source(
-    "sparse/csrgeam2.cu",
-    THREADS=THREADS,
-    STEPS=STEPS,
-    RESIDENT=STRIPES_PER_MULTIPROCESSOR,
-    OFFSET_THREADS=OFFSET_THREADS,
-)
-COUNT = Kernel(_SOURCE, "csrgeam2_count", f"{_PATH} q P i P P", THREADS)
-OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", "P i P i P", OFFSET_THREADS)
-COUNT_TAILS = Kernel(_SOURCE, "csrgeam2_count_tails", f"{_PATH} q P", THREADS)
-FILL = Kernel(
-    _SOURCE,
-    "csrgeam2_fill",
-    f"{_PATH} q {CSR} P P P P {SCALAR} {SCALAR}",
-    THREADS,
-    samples=[("float",), ("BFloat16",), ("Complex<double>",)],
-)
-RECORD = Kernel(_SOURCE, "csrgeam2_record", f"{_PATH} q {CSR} P P", THREADS)
+_MOST_STRIPES, _STRIPE_COUNT_BYTES = 4096, 8
+MOST_WORKSPACE_BYTES = _MOST_STRIPES * _STRIPE_COUNT_BYTES
 
 
-def split(steps: int, multiprocessors: int) -> tuple[int, int]:
-    """How many stripes a path of `steps` >= 1 has, and the steps in each. A short tile costs nearly a full one."""
-    stripe_steps = round_up(ceil_div(steps, multiprocessors * STRIPES_PER_MULTIPROCESSOR), TILE)
-    return ceil_div(steps, stripe_steps), stripe_steps
+@dataclass(frozen=True)
+class SumTuning(Tuning):
+    threads: int = modelled(128)
+    steps: int = modelled(31, sweep=(15, 23, 31))  # a thread's share of a tile; odd, for the banks of shared memory
+    resident: int = modelled(8, sweep=(6, 8))  # stripes per multiprocessor
+    offset_threads: int = estimated(256)
+    one_launch_count_steps: int = estimated(7936)  # up to here, one block is quicker than a second launch
+    one_launch_fill_steps: int = estimated(31744)  # up to here, so is each block recounting its open row by itself
+
+    def split(self, card: Card, steps: int) -> tuple[int, int]:
+        """How many stripes a path of `steps` >= 1 has, and the steps in each. A short tile costs nearly a full one."""
+        most = min(card.multiprocessors * self.resident, _MOST_STRIPES)
+        stripe_steps = round_up(ceil_div(steps, most), self.threads * self.steps)
+        return ceil_div(steps, stripe_steps), stripe_steps
 
 
-def scratch_bytes(rows: int, entries_a: int, entries_b: int, multiprocessors: int) -> int:
-    """Enough for any one call here. The scratch is 4-byte aligned, and nothing in it outlasts the call."""
-    steps = rows + entries_a + entries_b
-    return 0 if steps <= ONE_LAUNCH_COUNT_STEPS else _STRIPE_COUNT_BYTES * split(steps, multiprocessors)[0]
+@struct
+class Path(NamedTuple):
+    a: Csr
+    b: Csr
+    rows: Int
 
 
-def most_scratch_bytes(multiprocessors: int) -> int:
-    return _STRIPE_COUNT_BYTES * STRIPES_PER_MULTIPROCESSOR * multiprocessors
+@struct
+class Scalar(NamedTuple):
+    address: Address  # of the number on the device, or else 0
+    re: Double = 0.0
+    im: Double = 0.0
+
+
+_SOURCE = Source("sparse/csrgeam2.cu", SumTuning)
+_STRIPES, _POINTERS = {"path": Path, "stripe_steps": I64}, {"pointers": Address, "base": Int, "total": Address}
+_FILLING = _STRIPES | {"c": Csr, "tails": Address}
+COUNT = Kernel(_SOURCE, "csrgeam2_count", _STRIPES | _POINTERS | {"counts": Address}, "threads")
+OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", {"counts": Address, "rows": Int} | _POINTERS, "offset_threads")
+COUNT_TAILS = Kernel(_SOURCE, "csrgeam2_count_tails", _STRIPES | {"tails": Address}, "threads")
+_VALUES = {"values_a": Address, "values_b": Address, "values_c": Address, "alpha_at": Scalar, "beta_at": Scalar}
+FILL = Kernel(_SOURCE, "csrgeam2_fill", _FILLING | _VALUES, "threads", [("float",), ("Complex<double>",)])
+RECORD = Kernel(_SOURCE, "csrgeam2_record", _FILLING | {"plan": Address}, "threads")
+
+
+@planner
+def plan_count(card: Card, rows: int, entries: int) -> Plan:
+    """`run(stream, path, pointers, base, total, workspace)` writes C's row pointers, and at `total` its number of
+    entries as an int32: -1 if they do not fit one. `entries` are those of A and B together."""
+    tuning, steps = SumTuning.on(card), rows + entries
+    stripes, stripe_steps = (1, steps) if steps <= tuning.one_launch_count_steps else tuning.split(card, steps)
+    count, offset_rows = COUNT.variant(tuning), OFFSET_ROWS.variant(tuning)
+
+    def run(stream: Stream, path: Path, pointers: int, base: int, total: int, workspace: int) -> None:
+        if not (rows and entries):
+            write_empty_pointers(stream, pointers, rows, base)
+            stream.fill(total, 0, 4)
+            return
+        results = {"pointers": pointers, "base": base, "total": total, "counts": workspace}
+        stream.launch(count, stripes, path=path, stripe_steps=stripe_steps, **results)
+        if stripes > 1:
+            stream.launch(offset_rows, stripes, rows=rows, **results)
+
+    return Plan((), _STRIPE_COUNT_BYTES * stripes * (stripes > 1), run)
+
+
+@planner
+def plan_fill(card: Card, rows: int, entries: int, kernel: Kernel, *types: str) -> Plan:
+    """`run(stream, path, c, workspace, **rest)` launches FILL or RECORD with the rest of its arguments, given C's
+    pointers. `c.entries` is how many entries its arrays have room for."""
+    tuning, steps = SumTuning.on(card), max(rows + entries, 1)
+    stripes, stripe_steps = tuning.split(card, steps)
+    fill, count_tails = kernel.variant(tuning, *types), COUNT_TAILS.variant(tuning)
+    shares_tails = steps > tuning.one_launch_fill_steps and stripes > 1
+
+    def run(stream: Stream, path: Path, c: Csr, workspace: int, **rest: Any) -> None:
+        tails = workspace * shares_tails
+        if shares_tails:
+            stream.launch(count_tails, stripes - 1, path=path, stripe_steps=stripe_steps, tails=tails)
+        if rows and entries:
+            stream.launch(fill, stripes, path=path, stripe_steps=stripe_steps, c=c, tails=tails, **rest)
+
+    return Plan((), _STRIPE_COUNT_BYTES * stripes * shares_tails, run)
+
+
+# What _compute/sparse calls until it has moved to the planners.
+
+
+def most_scratch_bytes(_: int) -> int:
+    return MOST_WORKSPACE_BYTES
 
 
 def sources_bytes(entries_c: int) -> int:
-    return _GROUP_BYTES * ceil_div(entries_c, _OUTPUTS_PER_GROUP)
+    return 16 * ceil_div(entries_c, 32)
 
 
 def scalar(value: complex) -> Scalar:
-    return 0, value.real, value.imag
+    return Scalar(0, value.real, value.imag)
 
 
-def scalar_at(address: int) -> Scalar:
-    return address, 0.0, 0.0
+scalar_at = Scalar
 
 
-def count(stream: Stream, rows: int, a: Csr, b: Csr, pointers_c: int, base_c: int, total: int, scratch: int) -> None:
-    """Writes C's row pointers, and at `total` its number of entries as an int32: -1 if they do not fit one."""
-    if not (rows and (a.entries or b.entries)):
-        write_empty_pointers(stream, pointers_c, rows, base_c)
-        stream.fill(total, 0, 4)
-        return
-    steps = rows + a.entries + b.entries
-    stripes, stripe_steps = (1, steps) if steps <= ONE_LAUNCH_COUNT_STEPS else split(steps, stream.card.multiprocessors)
-    stream.launch(COUNT[()], stripes, (*a, *b, rows), stripe_steps, pointers_c, base_c, total, scratch)
-    if stripes > 1:
-        stream.launch(OFFSET_ROWS[()], stripes, scratch, rows, pointers_c, base_c, total)
+def count(stream: Stream, rows: int, a: Csr, b: Csr, *rest: int) -> None:
+    plan_count(stream.card, rows, a.entries + b.entries).run(stream, Path(a, b, rows), *rest)
 
 
-def fill(
-    stream: Stream,
-    rows: int,
-    a: Csr,
-    b: Csr,
-    c: Csr,
-    dtype: np.dtype,
-    values_a: int,
-    values_b: int,
-    values_c: int,
-    alpha: Scalar,
-    beta: Scalar,
-    scratch: int,
-) -> None:
-    """Writes C's columns and values, given its pointers. `c.entries` is how many its arrays have room for."""
-    if rows and (a.entries or b.entries):
-        leading = _prepare(stream, rows, a, b, c, scratch)
-        stream.launch(FILL[C_NAMES[dtype]], *leading, values_a, values_b, values_c, alpha, beta)
+def fill(stream: Stream, rows: int, a: Csr, b: Csr, c: Csr, dtype: np.dtype, *rest: Any) -> None:
+    plan = plan_fill(stream.card, rows, a.entries + b.entries, FILL, C_NAMES[dtype])
+    plan.run(stream, Path(a, b, rows), c, rest[-1], **dict(zip(_VALUES, rest, strict=False)))
 
 
 def record(stream: Stream, rows: int, a: Csr, b: Csr, c: Csr, sources: int, scratch: int) -> None:
-    """As `fill`, but in place of values it writes where they come from, for `planned_sum`."""
-    if c.entries:
-        stream.fill(sources, 0, sources_bytes(c.entries))
-        stream.launch(RECORD[()], *_prepare(stream, rows, a, b, c, scratch), sources)
-
-
-def _prepare(
-    stream: Stream, rows: int, a: Csr, b: Csr, c: Csr, scratch: int
-) -> tuple[int, tuple[int, ...], int, Csr, int]:
-    """Counts the stripes' tails where that takes a launch. Gives the grid, and the arguments that lead both fills."""
-    path, steps = (*a, *b, rows), rows + a.entries + b.entries
-    stripes, stripe_steps = split(steps, stream.card.multiprocessors)
-    if steps <= ONE_LAUNCH_FILL_STEPS:
-        return stripes, path, stripe_steps, c, 0
-    stream.launch(COUNT_TAILS[()], stripes - 1, path, stripe_steps, scratch)
-    return stripes, path, stripe_steps, c, scratch
+    stream.fill(sources, 0, sources_bytes(c.entries))
+    plan_fill(stream.card, rows, a.entries + b.entries, RECORD).run(stream, Path(a, b, rows), c, scratch, plan=sources)

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from ..._device import Kernel, Source, Stream
+from ..._device.declarations import I64, Address, Int, struct
 from ..sizes import ceil_div
 from ..types import C_NAMES, INTEGER_C_NAMES
-from .csrgeam2 import SCALAR, Scalar
+from .csrgeam2 import Scalar
 
 THREADS, BATCH = 256, 4
 TILE = THREADS * BATCH
 OPERAND_TYPES = {**C_NAMES, **INTEGER_C_NAMES, np.dtype(bool): "u8"}
 
-_OPERAND = "{PqPPi}"
+
+@struct
+class Term(NamedTuple):
+    values: Annotated[int, "const T* __restrict__"]
+    stride: I64
+    runs: Annotated[int, "const Offset*"]  # where each entry's duplicates start in `order`; null if there are none
+    order: Annotated[int, "const Offset*"]  # the stored place of each sorted value; null if they are stored sorted
+    entries: Int
+
+
+Operand = Term
 SUM = Kernel(
     Source("sparse/planned_sum.cu", THREADS=THREADS, BATCH=BATCH),
     "planned_sum",
-    f"P i {_OPERAND} {_OPERAND} P q {SCALAR} {SCALAR}",
+    {"plan": Address, "outputs": Int, "a": Term, "b": Term, "out": Address, "out_stride": I64}
+    | {"alpha_at": Scalar, "beta_at": Scalar},
     THREADS,
     samples=[("Half", "short", "Half", False), ("float", "Complex<float>", "Complex<double>", True)],
 )
-
-
-class Operand(NamedTuple):
-    """`struct Operand` of planned_sum.cu."""
-
-    values: int
-    stride: int
-    runs: int
-    order: int
-    entries: int
 
 
 def add(
@@ -40,8 +42,8 @@ def add(
     sources: int,
     entries: int,
     dtypes: tuple[np.dtype, np.dtype, np.dtype],
-    a: Operand,
-    b: Operand,
+    a: Term,
+    b: Term,
     out: int,
     out_stride: int,
     alpha: Scalar,
@@ -50,4 +52,15 @@ def add(
     """`dtypes` are those of A, B and the result."""
     if entries:
         kernel = SUM[OPERAND_TYPES[dtypes[0]], OPERAND_TYPES[dtypes[1]], C_NAMES[dtypes[2]], bool(a.runs or b.runs)]
-        stream.launch(kernel, ceil_div(entries, TILE), sources, entries, a, b, out, out_stride, alpha, beta)
+        stream.launch(
+            kernel,
+            ceil_div(entries, TILE),
+            plan=sources,
+            outputs=entries,
+            a=a,
+            b=b,
+            out=out,
+            out_stride=out_stride,
+            alpha_at=alpha,
+            beta_at=beta,
+        )
