@@ -32,10 +32,7 @@ class SparseHandle(Handle):
     @cached_property
     def merge_scratch(self) -> Buffer:
         """For a csrgeam2 of so few rows that the specified workspace is too small."""
-        device = get_device()
-        return device.allocate(
-            csrgeam2.most_scratch_bytes(device.stream(self.ordinal).card.multiprocessors), self.ordinal
-        )
+        return get_device().allocate(csrgeam2.MOST_WORKSPACE_BYTES, self.ordinal)
 
     @cached_property
     def host_total(self) -> Buffer:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import acl_cupy
-from acl_cupy._ops.sparse.csrgeam2 import ONE_LAUNCH_FILL_STEPS
+from acl_cupy._ops.sparse.csrgeam2 import SumTuning
 from tests.arrays.sparse_libraries import D, M, messy, sparse_fixture
 from tests.memory import assert_same_bits
 from tests.patterns import exactly, triplet_sum
@@ -28,7 +28,7 @@ def test_a_sum_plan_takes_values_in_stored_order(library, layouts):
 @pytest.mark.parametrize("shape", [(2, 20_000), (3000, 12)])
 def test_a_plan_across_stripes_gives_the_unplanned_bits(shape):
     rng = np.random.default_rng(2)
-    a, b = (exactly(rng, *shape, ONE_LAUNCH_FILL_STEPS // 2 + 1) for _ in range(2))
+    a, b = (exactly(rng, *shape, SumTuning().one_launch_fill_steps // 2 + 1) for _ in range(2))
     plan, expected = acl_cupy.plan_csrgeam2(a, b), triplet_sum(a, b, 0.3, 1.1)
     np.testing.assert_array_equal(plan.indices, expected.indices)
     assert_same_bits(plan(a.data, b.data, 0.3, 1.1), expected.data)
