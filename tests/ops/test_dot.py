@@ -1,9 +1,11 @@
+import dataclasses
 import itertools
 
 import numpy as np
 import pytest
 
 from acl_cupy._ops.dense import dot as op
+from acl_cupy._ops.dense.products import choose_products
 from acl_cupy._ops.plan import Spec
 from acl_cupy._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
@@ -126,6 +128,35 @@ def test_products_are_formed_wide(stream):
     extremes = np.float16([65504, 2.0**-24])
     assert [run(stream, extremes[i:][:1], extremes[i:][:1]) for i in (0, 1)] == [65504.0**2, 2.0**-48]
     assert run(stream, np.float32([2.0**100]), np.float32([2.0**100])) == 2.0**200
+
+
+def on_each_kind_of_card(stream, x, y, **layout):
+    """The result where fp64 is fast, and where it is slow."""
+    results = []
+    for capability, products in ((90, "FloatProducts"), (75, "SparingProducts")):
+        stream.card = dataclasses.replace(card(), capability=capability)
+        assert choose_products(stream.card, x.dtype, y.dtype, FLOAT64, PLAIN).spelled.startswith(products)
+        results.append(run(stream, x, y, **layout))
+    return results
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_slow_fp64_changes_no_bit(stream, dtype):
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal((2, 9 * TILE + 5)) * 2.0 ** rng.integers(-26, 12, (2, 9 * TILE + 5))).astype(dtype)
+    for layout in ({}, {"misalign": (2, 4)}, {"n": TILE, "strides": (3, -2)}):
+        assert_same_bits(*on_each_kind_of_card(stream, x, y, **layout))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [(2.0**127, -(2.0**127)), (2.0**64, 2.0**64), (2.0**-133, 2.0**-133), (255 * 2.0**-77, 255 * 2.0**-77),
+     (2.0**-63, -(2.0**-63)), (2.0**-133, 2.0**100), (np.inf, -1), (np.inf, 0), (0, np.nan)],
+)  # fmt: skip
+def test_slow_fp64_keeps_the_range_of_bfloat16(stream, a, b):
+    x, y = np.zeros((2, 64), BFLOAT16)
+    x[13], y[13] = a, b
+    np.testing.assert_array_equal(on_each_kind_of_card(stream, x, y), [a * b] * 2)
 
 
 @pytest.mark.parametrize(("n", "strides", "expected"), [(3, (-1, 1), 123), (3, (-1, -1), 321), (2, (-2, 1), 13)])

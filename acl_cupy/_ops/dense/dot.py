@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._device import Card, Kernel, Source, Stream, Variant
-from ..._device.declarations import I64, Address, Int, pack, struct
+from ..._device.declarations import I64, Address, pack, struct
 from ..._device.tickets import zeroed_tickets
 from ..plan import PACK_BYTES, Plan, Spec, packed_spec, planner
 from ..sizes import ceil_div
 from ..tuning import Tuning, estimated
-from ..types import C_NAMES, COMPLEX128
-from .reduce import REAL_TYPES
+from ..types import C_NAMES
+from .products import SAMPLES, DotResult, Signs, choose_products, spell_products
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,6 @@ class DotTuning(Tuning):
 
 
 @struct
-class DotResult(NamedTuple):
-    """How the sum of products becomes the result."""
-
-    conjugates_x: Int
-    conjugates_y: Int
-    negates: Int
-    is_complex: Int
-    part_type: Int  # a value of REAL_TYPES
-
-
-@struct
 class Vectors(NamedTuple):
     length: I64
     x_stride: I64
@@ -53,33 +42,27 @@ _DOT = Kernel(
     "dot_kernel",
     {"x": Address, "y": Address, "out": Address, "vectors": Vectors, "ticket": Address, "partials": Address},
     "threads",
-    samples=[(name, name) for name in ("float", "Half", "Complex<float>")] + [("BFloat16", "Complex<double>")],
+    samples=[(C_NAMES[x], C_NAMES[y], spell_products(x, y, has_fast_fp64)) for x, y, has_fast_fp64 in SAMPLES],
 )
 _PARTIALS = PACK_BYTES  # where they start in the workspace, after the spare ticket
 
 
 @planner
-def _route(
-    card: Card, x_type: np.dtype, y_type: np.dtype, result_type: np.dtype, *signs: bool
-) -> tuple[Variant, DotTuning, DotResult]:
-    is_complex, tuning = result_type.kind == "c", DotTuning.on(card)
-    if "c" in (x_type.kind, y_type.kind) and not is_complex:
-        raise TypeError(f"the dot product of {x_type} and {y_type} needs a complex result, not {result_type}")
-    part_type = REAL_TYPES[np.empty(0, result_type).real.dtype]
-    result = DotResult._make([*signs, is_complex, part_type])
-    return _DOT.variant(tuning, C_NAMES[x_type], C_NAMES[y_type]), tuning, result
+def _route(card: Card, x_type: np.dtype, y_type: np.dtype, spelled: str) -> tuple[Variant, DotTuning]:
+    tuning = DotTuning.on(card)
+    return _DOT.variant(tuning, C_NAMES[x_type], C_NAMES[y_type], spelled), tuning
 
 
 @planner
-def plan(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: tuple[bool, bool, bool]) -> Plan:
+def plan(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: Signs) -> Plan:
     """`run(stream, x, y, out, workspace)` gives the sum of `x * y`, which is 0 for empty vectors.
 
-    `signs` says whether to conjugate x, to conjugate y, and to negate the sum. A complex operand or result need only be
-    aligned as its parts are, and the specs' misalignment is not used.
+    A complex operand or result need only be aligned as its parts are, and the specs' misalignment is not used.
     """
     if len(x.shape) != 1 or x.shape != y.shape:
         raise ValueError(f"x and y must be vectors of one length, but have shapes {x.shape} and {y.shape}")
-    kernel, tuning, result = _route(card, x.dtype, y.dtype, result_type, *signs)
+    spelled, sum_bytes, result = choose_products(card, x.dtype, y.dtype, result_type, signs)
+    kernel, tuning = _route(card, x.dtype, y.dtype, spelled)
     tiles = ceil_div(x.shape[0], tuning.tile(x.dtype, y.dtype))
     blocks = (
         1 if tiles <= tuning.one_block_tiles else min(tiles, card.multiprocessors * tuning.blocks_per_multiprocessor)
@@ -90,4 +73,4 @@ def plan(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: tuple[bool,
         ticket = zeroed_tickets(stream, workspace) if blocks > 1 else 0
         stream.launch(kernel, blocks, x=x, y=y, out=out, vectors=vectors, ticket=ticket, partials=workspace + _PARTIALS)
 
-    return Plan((packed_spec((), result_type),), _PARTIALS + blocks * COMPLEX128.itemsize if blocks > 1 else 0, run)
+    return Plan((packed_spec((), result_type),), _PARTIALS + blocks * sum_bytes if blocks > 1 else 0, run)
