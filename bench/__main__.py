@@ -12,18 +12,19 @@ from acl_cupy._device import DeviceError
 
 from . import plots, report, vendor
 from .compare import compare
+from .folders import new_folder
 from .machine import Machine, MissingError, require
 from .matrices import find_files
-from .results import Results, new_folder
+from .results import Results
 from .suite import SIZES, Workload, workloads
+from .text import printable
 
 _FAULT, _FAILURE, _INTERRUPTED = 1, 2, 130
+_TOKEN_CLEARING_BYTES = 1 << 14
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "python -m bench", description="Times acl_cupy beside its peers, on the same data."
-    )
+def main(arguments: Sequence[str] | None = None, name: str = "python -m bench") -> int:
+    parser = argparse.ArgumentParser(name, description="Times acl_cupy beside its peers, on the same data.")
     add = parser.add_argument
     add(
         "paths", nargs="*", type=Path, metavar="PATH", help="add your .mtx, .mtx.gz, .mtx.bz2 or .npz files, or folders"
@@ -33,10 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--only",
         action="append",
         metavar="WORDS",
-        help="only inputs with all these words: dot, 'csr2csc mesh', files; may be repeated",
+        help="only inputs with all these words: dot, 'csr2csc mesh', headline, files; may be repeated",
     )
     add("--list", action="store_true", help="name the inputs and measure nothing")
-    add("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one in bench/results)")
+    add("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one)")
     add("--compare", nargs=2, type=Path, metavar=("OLD", "NEW"), help="flag the regressions between two results")
     add("--threshold", type=float, default=10, metavar="PERCENT", help="the smallest regression (default: 10)")
     options = parser.parse_intermixed_args(arguments)
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _compare(options.compare, options.threshold) if options.compare else _run(options)
     except (DeviceError, OSError, ValueError) as error:
-        print(f"bench: {error}", file=sys.stderr)
+        print(f"bench: {printable(str(error))}", file=sys.stderr)
         return _FAILURE
 
 
@@ -59,6 +60,8 @@ def _compare(paths: Sequence[Path], percent: float) -> int:
 def _run(options: argparse.Namespace) -> int:
     files, machine = find_files(options.paths), Machine()
     size = options.size or ("full" if machine.is_cuda else "small")
+    if size == "tiny":  # which only shows that everything runs
+        machine.clock.clearing_bytes = _TOKEN_CLEARING_BYTES
     chosen = [w for w in workloads(machine, SIZES[size], files) if any(map(w.matches, options.only or [""]))]
     if not chosen:
         raise ValueError(f"no input matches {' or '.join(map(repr, options.only))}; --list names them")
@@ -106,7 +109,7 @@ def _publish(results: Results, folder: Path) -> None:
     except MissingError as error:
         print(f"No plots: {error}.")
     (folder / "results.md").write_text(report.markdown(results, pictures), encoding="utf-8")
-    print(f"Results are in {folder}")
+    print(f"Results are in {printable(str(folder))}")
 
 
 if __name__ == "__main__":

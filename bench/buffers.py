@@ -1,11 +1,11 @@
-"""Device buffers and handles from the C-shaped API. NVIDIA's libraries are given the same addresses."""
+"""Device buffers from the C-shaped API. NVIDIA's libraries are given the same addresses."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,21 +30,18 @@ def bound(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[
     return functools.partial(function, *arguments)
 
 
-@functools.cache
-def handle(machine: Machine, create: Callable[..., Any]) -> Any:
-    """One of each kind for a run."""
-    return query(create)
-
-
 class Buffer:
     """Device memory that starts as NaNs or -1s, so that an element which nothing wrote fails the check."""
 
     def __init__(self, machine: Machine, size: int, dtype: Any = np.uint8) -> None:
-        self.stream, self.size, self.dtype = machine.stream, size, np.dtype(dtype)
+        self.machine, self.stream, self.size, self.dtype = machine, machine.stream, size, np.dtype(dtype)
         self.nbytes, pointer = size * self.dtype.itemsize, acl.Ref()
         ok(acl.aclrtMalloc(pointer, self.nbytes, acl.ACL_MEM_MALLOC_HUGE_FIRST))
         self.address: int = pointer.value
         weakref.finalize(self, acl.aclrtFree, self.address)
+        self.spoil()
+
+    def spoil(self) -> None:
         self.stream.fill(self.address, 0xFF, self.nbytes)
 
     @classmethod
@@ -56,6 +53,14 @@ class Buffer:
     def get(self) -> np.ndarray:
         return self.stream.read(self.address, self.size, self.dtype)
 
+    def in_place(self) -> Any:
+        """As an array of the machine's, valid while the buffer lives. The emulator's is a copy."""
+        if not self.machine.is_cuda:
+            return self.get()
+        cuda = self.machine.arrays.cuda
+        memory = cuda.UnownedMemory(self.address, self.nbytes, self, self.stream.ordinal)
+        return self.machine.arrays.ndarray(self.size, self.dtype, cuda.MemoryPointer(memory, 0))
+
 
 def write_repeated(machine: Machine, address: int, host: np.ndarray, repeats: int) -> None:
     machine.stream.write(address, host)
@@ -63,12 +68,14 @@ def write_repeated(machine: Machine, address: int, host: np.ndarray, repeats: in
         machine.stream.copy(address + index * host.nbytes, address, host.nbytes)
 
 
-class HostMatrix(NamedTuple):
-    """Raw arrays, which SciPy's constructor would refuse or repair if they were wrong."""
+class Scalars:
+    """The addresses of a sum's two factors and of its count: on the device or on the host, by the pointer mode."""
 
-    data: np.ndarray
-    indptr: np.ndarray
-    indices: np.ndarray
+    def __init__(self, machine: Machine, factors: np.ndarray, on_device: bool) -> None:
+        words = np.append(factors, np.float32(0))
+        self._owner = Buffer.holding(machine, words) if on_device else words
+        start = self._owner.address if isinstance(self._owner, Buffer) else words.ctypes.data
+        *self.factors, self.count = range(start, start + words.nbytes, words.itemsize)
 
 
 class Compressed:
@@ -86,6 +93,3 @@ class Compressed:
     def with_room_for(cls, machine: Machine, a: Any) -> Compressed:
         pointers, indices = (Buffer(machine, part.size, np.int32) for part in (a.indptr, a.indices))
         return cls(Buffer(machine, a.nnz, np.float32), pointers, indices)
-
-    def get(self) -> HostMatrix:
-        return HostMatrix(*(buffer.get() for buffer in self.buffers))

@@ -38,6 +38,8 @@ def compare(old: Results, new: Results, threshold: float) -> tuple[Table, int]:
         for name in old.machine | new.machine
         if old.machine.get(name) != new.machine.get(name)
     ]
+    if old.method != new.method:
+        notes.append(f"The timing method differs: {old.method}, then {new.method}")
     if unpaired := len(before) + len(after) - 2 * len(pairs):
         notes.append(f"Cases in only one of the runs: {unpaired}")
     notes.append(f"Regressions over {threshold:.0%}: {regressions} of {len(pairs)} cases")

@@ -13,7 +13,8 @@ from acl_cupy import acl
 from acl_cupy._support.references import relative_error, widened
 
 from . import vendor
-from .buffers import Buffer, handle, ok
+from .buffers import Buffer, ok
+from .graphs import blas_handle, capturing_stream, preallocated_levels, replayed
 from .machine import Machine
 from .method import Case, Contenders, Job
 from .operands import to_host
@@ -54,35 +55,36 @@ class Dot:
     def arrays(self) -> list[Any]:
         return [self.machine.arrays.asarray(vector) for vector in self.vectors]
 
-    def ours(self, result: Buffer) -> Callable[[], object]:
+    def ours(self, result: Buffer, captured: bool = False) -> Callable[[], object]:
         x, y = self.buffers
         if self.name == "sdot":
-            blas = handle(self.machine, acl.aclblasCreate)
+            blas = blas_handle(self.machine, captured)
             return lambda: ok(acl.aclblasSdot(blas, x.size, x.address, 1, y.address, 1, result.address))
         function = acl.aclblasCdotc if self.name == "cdotc" else acl.aclblasCdotu
-        return lambda: ok(function(x.address, y.address, result.address, x.size, None))
+        stream = capturing_stream(self.machine) if captured else None
+        return lambda: ok(function(x.address, y.address, result.address, x.size, stream))
 
-    def cublas(self, result: Buffer) -> Callable[[], object]:
-        return vendor.dot(self.machine, self.name, *self.buffers, result)
+    def cublas(self, result: Buffer, captured: bool = False) -> Callable[[], object]:
+        return vendor.dot(self.machine, self.name, *self.buffers, result, captured)
 
-    def on_buffers(self, prepare: Callable[[Buffer], Callable[[], object]]) -> Job:
+    def on_buffers(self, prepare: Callable[[Buffer, bool], Callable[[], object]], captured: bool = False) -> Job:
         result = Buffer(self.machine, 1, self.kind.dtype)
-        return Job(prepare(result), lambda _: relative_error(result.get()[0], self.expected))
+        job = Job(prepare(result, captured), lambda _: relative_error(result.get()[0], self.expected))
+        return replayed(self.machine, job, result) if captured else job
 
     def whole_call(self, library: Any, name: str, on_host: bool = False) -> Job:
         run = partial(getattr(library, name), *(self.vectors if on_host else self.arrays))
         return Job(run, lambda result: relative_error(to_host(result), self.expected), on_host=on_host)
 
     def cases(self) -> Iterator[Case]:
-        buffers: Contenders = {
-            OURS: partial(self.on_buffers, self.ours),
-            "cuBLAS": partial(self.on_buffers, self.cublas),
-        }
+        preallocated = {OURS: self.ours, "cuBLAS": self.cublas}
         calls: Contenders = {
             OURS: partial(self.whole_call, acl_cupy, self.kind.function),
             "cuBLAS": lambda: self.whole_call(self.machine.require_cuda("cupy.cublas"), self.kind.cupy_function),
             "NumPy": partial(self.whole_call, np, self.kind.function, on_host=True),
         }
         sizes = self.vectors.shape[1], self.vectors.nbytes, self.vectors.itemsize
-        yield Case("dot", "buffers", *sizes, _TOLERANCE, buffers)
+        for level, captured in preallocated_levels(self.machine):
+            jobs: Contenders = {name: partial(self.on_buffers, call, captured) for name, call in preallocated.items()}
+            yield Case("dot", level, *sizes, _TOLERANCE, jobs)
         yield Case("dot", "call", *sizes, _TOLERANCE, calls)

@@ -22,6 +22,7 @@ from acl_cupy._ops.plan import row_major_strides
 from acl_cupy._support.references import relative_error, widened
 
 from .buffers import Buffer, ok, write_repeated
+from .graphs import capturing_stream, preallocated_levels, replayed
 from .machine import Machine, MissingError, require
 from .method import Case, Contenders, Job
 from .operands import tensor, to_host
@@ -111,7 +112,7 @@ class Divergence:
         input, target = (tensor(self.machine, block).repeat(self.repeats, 1) for block in self.blocks)
         return [input.requires_grad_(self.loss.backward), target]
 
-    def on_buffers(self) -> Job:
+    def on_buffers(self, captured: bool = False) -> Job:
         buffers = [Buffer.holding(self.machine, block, self.repeats) for block in self.blocks]
         buffers.append(Buffer(self.machine, 1, self.dtype))
         input, target, out = (
@@ -134,16 +135,19 @@ class Divergence:
         describe = partial(acl.aclnnKlDivGetWorkspaceSize, input, target, summed, False, out, size, executor)
         ok(describe())
         workspace = Buffer(self.machine, size.value)
+        stream = capturing_stream(self.machine) if captured else None
+        self.machine.stream.synchronize()
 
         def execute() -> None:
-            ok(acl.aclnnKlDiv(workspace.address, workspace.nbytes, executor.value, None))
+            ok(acl.aclnnKlDiv(workspace.address, workspace.nbytes, executor.value, stream))
 
         def run() -> None:  # an executor runs once
             ok(describe())
             execute()
 
         execute()
-        return Job(run, lambda _: relative_error(buffers[2].get()[0], self.expected[0]), workspace.nbytes)
+        job = Job(run, lambda _: relative_error(buffers[2].get()[0], self.expected[0]), workspace.nbytes)
+        return replayed(self.machine, job, buffers[2]) if captured else job
 
     def on_arrays(self) -> Job:
         run = partial(our_loss(self.loss), *self.arrays)
@@ -201,6 +205,6 @@ class Divergence:
         }
         if not loss.per_token:
             calls["Liger-Kernel"] = self.liger
-        if self.name == "kl_div":
-            yield Case(self.name, "buffers", entries, floor, result, tolerance, {OURS: self.on_buffers})
+        for level, captured in preallocated_levels(self.machine) if self.name == "kl_div" else ():
+            yield Case(self.name, level, entries, floor, result, tolerance, {OURS: partial(self.on_buffers, captured)})
         yield Case(self.name, "call", entries, floor, result, tolerance, calls)

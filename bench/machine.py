@@ -1,17 +1,14 @@
-"""The device under test: its memory, its clock, and the array types that a caller would use on it."""
+"""The device under test: its memory, its clock, and the libraries that can use it."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
 import importlib
 import importlib.metadata
 import os
 import platform
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +17,8 @@ import numpy as np
 
 from acl_cupy._support.text import one_line
 from acl_cupy.cli._main import open_device, software_versions
+
+from .clock import Clock
 
 _CLEARING_BYTES = 512 << 20  # several times any L2, and long enough for the host to queue a call behind it
 _PEER_PACKAGES = {"PyTorch": "torch", "Triton": "triton", "Liger-Kernel": "liger-kernel"}
@@ -52,11 +51,10 @@ class Machine:
         self.is_cuda = self.device.name == "cuda"
         self.stream = self.device.stream(self.device.current())
         self.arrays = require("cupy") if self.is_cuda else np
-        self._events = [self.device.create_event(self.stream.ordinal) for _ in range(2)]
         self.host_bytes = self.device_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if self.is_cuda:
             self.device_bytes = self.arrays.cuda.runtime.memGetInfo()[0]
-        self.clearing_bytes = min(_CLEARING_BYTES, self.device_bytes // 16)
+        self.clock = Clock(self.device, self.stream, min(_CLEARING_BYTES, self.device_bytes // 16))
 
     def describe(self) -> dict[str, str]:
         facts = {"device": self.device.name, **self.device.describe(), "processor": _processor()}
@@ -84,28 +82,6 @@ class Machine:
             if needed > 0.85 * present:
                 raise MissingError(f"needs about {needed / 2**30:.1f} GiB of {place} memory")
 
-    def seconds(self, run: Callable[[], object], on_host: bool, from_idle: bool) -> float:
-        """One call's time with a cold L2. Unless it starts `from_idle`, it is queued while L2 is being cleared."""
-        if on_host or not self.is_cuda:
-            started = time.perf_counter()
-            run()
-            self.stream.synchronize()
-            return time.perf_counter() - started
-        start, end = self._events
-        self.stream.fill(self._clearing.address, 0, self._clearing.nbytes)
-        if from_idle:
-            self.stream.synchronize()
-        self.stream.record(start)
-        result = run()
-        self.stream.record(end)
-        end.synchronize()
-        del result  # only now, so that freeing it is not timed
-        return end.milliseconds_since(start) / 1000
-
-    @functools.cached_property
-    def _clearing(self) -> Any:
-        return self.device.allocate(self.clearing_bytes, self.stream.ordinal)
-
     def peak_bytes(self, run: Callable[[], object]) -> int | None:
         """The most that a call holds at once from CuPy's and PyTorch's allocators, its result included."""
         if not self.is_cuda:
@@ -128,7 +104,6 @@ class Machine:
 
     def release_memory(self) -> None:
         """CuPy's and PyTorch's pools cannot use each other's spare blocks."""
-        gc.collect()
         if self.is_cuda:
             with contextlib.suppress(RuntimeError):  # a device fault has its row already
                 self.arrays.get_default_memory_pool().free_all_blocks()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from .results import COPY, Row
 # A peer's error is reported, not judged: it need only be computing the same thing.
 _PEER_TOLERANCE = 0.1
 _FEWEST_SAMPLES = 3
-_SECONDS_A_CONTENDER, _MOST_SECONDS_A_CONTENDER = 0.5, 3
+_SECONDS_PER_CONTENDER, _MOST_SECONDS_PER_CONTENDER = 0.5, 3
 _MOST_COPIED = 1 << 30
 _LONGEST_NOTE = 400
 
@@ -37,20 +38,27 @@ Contenders = dict[str, Callable[[], Job]]
 @dataclass
 class Case:
     operator: str
-    level: str  # "buffers": everything is preallocated; "call": the whole call; "plan": new values, old structure
+    level: str  # "device": a graph's replay; "buffers": all preallocated; "call": the whole call; "plan": new values
     entries: int
     floor_bytes: int  # the inputs read once and the outputs written once
     result_bytes: int  # what a whole call has to allocate
     tolerance: float
     contenders: Contenders
+    variant: str = ""  # how the input is held, if not in the usual way
+
+    @property
+    def is_whole_call(self) -> bool:
+        return self.level in ("call", "plan")
 
 
 def measure_all(machine: Machine, blank: Row, make_cases: Callable[[], Iterator[Case]], samples: int) -> list[Row]:
     """The rows of one input's cases. If the input cannot be made, `blank` says why."""
+    if machine.is_cuda:
+        gc.collect()  # the last input's device memory may hang in a cycle
     rows: list[Row] = []
     with recording_failure(blank):
         for case in make_cases():
-            rows += measure(machine, case, blank.input, samples)
+            rows += measure(machine, case, ", ".join(filter(None, (blank.input, case.variant))), samples)
     return rows if blank.status == "ok" else [*rows, blank]
 
 
@@ -75,7 +83,7 @@ def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]
         for row, job, times in running[first:] + running[:first]:
             if row.status == "ok" and not _has_had_its_share(times):
                 with recording_failure(row):
-                    seconds = machine.seconds(job.run, job.on_host, case.level != "buffers" and row.contender != COPY)
+                    seconds = machine.clock.seconds(job.run, job.on_host, case.is_whole_call and row.contender != COPY)
                     if turn >= 0:
                         times.append(seconds)
     for row, _, times in running:
@@ -85,7 +93,7 @@ def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]
 
 
 def _has_had_its_share(times: list[float]) -> bool:
-    return sum(times) >= (_SECONDS_A_CONTENDER if len(times) >= _FEWEST_SAMPLES else _MOST_SECONDS_A_CONTENDER)
+    return sum(times) >= (_SECONDS_PER_CONTENDER if len(times) >= _FEWEST_SAMPLES else _MOST_SECONDS_PER_CONTENDER)
 
 
 @contextlib.contextmanager
@@ -111,7 +119,7 @@ def _check(job: Job, row: Row, tolerance: float) -> None:
 
 def _weigh(machine: Machine, case: Case, job: Job, row: Row) -> None:
     row.workspace_bytes = job.workspace_bytes
-    if case.level != "buffers" and job.workspace_bytes is None and job.error and not job.on_host:
+    if case.is_whole_call and job.workspace_bytes is None and job.error and not job.on_host:
         row.peak_bytes = machine.peak_bytes(job.run)
         if row.peak_bytes is not None:
             row.workspace_bytes = max(row.peak_bytes - case.result_bytes, 0)

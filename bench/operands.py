@@ -1,4 +1,4 @@
-"""Host data as a caller would hold it: in CuPy or in PyTorch on a GPU, and results back on the host."""
+"""Host data as a caller would hold it: in CuPy or in PyTorch on a GPU, and the results that come back."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .buffers import HostMatrix
+from .buffers import Compressed
 from .machine import Machine, optional_imports, require
 
 
@@ -32,21 +32,27 @@ def tensor(machine: Machine, host: np.ndarray) -> Any:
 
 def csr_tensor(machine: Machine, a: Any) -> Any:
     """With int64 indices, which are PyTorch's default."""
-    parts = [tensor(machine, part) for part in (a.indptr.astype(np.int64), a.indices.astype(np.int64), a.data)]
+    parts = tensor(machine, a.indptr).long(), tensor(machine, a.indices).long(), tensor(machine, a.data)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that sparse tensors are in beta
         return machine.require_torch().sparse_csr_tensor(*parts, a.shape, check_invariants=False)
 
 
-def to_host(value: Any) -> Any:
-    """An array of any library as NumPy's, and a compressed matrix as its three arrays."""
-    if hasattr(value, "indptr"):
-        return HostMatrix(*map(to_host, (value.data, value.indptr, value.indices)))
-    if not hasattr(value, "layout"):
-        return value.get() if hasattr(value, "get") else value
-    torch = require("torch")
-    if value.layout is torch.sparse_csr:
-        return HostMatrix(*map(to_host, (value.values(), value.crow_indices(), value.col_indices())))
-    if value.layout is torch.sparse_csc:
-        return HostMatrix(*map(to_host, (value.values(), value.ccol_indices(), value.row_indices())))
-    value = value.detach().cpu()
-    return (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+def in_place(machine: Machine, result: Any) -> list[Any]:
+    """A compressed matrix's values, pointers and indices as NumPy's or CuPy's arrays, wherever they are."""
+    if isinstance(result, Compressed):
+        return [buffer.in_place() for buffer in result.buffers]
+    if hasattr(result, "indptr"):
+        return [result.data, result.indptr, result.indices]
+    if result.layout is require("torch").sparse_csr:
+        tensors = result.values(), result.crow_indices(), result.col_indices()
+    else:
+        tensors = result.values(), result.ccol_indices(), result.row_indices()
+    return [machine.arrays.from_dlpack(part) for part in tensors]
+
+
+def to_host(array: Any) -> Any:
+    """A dense array of any library as NumPy's."""
+    if hasattr(array, "detach"):
+        array = array.detach().cpu()
+        return (array.float() if array.dtype is require("torch").bfloat16 else array).numpy()
+    return array.get() if hasattr(array, "get") else array

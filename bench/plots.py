@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from .folders import slug
 from .machine import require
 from .report import figure as spelled
-from .results import COPY, OURS, PYTHON_TIME, Results, Row, distinct, slug
+from .results import COPY, OURS, PYTHON_TIME, Results, Row, distinct
 from .targets import speedups
 
 _FASTER, _SLOWER = "#0072B2", "#D55E00"
@@ -15,8 +16,13 @@ _STYLES = {
     OURS: {"color": _FASTER, "marker": "o", "s": 60, "zorder": 4},
     COPY: {"color": "black", "marker": "|", "s": 160, "zorder": 2},
 }
-_PEER_STYLES = [("#D55E00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#E69F00", "v")]
-_LEVELS = {"buffers": "preallocated buffers", "call": "whole call", "plan": "planned: new values only"}
+_PEER_STYLES = [("#D55E00", "s"), ("#009E73", "^"), ("#CC79A7", "D"), ("#E69F00", "v"), ("#56B4E9", "P"), ("0.4", "X")]
+_LEVELS = {
+    "device": "device time",
+    "buffers": "preallocated buffers",
+    "call": "whole call",
+    "plan": "planned: new values only",
+}
 _INCHES_A_ROW = 0.27
 
 

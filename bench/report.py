@@ -9,6 +9,7 @@ from acl_cupy._support.text import aligned
 
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row, distinct
 from .targets import TARGETS, over_plain_call, speedups
+from .text import escaped, markdown_table, printable
 
 
 class Table(NamedTuple):
@@ -24,15 +25,15 @@ class Table(NamedTuple):
 
     def text(self) -> str:
         right = [index for index, column in enumerate(self.columns) if column.startswith(">")]
-        body = [aligned([self.headings, *self.rows], right)] if self.rows else []
-        return "\n".join([f"== {self.title} ({self.caption})", *body, *self.notes]) + "\n"
+        body = [aligned([self.headings, *(list(map(printable, row)) for row in self.rows)], right)] if self.rows else []
+        return "\n".join([f"== {self.title} ({self.caption})", *body, *map(printable, self.notes)]) + "\n"
 
     def markdown(self) -> str:
-        rule = ["--:" if column.startswith(">") else "---" for column in self.columns]
-        lines = [self.headings, rule, *self.rows] if self.rows else []
-        body = "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
-        parts = [f"## {self.title}", f"*{self.caption}*", body, "\n".join(f"- {note}" for note in self.notes)]
-        return "\n\n".join(filter(None, parts)) + "\n"
+        body = markdown_table(self.columns, self.rows) if self.rows else ""
+        notes = "\n".join(f"- {escaped(note)}" for note in self.notes)
+        return (
+            "\n\n".join(filter(None, [f"## {escaped(self.title)}", f"*{escaped(self.caption)}*", body, notes])) + "\n"
+        )
 
 
 def duration(seconds: float) -> str:
@@ -51,25 +52,21 @@ def memory(nbytes: int | None) -> str:
     return f"{figure(nbytes / 1024**power)} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def _spread(row: Row) -> str:
-    return f"{(row.upper_quartile - row.lower_quartile) / row.seconds:.0%}"
-
-
 def _measurements(row: Row, case: dict[str, Row]) -> dict[str, str]:
-    cells = {">time": duration(row.seconds), ">spread": _spread(row), ">GB/s": figure(row.gigabytes_per_second)}
+    cells = {">time": duration(row.seconds), ">spread": f"{row.spread:.0%}", ">GB/s": figure(row.gigabytes_per_second)}
     if COPY in case:
         cells[">of copy"] = f"{figure(100 * case[COPY].seconds / row.seconds)}%"
     if OURS in case and row.contender not in (OURS, COPY):
         cells[">our speed"] = f"{figure(row.seconds / case[OURS].seconds)}x"
     cells |= {">workspace": memory(row.workspace_bytes), ">peak": memory(row.peak_bytes)}
-    if row.operator.startswith("csr") and row.workspace_bytes is not None and row.entries:
-        cells[">B/entry"] = figure(row.workspace_bytes / row.entries)
+    if "csr" in row.operator and row.workspace_bytes is not None and row.entries:
+        cells[">B per entry"] = figure(row.workspace_bytes / row.entries)
     return cells
 
 
 def _operator_table(results: Results, operator: str) -> Table:
     columns = ["input", ">entries", "level", "contender", ">time", ">spread", ">GB/s", ">of copy", ">our speed"]
-    columns += [">workspace", ">B/entry", ">peak", ">error", "note"]
+    columns += [">workspace", ">B per entry", ">peak", ">error", "note"]
     cases, lines, notes, previous = results.timed(), [], [], None
     for row in (row for row in results.rows if row.operator == operator):
         if row.status == "missing":
@@ -96,8 +93,8 @@ def _python_time_table(results: Results) -> Table:
     cases, rows = results.timed(), []
     for ours in (case[OURS] for (operator, _, _), case in cases.items() if operator == PYTHON_TIME):
         unit, over_plain = cases[ours.case][YARDSTICK].seconds, over_plain_call(cases, ours)
-        ratios = [f"{figure(ratio)}x" if ratio else "" for ratio in (ours.seconds / unit, over_plain)]
-        rows.append([ours.input, ours.level, duration(ours.seconds), _spread(ours), duration(unit), *ratios])
+        ratios = [f"{figure(ours.seconds / unit)}x", f"{figure(over_plain.value)}x" if over_plain else ""]
+        rows.append([ours.input, ours.level, duration(ours.seconds), f"{ours.spread:.0%}", duration(unit), *ratios])
     untimed = (row for row in results.rows if row.operator == PYTHON_TIME and row.status != "ok")
     notes = [f"{row.input} ({row.level}) {_problem(row)}" for row in untimed]
     if not results.on_gpu:

@@ -1,10 +1,8 @@
-"""The result file, and where it goes."""
+"""The result file."""
 
 from __future__ import annotations
 
-import itertools
 import json
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
@@ -17,7 +15,7 @@ FORMAT, VERSION = "acl_cupy-bench", 1
 FILENAME = "results.json"
 OURS, COPY, YARDSTICK = "acl_cupy", "device copy", "numpy.sum"
 PYTHON_TIME = "python time"
-_HOME = Path(__file__).resolve().parent / "results"
+METHOD = 2  # raised when the same code would get other times; a file that names none has 1
 
 
 @dataclass
@@ -63,6 +61,11 @@ class Row:
         return self.status in ("failed", "wrong") and (self.is_ours or not self.contender)
 
     @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        return (self.upper_quartile - self.lower_quartile) / self.seconds
+
+    @property
     def gigabytes_per_second(self) -> float:
         return self.floor_bytes / self.seconds / 1e9
 
@@ -76,6 +79,7 @@ class Results:
     size: str
     started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     complete: bool = False
+    method: int = METHOD
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -111,7 +115,7 @@ class Results:
             if document["format"] != FORMAT:
                 raise KeyError("format")
             if document["version"] == VERSION:
-                results = cls(**_known(cls, document))
+                results = cls(**_known(cls, {"method": 1} | document))
                 results.rows = [Row(**_known(Row, row)) for row in document["rows"]]
                 if results.caption:  # raises if the machine is not described
                     return results
@@ -125,31 +129,6 @@ class Results:
 def _known(record: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Fields may be added without a new version."""
     return {known.name: values[known.name] for known in fields(record) if known.name in values}
-
-
-def new_folder(chosen: Path | None, label: str) -> Path:
-    """A folder that holds nothing yet, so that no run overwrites another."""
-    try:
-        if chosen:
-            chosen.mkdir(parents=True, exist_ok=True)
-            if any(chosen.iterdir()):
-                raise ValueError(f"{chosen} is not empty, and results are never overwritten")
-            return chosen
-        _HOME.mkdir(exist_ok=True)
-        name = f"{datetime.now(UTC):%Y-%m-%d-%H%M}-{slug(label)}"
-        for attempt in itertools.count(1):
-            try:
-                (folder := _HOME / (name if attempt == 1 else f"{name}-{attempt}")).mkdir()
-                break
-            except FileExistsError:
-                continue
-    except OSError as error:
-        raise ValueError(f"cannot write results to {chosen or _HOME}: {error.strerror}") from error
-    return folder
-
-
-def slug(text: str) -> str:
-    return re.sub(r"\W+", "-", text.lower()).strip("-")
 
 
 def distinct(values: Iterable[Any]) -> list[Any]:

@@ -11,37 +11,44 @@ import numpy as np
 
 import acl_cupy
 from acl_cupy import acl
-from acl_cupy._support.references import expected_sum, relative_error, sparse_error
 
 from . import vendor
-from .buffers import Buffer, Compressed, bound, handle, ok, query
+from .buffers import Buffer, Compressed, Scalars, bound, ok, query
+from .expected import Expected
+from .graphs import preallocated_levels, replayed, sparse_handle
 from .machine import Machine, MissingError
 from .method import Case, Contenders, Job
-from .operands import matrix, to_host
+from .operands import matrix
 from .results import OURS
 
 # Estimates of what all the contenders and the reference hold at once, for an entry or a row of A.
-DEVICE_BYTES, HOST_BYTES = 150, 220
-_SUM_TOLERANCE = 2 * float(np.finfo(np.float32).eps)
+DEVICE_BYTES, HOST_BYTES = 170, 120
+SUM_TOLERANCE = 2 * float(np.finfo(np.float32).eps)
 
 
-class _Operator:
-    """What the sum and the transpose share: an expected matrix, and ways to wrap a contender that makes it."""
+class SparseInput:
+    """What the sparse cases share: an expected matrix, and ways to wrap a contender that makes it."""
 
     machine: Machine
-    expected: Any
+    expected: Expected
 
-    def on_buffers(self, prepare: Callable[[Compressed], vendor.Prepared]) -> Job:
-        result = Compressed.with_room_for(self.machine, self.expected)
-        run, workspace = prepare(result)
-        return Job(run, lambda _: sparse_error(result.get(), self.expected), workspace.nbytes)
+    def on_buffers(self, prepare: Callable[..., vendor.Prepared], captured: bool = False) -> Job:
+        result = Compressed.with_room_for(self.machine, self.expected.matrix)
+        run, workspace = prepare(result, captured=captured)
+        job = Job(run, lambda _: self.expected.error(result), workspace.nbytes)
+        return replayed(self.machine, job, *result.buffers) if captured else job
 
     def whole_call(self, function: Callable[..., Any], *operands: Any, on_host: bool = False) -> Job:
-        return Job(partial(function, *operands), lambda c: sparse_error(to_host(c), self.expected), on_host=on_host)
+        return Job(partial(function, *operands), self.expected.error, on_host=on_host)
 
-    def _into_values(self, function: Callable[..., Any], *operands: Any) -> Job:
+    def into_values(self, function: Callable[..., Any], *operands: Any) -> Job:
         out = self.machine.arrays.full(self.expected.nnz, np.nan, np.float32)
-        return Job(partial(function, *operands, out=out), lambda _: relative_error(to_host(out), self.expected.data))
+        return Job(partial(function, *operands, out=out), lambda _: self.expected.values_error(out))
+
+    def in_cupy(self, function: Callable[..., Any], *operands: Any) -> Job:
+        """A method or an operator of CuPy's matrices. On the emulator they would be SciPy's."""
+        self.machine.require_cuda("cupyx.cusparse")
+        return self.whole_call(function, *operands)
 
     def _cupyx(self, name: str) -> Callable[..., Any]:
         cusparse = self.machine.require_cuda("cupyx.cusparse")
@@ -50,13 +57,12 @@ class _Operator:
         return getattr(cusparse, name)
 
 
-class Sum(_Operator):
+class Sum(SparseInput):
+    """No entry of the sum may be 0, since SciPy would drop it."""
+
     def __init__(self, machine: Machine, a: Any, b: Any, alpha: float = 1, beta: float = 1) -> None:
         self.machine, self.a, self.b, self.scales = machine, a, b, (alpha, beta)
-
-    @cached_property
-    def expected(self) -> Any:
-        return expected_sum(self.a, self.b, *self.scales)
+        self.expected = Expected(machine, (a if alpha == 1 else alpha * a) + (b if beta == 1 else beta * b))
 
     @cached_property
     def buffers(self) -> tuple[Compressed, Compressed]:
@@ -66,19 +72,21 @@ class Sum(_Operator):
     def matrices(self) -> tuple[Any, Any]:
         return matrix(self.machine, self.a), matrix(self.machine, self.b)
 
-    def ours(self, c: Compressed, counts: bool = True, computes: bool = True) -> vendor.Prepared:
-        (a, b), (alpha, beta), nnz = self.buffers, map(float, self.scales), acl.Ref()
-        start, descr = (
-            (handle(self.machine, acl.aclsparseCreate), *self.a.shape),
-            handle(self.machine, acl.aclsparseCreateMatDescr),
-        )
+    def ours(
+        self, c: Compressed, captured: bool = False, counts: bool = True, computes: bool = True
+    ) -> vendor.Prepared:
+        (a, b), descr = self.buffers, query(acl.aclsparseCreateMatDescr)
+        scalars = Scalars(self.machine, np.array(self.scales, np.float32), captured)
+        alpha, beta, nnz = (*scalars.factors, scalars.count) if captured else (*map(float, self.scales), acl.Ref())
+        start = (sparse_handle(self.machine, captured), *self.a.shape)
         arguments = (*start, alpha, descr, a.nnz, *a.addresses, beta, descr, b.nnz, *b.addresses, descr, *c.addresses)
         patterns = (*start, descr, a.nnz, a.pointers, a.indices, descr, b.nnz, b.pointers, b.indices, descr, c.pointers)
         workspace = Buffer(self.machine, query(acl.aclsparseScsrgeam2_bufferSizeExt, *arguments))
         count, compute = bound(acl.aclsparseXcsrgeam2Nnz, patterns), bound(acl.aclsparseScsrgeam2, arguments)
-        ok(count(nnz, workspace.address))  # Compute alone needs C's row pointers
+        if not counts:  # Compute alone needs C's row pointers
+            ok(count(nnz, workspace.address))
 
-        def run() -> None:
+        def run(_kept_alive: object = scalars) -> None:
             if counts:
                 ok(count(nnz, workspace.address))
             if computes:
@@ -87,41 +95,48 @@ class Sum(_Operator):
         return vendor.Prepared(run, workspace)
 
     def planned(self) -> Job:
-        return self._into_values(acl_cupy.plan_csrgeam2(*self.matrices), *(m.data for m in self.matrices))
+        return self.into_values(acl_cupy.plan_csrgeam2(*self.matrices), *(m.data for m in self.matrices))
 
-    def cusparse(self, prepare: Callable[..., vendor.Prepared], c: Compressed) -> vendor.Prepared:
-        return prepare(self.machine, self.a.shape, (*self.buffers, c), np.array(self.scales, np.float32))
+    def cusparse(self, prepare: Callable[..., vendor.Prepared], c: Compressed, **options: bool) -> vendor.Prepared:
+        return prepare(self.machine, self.a.shape, (*self.buffers, c), np.array(self.scales, np.float32), **options)
+
+    def _spgeam(self, c: Compressed, captured: bool) -> vendor.Prepared:
+        assert not captured, "it reads the count on the host"
+        return self.cusparse(vendor.spgeam, c)
+
+    def _case(self, level: str, contenders: Contenders, variant: str = "") -> Case:
+        entries, nnz, rows = self.a.nnz + self.b.nnz, self.expected.nnz, self.a.shape[0]
+        index = 8 if variant else 4
+        floor, result = (2 * index + 4) * entries + (index + 4) * nnz + 5 * index * rows, (index + 4) * nnz
+        floor, result = (4 * (entries + nnz), 0) if level == "plan" else (floor, result + index * (rows + 1))
+        return Case("csrgeam2", level, entries, floor, result, SUM_TOLERANCE, contenders, variant)
 
     def cases(self) -> Iterator[Case]:
-        entries, nnz, rows = self.a.nnz + self.b.nnz, self.expected.nnz, self.a.shape[0]
-        floor, result = 12 * entries + 8 * nnz + 20 * rows, 8 * nnz + 4 * (rows + 1)
-
-        def low_level(prepare: Callable[..., vendor.Prepared]) -> Callable[[], Job]:
-            return partial(self.on_buffers, partial(self.cusparse, prepare))
-
-        buffers: Contenders = {
-            OURS: partial(self.on_buffers, self.ours),
-            "cuSPARSE": low_level(vendor.csrgeam2),
-            "cuSPARSE SpGEAM": low_level(vendor.spgeam),
-        }
-        calls: Contenders = {
-            OURS: lambda: self.whole_call(acl_cupy.csrgeam2, *self.matrices, *self.scales),
-            "cuSPARSE": lambda: self.whole_call(self._cupyx("csrgeam2"), *self.matrices, *self.scales),
-            "cuSPARSE SpGEAM": lambda: self.whole_call(self._cupyx("spgeam"), *self.matrices, *self.scales),
-            "SciPy": lambda: self.whole_call(operator.add, self.a, self.b, on_host=True),
-        }
-        plans: Contenders = {
-            OURS: self.planned,
-            "cuSPARSE": low_level(partial(vendor.csrgeam2, reuse_structure=True)),
-        }
-        yield Case("csrgeam2", "buffers", entries, floor, result, _SUM_TOLERANCE, buffers)
-        yield Case("csrgeam2", "call", entries, floor, result, _SUM_TOLERANCE, calls)
-        yield Case("csrgeam2", "plan", entries, 4 * (entries + nnz), 0, _SUM_TOLERANCE, plans)
+        for level, captured in preallocated_levels(self.machine):
+            calls: dict[str, Any] = {OURS: self.ours, "cuSPARSE": partial(self.cusparse, vendor.csrgeam2)}
+            if not captured:
+                calls["cuSPARSE SpGEAM"] = self._spgeam
+            yield self._case(level, {name: partial(self.on_buffers, call, captured) for name, call in calls.items()})
+        yield self._case(
+            "call",
+            {
+                OURS: lambda: self.whole_call(acl_cupy.csrgeam2, *self.matrices, *self.scales),
+                "cuSPARSE": lambda: self.whole_call(self._cupyx("csrgeam2"), *self.matrices, *self.scales),
+                "cuSPARSE SpGEAM": lambda: self.whole_call(self._cupyx("spgeam"), *self.matrices, *self.scales),
+                "SciPy": lambda: self.whole_call(operator.add, self.a, self.b, on_host=True),
+            },
+        )
+        compute_alone = partial(self.cusparse, vendor.csrgeam2, reuse_structure=True)
+        yield self._case("plan", {OURS: self.planned, "cuSPARSE": partial(self.on_buffers, compute_alone)})
 
 
-class Transpose(_Operator):
+class Transpose(SparseInput):
     def __init__(self, machine: Machine, a: Any) -> None:
-        self.machine, self.a, self.expected = machine, a, a.tocsc()
+        # One conversion gives both the reference and the permutation for `take`.
+        places = type(a)((np.arange(a.nnz, dtype=np.int32), a.indices, a.indptr), a.shape).tocsc()
+        self.machine, self.a, self._order = machine, a, places.data
+        places.data = a.data[self._order]
+        self.expected = Expected(machine, places)
 
     @cached_property
     def buffers(self) -> Compressed:
@@ -131,42 +146,42 @@ class Transpose(_Operator):
     def matrix(self) -> Any:
         return matrix(self.machine, self.a)
 
-    def ours(self, result: Compressed) -> vendor.Prepared:
+    def ours(self, result: Compressed, captured: bool = False) -> vendor.Prepared:
         options = acl.ACL_SPARSE_ACTION_NUMERIC, acl.ACL_SPARSE_INDEX_BASE_ZERO, acl.ACL_SPARSE_CSR2CSC_ALG_DEFAULT
-        start = (handle(self.machine, acl.aclsparseCreate), *self.a.shape, self.a.nnz)
+        start = (sparse_handle(self.machine, captured), *self.a.shape, self.a.nnz)
         arguments = (*start, *self.buffers.addresses, *result.addresses, acl.ACL_FLOAT, *options)
         workspace = Buffer(self.machine, query(acl.aclsparseCsr2cscEx2_bufferSize, *arguments))
         convert = bound(acl.aclsparseCsr2cscEx2, arguments)
         return vendor.Prepared(lambda: ok(convert(workspace.address)), workspace)
 
-    def cusparse(self, result: Compressed) -> vendor.Prepared:
-        return vendor.csr2csc(self.machine, self.a.shape, self.buffers, result)
+    def cusparse(self, result: Compressed, captured: bool = False) -> vendor.Prepared:
+        return vendor.csr2csc(self.machine, self.a.shape, self.buffers, result, captured)
 
     def planned(self) -> Job:
-        return self._into_values(acl_cupy.plan_csr2csc(self.matrix), self.matrix.data)
+        return self.into_values(acl_cupy.plan_csr2csc(self.matrix), self.matrix.data)
 
     def _take(self) -> Job:
         """What a user would write by hand to transpose new values."""
-        order = type(self.a)((np.arange(self.a.nnz, dtype=np.int32), self.a.indices, self.a.indptr), self.a.shape)
         arrays = self.machine.arrays
-        return self._into_values(arrays.take, arrays.asarray(self.a.data), arrays.asarray(order.tocsc().data))
+        return self.into_values(arrays.take, arrays.asarray(self.a.data), arrays.asarray(self._order))
+
+    def _case(self, level: str, contenders: Contenders, variant: str = "") -> Case:
+        nnz, (m, n), index = self.a.nnz, self.a.shape, 8 if variant else 4
+        floor, result = 2 * (index + 4) * nnz + index * (m + n), (index + 4) * nnz + index * (n + 1)
+        floor, result = (12 * nnz, 0) if level == "plan" else (floor, result)
+        return Case("csr2csc", level, nnz, floor, result, 0, contenders, variant)
 
     def cases(self) -> Iterator[Case]:
-        nnz, (m, n) = self.a.nnz, self.a.shape
-        floor, result = 16 * nnz + 4 * (m + n), 8 * nnz + 4 * (n + 1)
-        buffers: Contenders = {
-            OURS: partial(self.on_buffers, self.ours),
-            "cuSPARSE": partial(self.on_buffers, self.cusparse),
-        }
-        calls: Contenders = {
-            OURS: lambda: self.whole_call(acl_cupy.csr2csc, self.matrix),
-            "cuSPARSE": lambda: self.whole_call(self._cupyx("csr2cscEx2"), self.matrix),
-            "SciPy": lambda: self.whole_call(self.a.tocsc, on_host=True),
-        }
-        plans: Contenders = {
-            OURS: self.planned,
-            "CuPy take" if self.machine.is_cuda else "NumPy take": self._take,
-        }
-        yield Case("csr2csc", "buffers", nnz, floor, result, 0, buffers)
-        yield Case("csr2csc", "call", nnz, floor, result, 0, calls)
-        yield Case("csr2csc", "plan", nnz, 12 * nnz, 0, 0, plans)
+        calls = {OURS: self.ours, "cuSPARSE": self.cusparse}
+        for level, captured in preallocated_levels(self.machine):
+            yield self._case(level, {name: partial(self.on_buffers, call, captured) for name, call in calls.items()})
+        yield self._case(
+            "call",
+            {
+                OURS: lambda: self.whole_call(acl_cupy.csr2csc, self.matrix),
+                "cuSPARSE": lambda: self.whole_call(self._cupyx("csr2cscEx2"), self.matrix),
+                "SciPy": lambda: self.whole_call(self.a.tocsc, on_host=True),
+            },
+        )
+        take = "CuPy take" if self.machine.is_cuda else "NumPy take"
+        yield self._case("plan", {OURS: self.planned, take: self._take})

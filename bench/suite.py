@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,23 +17,33 @@ from .results import PYTHON_TIME, Row
 
 
 class Size(NamedTuple):
+    """The first of each sequence is the headline's."""
+
     entries: Sequence[int]
     vector_bytes: Sequence[int]
     tokens: int
-    words: Sequence[int]
+    vocabularies: Sequence[int]
     types: Sequence[str]
     samples: int
 
 
-_REAL_WORDS, _ALL_TYPES = (32_000, 50_257, 151_936), tuple(kl.TYPES)
+_ALL_TYPES = ("bf16", "fp16", "fp32")
 SIZES = {
     "tiny": Size([1000], [1 << 12], 64, [257], ["fp32"], 3),
-    "small": Size([1000, 100_000], [1 << 12, 1 << 22], 8, [50_257], _ALL_TYPES, 5),
-    "short": Size([10**4, 10**6, 10**7], [1 << 16, 1 << 24, 1 << 28], 4096, [50_257], ["bf16"], 11),
+    "small": Size([100_000, 1000], [1 << 22, 1 << 12], 8, [50_257], _ALL_TYPES, 5),
+    "short": Size([10**7, 10**6, 10**4], [1 << 28, 1 << 16, 1 << 24], 4096, [50_257], ["bf16"], 11),
     "full": Size(
-        [10**e for e in range(3, 9)], [1 << e for e in (12, 16, 20, 24, 27, 30)], 4096, _REAL_WORDS, _ALL_TYPES, 25
+        [10**power for power in (7, 6, 5, 4, 3, 8)],
+        [1 << power for power in (27, 12, 16, 20, 24, 30)],
+        4096,
+        [50_257, 32_000, 151_936],
+        _ALL_TYPES,
+        25,
     ),
 }
+FILES, HEADLINE, OTHERS = "files", "headline", "others"
+_ON_MATRICES = ("csrgeam2", "csr2csc")
+_HEADLINE_LOSSES = ("kl_div", "from logits + backward")
 
 
 class Workload(NamedTuple):
@@ -41,45 +52,46 @@ class Workload(NamedTuple):
     operator: str
     input: str
     measure: Callable[[], list[Row]]
-    is_file: bool = False
+    part: str = OTHERS
 
     def matches(self, words: str) -> bool:
-        label = f"{self.operator} {self.input} {'files' if self.is_file else ''}".lower()
+        label = f"{self.operator} {self.input} {self.part}".lower()
         return all(word in label for word in words.lower().split())
 
 
 def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Workload]:
-    """A user's files come first and the largest matrices last, so that a run that is cut short still covers most."""
+    """What matters most comes first, since a run may be cut short: a user's files, the headline, and the others."""
 
     def workload(operator: str, input: str, cases: Callable[..., Iterator[Case]], *arguments: Any) -> Workload:
         blank, make = Row(operator, "", input, ""), partial(cases, machine, *arguments)
-        return Workload(operator, input, partial(measure_all, machine, blank, make, size.samples), cases is _file_cases)
+        return Workload(operator, input, partial(measure_all, machine, blank, make, size.samples))
 
-    def generated(counts: Sequence[int]) -> list[Workload]:
+    def generated(count: int) -> list[Workload]:
         return [
             workload(operator, f"{family} {_count(count)}", _family_cases, operator, family, count)
-            for count in counts
             for family in matrices.FAMILIES
-            for operator in ("csrgeam2", "csr2csc")
+            for operator in _ON_MATRICES
         ]
 
-    listed = [
-        workload(op, name, _file_cases, op, path) for name, path in files.items() for op in ("csrgeam2", "csr2csc")
-    ]
-    listed += [Workload(PYTHON_TIME, name, partial(python_time.measure, machine, name)) for name in python_time.GROUPS]
-    listed += generated(size.entries[:-1])
-    listed += [
-        workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes)
-        for name in dots.KINDS
-        for nbytes in size.vector_bytes
-    ]
-    listed += [
-        workload(name, f"{size.tokens:,} x {words:,} {type_name}", _kl_cases, name, (size.tokens, words), type_name)
-        for name in kl.LOSSES
-        for words in size.words
-        for type_name in size.types
-    ]
-    return listed + generated(size.entries[-1:])
+    def vectors(nbytes: int) -> list[Workload]:
+        return [workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes) for name in dots.KINDS]
+
+    def losses(vocabulary: int, type_name: str) -> list[Workload]:
+        input, shape = f"{size.tokens:,} x {vocabulary:,} {type_name}", (size.tokens, vocabulary)
+        return [workload(name, input, _kl_cases, name, shape, type_name) for name in kl.LOSSES]
+
+    own = [workload(op, name, _file_cases, op, path) for name, path in files.items() for op in _ON_MATRICES]
+    sparse_inputs, (sdot, *complex_dots) = generated(size.entries[0]), vectors(size.vector_bytes[0])
+    first_losses, *other_losses = (losses(*pair) for pair in itertools.product(size.vocabularies, size.types))
+    # Every operator has a figure before any has its second.
+    headline = [*sparse_inputs[:2], sdot, *(w for w in first_losses if w.operator in _HEADLINE_LOSSES)]
+    headline += sparse_inputs[2:]
+    others = [Workload(PYTHON_TIME, name, partial(python_time.measure, machine, name)) for name in python_time.GROUPS]
+    others += itertools.chain(*(generated(count) for count in size.entries if count < size.entries[0]))
+    others += itertools.chain(complex_dots, *map(vectors, size.vector_bytes[1:]))
+    others += itertools.chain([w for w in first_losses if w not in headline], *other_losses)
+    others += itertools.chain(*(generated(count) for count in size.entries if count > size.entries[0]))
+    return [*(w._replace(part=FILES) for w in own), *(w._replace(part=HEADLINE) for w in headline), *others]
 
 
 def _family_cases(machine: Machine, operator: str, family: str, size: int) -> Iterator[Case]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -9,8 +10,19 @@ from typing import NamedTuple
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
 
 _MANY_ENTRIES = 100_000
+_LARGE_ENTRIES = 500_000  # parts the inputs of a million entries, which lose some to repeats, from the smaller
+_LARGE_VECTOR_BYTES = 16 << 20
+_LEAST_NOISE = 0.03
+MET, MISSED, TOO_CLOSE = "met", "MISSED", "within noise"
+
+
+class Reading(NamedTuple):
+    value: float
+    noise: float = 0  # as a share of the value
+
+
 Selection = Callable[[Row], bool]
-Figure = Callable[[Cases, Row], float | None]  # of one of this library's rows
+Figure = Callable[[Cases, Row], Reading | None]  # of one of this library's rows
 
 
 class Spread(NamedTuple):
@@ -36,22 +48,27 @@ class Target(NamedTuple):
     def statement(self) -> str:
         return f"{'mean' if self.on_mean else 'each'} {'<=' if self.at_most else '>='} {self.goal:g}"
 
-    def spread(self, results: Results) -> Spread | None:
-        cases = results.timed()
+    def spread(self, results: Results, doubt: int = 0) -> Spread | None:
+        """With a `doubt` of 1 each reading is made worse by its noise, and with -1 better."""
+        cases, power = results.timed(), doubt if self.at_most else -doubt
         rows = (case[OURS] for case in cases.values() if OURS in case and self.selects(case[OURS]))
-        figures = [(figure, row) for row in rows if (figure := self.figure(cases, row)) is not None]
+        readings = ((self.figure(cases, row), row) for row in rows)
+        figures = [(reading.value * (1 + reading.noise) ** power, row) for reading, row in readings if reading]
         return _spread(figures, self.at_most) if figures else None
 
+    def _is_reached(self, spread: Spread) -> bool:
+        figure = spread.mean if self.on_mean else spread.worst
+        return figure <= self.goal if self.at_most else figure >= self.goal
+
     def verdict(self, results: Results) -> str:
-        spread = self.spread(results)
+        at_worst, at_best = self.spread(results, 1), self.spread(results, -1)
         if self.needs_gpu and not results.on_gpu:
             return "needs a GPU"
         if any(row.is_fault and self.selects(row) for row in results.rows):
-            return "MISSED: wrong or failed"
-        if spread is None:
+            return f"{MISSED}: wrong or failed"
+        if at_worst is None or at_best is None:
             return "not measured"
-        figure = spread.mean if self.on_mean else spread.worst
-        return "met" if (figure <= self.goal if self.at_most else figure >= self.goal) else "MISSED"
+        return MET if self._is_reached(at_worst) else TOO_CLOSE if self._is_reached(at_best) else MISSED
 
 
 def _spread(figures: list[tuple[float, Row]], lower_is_better: bool) -> Spread:
@@ -61,35 +78,63 @@ def _spread(figures: list[tuple[float, Row]], lower_is_better: bool) -> Spread:
     return Spread(mean, values[0], figures[0][1].input, values[-1], len(values))
 
 
-def _speed_over(peer: str) -> Figure:
-    return lambda cases, row: cases[row.case][peer].seconds / row.seconds if peer in cases[row.case] else None
+def _ratio(over: Row | None, under: Row | None) -> Reading | None:
+    """Of two times. Its noise is half of each one's interquartile range, added in quadrature."""
+    if not (over and under):
+        return None
+    return Reading(over.seconds / under.seconds, max(math.hypot(over.spread, under.spread) / 2, _LEAST_NOISE))
 
 
-def over_plain_call(cases: Cases, row: Row) -> float | None:
+def over_plain_call(cases: Cases, row: Row) -> Reading | None:
     """A variant's time over that of the plain call."""
-    plain = cases.get(row.plain_case, {}).get(OURS)
-    return row.seconds / plain.seconds if plain and plain is not row else None
+    return None if row.case == row.plain_case else _ratio(row, cases.get(row.plain_case, {}).get(OURS))
 
 
-def _rows(operator: str, level: str, also: Selection = lambda _: True) -> Selection:
+class Inputs(NamedTuple):
+    name: str
+    selects: Selection
+
+
+_ALL = Inputs("", lambda _: True)
+_LARGE = Inputs("from 1M entries", lambda row: row.entries >= _LARGE_ENTRIES)
+_SMALL = Inputs("under 1M entries", lambda row: row.entries < _LARGE_ENTRIES)
+_LOCAL = Inputs(
+    "banded and mesh from 1M", lambda row: _LARGE.selects(row) and row.input.startswith(("banded ", "mesh "))
+)
+_LONG_VECTORS = Inputs("from 16 MiB", lambda row: row.floor_bytes >= _LARGE_VECTOR_BYTES)
+_SHORT_VECTORS = Inputs("under 16 MiB", lambda row: row.floor_bytes < _LARGE_VECTOR_BYTES)
+
+
+def _rows(operator: str, level: str, also: Selection = _ALL.selects) -> Selection:
     return lambda row: (row.operator, row.level) == (operator, level) and also(row)
 
 
-def _large(row: Row) -> bool:
-    return row.entries > _MANY_ENTRIES
+def _speed(operator: str, level: str, inputs: Inputs, goal: float, *peers: str, on_mean: bool = True) -> Target:
+    """Over the fastest of the peers that ran."""
+
+    def figure(cases: Cases, row: Row) -> Reading | None:
+        return min(filter(None, (_ratio(cases[row.case].get(peer), row) for peer in peers)), default=None)
+
+    name = f"{' '.join(filter(None, (operator, inputs.name)))} ({level}): speed over {', '.join(peers)}"
+    return Target(name, _rows(operator, level, inputs.selects), figure, goal, on_mean=on_mean)
 
 
-def _speed(operator: str, level: str, peer: str, goal: float) -> Target:
-    return Target(f"{operator}: speed over {peer}", _rows(operator, level), _speed_over(peer), goal, on_mean=True)
+def _never_slower(operator: str, level: str, inputs: Inputs, *peers: str) -> Target:
+    return _speed(operator, level, inputs, 1, *peers, on_mean=False)
 
 
-def _never_slower(operator: str, condition: str, also: Selection, peer: str) -> Target:
-    return Target(f"{operator} {condition}: speed over {peer}", _rows(operator, "buffers", also), _speed_over(peer), 1)
+def _sparse_speeds(operator: str) -> list[Target]:
+    return [
+        _speed(operator, "device", _LARGE, 2, "cuSPARSE"),
+        _never_slower(operator, "device", _LARGE, "cuSPARSE"),
+        _never_slower(operator, "call", _LARGE, "cuSPARSE", "CuPy"),
+        _never_slower(operator, "call", _SMALL, "cuSPARSE", "CuPy"),
+    ]
 
 
 def _python_time(name: str, level: str, functions: tuple[str, ...], goal: float) -> Target:
-    def figure(cases: Cases, row: Row) -> float:
-        return row.seconds / cases[row.case][YARDSTICK].seconds
+    def figure(cases: Cases, row: Row) -> Reading:  # the samples are already multiples of the yardstick's
+        return Reading(row.seconds / cases[row.case][YARDSTICK].seconds, max(row.spread / 2, _LEAST_NOISE))
 
     selects = _rows(PYTHON_TIME, level, lambda row: row.input.startswith(functions) and row.case == row.plain_case)
     # Without a GPU the array API is given host arrays, and uploads them.
@@ -97,37 +142,41 @@ def _python_time(name: str, level: str, functions: tuple[str, ...], goal: float)
 
 
 def _peak_over_gradient(operator: str) -> Target:
-    def figure(_: Cases, row: Row) -> float | None:
-        return row.peak_bytes and row.peak_bytes / (row.peak_bytes - (row.workspace_bytes or 0))
+    def figure(_: Cases, row: Row) -> Reading | None:
+        return Reading(row.peak_bytes / (row.peak_bytes - (row.workspace_bytes or 0))) if row.peak_bytes else None
 
     return Target(f"{operator}: peak memory over the gradient", _rows(operator, "call"), figure, 1.01, at_most=True)
 
 
-def _workspace(name: str, selects: Selection, unit: Callable[[Row], int], goal: float) -> Target:
-    return Target(name, selects, lambda _, row: (row.workspace_bytes or 0) / unit(row), goal, True, needs_gpu=False)
+def _workspace(name: str, operator: str, level: str, also: Selection, unit: int | None, goal: float) -> Target:
+    """In units of that many bytes, or else per entry. A whole call's workspace is known on a GPU alone."""
+
+    def figure(_: Cases, row: Row) -> Reading:
+        return Reading((row.workspace_bytes or 0) / (unit or row.entries))
+
+    return Target(f"{operator}: {name}", _rows(operator, level, also), figure, goal, True, needs_gpu=level != "buffers")
 
 
-def _many_entries_a_line(row: Row) -> bool:
+def _has_long_lines(row: Row) -> bool:
     """Leaves out the matrices whose workspace is mostly the part that grows with their columns."""
     return row.entries >= _MANY_ENTRIES // 2 and row.floor_bytes <= 20 * row.entries
 
 
 TARGETS = [
-    _speed("csrgeam2", "buffers", "cuSPARSE", 2),
-    _never_slower("csrgeam2", "over 100k entries", _large, "cuSPARSE"),
-    _speed("csr2csc", "buffers", "cuSPARSE", 1.5),
-    _never_slower("csr2csc", "over 100k entries", _large, "cuSPARSE"),
-    _never_slower("dot", "from 16 MiB", lambda row: row.floor_bytes >= 16 << 20, "cuBLAS"),
-    _speed("kl_div", "call", "PyTorch", 4),
-    _speed("kl_div", "call", "torch.compile", 1),
-    _speed("kl_div + backward", "call", "PyTorch", 3),
-    _speed("from logits + backward", "call", "PyTorch", 5),
+    *_sparse_speeds("csrgeam2"),
+    *_sparse_speeds("csr2csc"),
+    _speed("csr2csc", "device", _LOCAL, 3, "cuSPARSE"),
+    _never_slower("dot", "device", _LONG_VECTORS, "cuBLAS"),
+    _never_slower("dot", "call", _LONG_VECTORS, "cuBLAS"),
+    _never_slower("dot", "call", _SHORT_VECTORS, "cuBLAS"),
+    _speed("kl_div", "call", _ALL, 4, "PyTorch"),
+    _speed("kl_div", "call", _ALL, 1, "torch.compile"),
+    _speed("kl_div + backward", "call", _ALL, 3, "PyTorch"),
+    _speed("from logits + backward", "call", _ALL, 5, "PyTorch"),
     _peak_over_gradient("kl_div + backward"),
     _peak_over_gradient("from logits + backward"),
-    _workspace(
-        "csr2csc: workspace, bytes an entry", _rows("csr2csc", "buffers", _many_entries_a_line), lambda r: r.entries, 25
-    ),
-    _workspace("kl_div: workspace, KiB at any size", _rows("kl_div", "buffers"), lambda _: 1024, 64),
+    _workspace("workspace, bytes per entry", "csr2csc", "buffers", _has_long_lines, None, 25),
+    _workspace("workspace, KiB at any size", "kl_div", "buffers", _ALL.selects, 1 << 10, 64),
     _python_time("C-shaped dots", "buffers", ("dot", "vdot"), 5),
     _python_time("C-shaped others", "buffers", ("csr", "kl_div"), 20),
     _python_time("array dots", "call", ("dot", "vdot"), 5),

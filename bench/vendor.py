@@ -1,24 +1,28 @@
-"""cuSPARSE's and cuBLAS's own calls, through CuPy's bindings, on buffers that the caller holds."""
+"""cuSPARSE's and cuBLAS's own calls, on buffers that the caller holds."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .buffers import Buffer, Compressed
-from .machine import Machine, MissingError, optional_imports
+from .buffers import Buffer, Compressed, Scalars, bound
+from .graphs import capturing_stream
+from .machine import Machine, MissingError, optional_imports, require
 
 _CUDA_R_32F = 0
 _FIRST_WITH_SPGEAM = 12801
+_CUBLAS_WORKSPACE_BYTES = 32 << 20
 
 
 class Library(NamedTuple):
     calls: Any
     handle: int
+    workspace: Buffer | None = None
 
 
 class Prepared(NamedTuple):
@@ -26,22 +30,45 @@ class Prepared(NamedTuple):
     workspace: Buffer
 
 
+class _Unwrapped:
+    """A library's C functions under CuPy's names. CuPy's own bindings refuse every call during a capture."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._library = name, ctypes.CDLL(require("cuda.pathfinder").load_nvidia_dynamic_lib(name).abs_path)
+
+    def __getattr__(self, function: str) -> Callable[..., None]:
+        symbol = f"{self._name}{function[0].upper()}{function[1:]}{'_v2' if self._name == 'cublas' else ''}"
+        found = getattr(self._library, symbol)
+
+        def call(*arguments: int) -> None:  # all are integers or pointers, and 64-bit Linux gives each its own slot
+            if status := found(*map(ctypes.c_int64, arguments)):
+                raise RuntimeError(f"{symbol} returned status {status}")
+
+        return call
+
+
 @functools.cache
-def library(machine: Machine, name: str) -> Library:
-    """A handle of our own, so that CuPy's keeps its pointer mode. The bindings give it CuPy's current stream."""
+def library(machine: Machine, name: str, captured: bool = False) -> Library:
+    """A handle of our own, so that CuPy's keeps its pointer mode. Unless `captured`, it is on the current stream."""
     with optional_imports():
         calls = getattr(machine.require_cuda("cupy_backends.cuda.libs"), name)
-    handle = calls.create()
-    if name == "cublas":
-        calls.setPointerMode(handle, calls.CUBLAS_POINTER_MODE_DEVICE)
-    return Library(calls, handle)
+    handle, workspace = calls.create(), None
+    if captured or name == "cublas":
+        calls.setPointerMode(handle, getattr(calls, f"{name.upper()}_POINTER_MODE_DEVICE"))
+    if captured:
+        calls.setStream(handle, capturing_stream(machine).ptr)
+        calls = _Unwrapped(name)
+    if captured and name == "cublas":  # or else it would allocate in the graph
+        workspace = Buffer(machine, _CUBLAS_WORKSPACE_BYTES)
+        calls.setWorkspace(handle, workspace.address, workspace.nbytes)
+    return Library(calls, handle, workspace)
 
 
 def versions(machine: Machine) -> dict[str, str]:
     found = {}
     for name in ("cuSPARSE", "cuBLAS"):
         with contextlib.suppress(MissingError, RuntimeError, SystemError):  # the peer's rows say why
-            calls, handle = library(machine, name.lower())
+            calls, handle, _ = library(machine, name.lower())
             found[name] = str(calls.getVersion(handle))
     return found
 
@@ -52,23 +79,29 @@ def csrgeam2(
     operands: tuple[Compressed, Compressed, Compressed],
     scales: np.ndarray,
     reuse_structure: bool = False,
+    captured: bool = False,
 ) -> Prepared:
     """C = scales[0] A + scales[1] B. With `reuse_structure`, Nnz runs now and not in every call."""
-    (calls, handle), (a, b, c) = library(machine, "cusparse"), operands
-    description, nnz = machine.require_cuda("cupyx.cusparse").MatDescriptor.create(), np.zeros((), np.int32)
-    descr, (alpha, beta) = description.descriptor, _addresses(scales)
-    arguments = (handle, *shape, alpha, descr, a.nnz, *a.addresses, beta, descr, b.nnz, *b.addresses, descr)
-    workspace = Buffer(machine, calls.scsrgeam2_bufferSizeExt(*arguments, *c.addresses))
+    bindings, (calls, handle, _) = library(machine, "cusparse"), library(machine, "cusparse", captured)
+    (a, b, c), description = operands, machine.require_cuda("cupyx.cusparse").MatDescriptor.create()
+    descr, scalars = description.descriptor, Scalars(machine, scales, captured)
+
+    def arguments(alpha: int, beta: int) -> tuple[int, ...]:
+        return *shape, alpha, descr, a.nnz, *a.addresses, beta, descr, b.nnz, *b.addresses, descr, *c.addresses
+
+    nbytes = bindings.calls.scsrgeam2_bufferSizeExt(bindings.handle, *arguments(*_addresses(scales)))
+    workspace, compute = Buffer(machine, nbytes), bound(calls.scsrgeam2, (handle, *arguments(*scalars.factors)))
     patterns = (descr, a.nnz, a.pointers, a.indices, descr, b.nnz, b.pointers, b.indices, descr, c.pointers)
 
     def count() -> None:
-        calls.xcsrgeam2Nnz(handle, *shape, *patterns, nnz.ctypes.data, workspace.address)
-        _require_room(int(nnz), c)
+        calls.xcsrgeam2Nnz(handle, *shape, *patterns, scalars.count, workspace.address)
+        if not captured:
+            _require_room(ctypes.c_int.from_address(scalars.count).value, c)
 
-    def run(_kept_alive: object = (description, scales, operands)) -> None:
+    def run(_kept_alive: object = (description, operands)) -> None:
         if not reuse_structure:
             count()
-        calls.scsrgeam2(*arguments, *c.addresses, workspace.address)
+        compute(workspace.address)
 
     if reuse_structure:
         count()
@@ -79,7 +112,7 @@ def spgeam(
     machine: Machine, shape: tuple[int, int], operands: tuple[Compressed, Compressed, Compressed], scales: np.ndarray
 ) -> Prepared:
     """The generic API's sum. Its descriptors hold one sum's state, so each call makes its own, as CuPy's does."""
-    (calls, handle), (a, b, c) = library(machine, "cusparse"), operands
+    (calls, handle, _), (a, b, c) = library(machine, "cusparse"), operands
     if not hasattr(calls, "spGEAM") or calls.getVersion(handle) < _FIRST_WITH_SPGEAM:
         raise MissingError("needs CUDA 13.3 and CuPy 14.2")
     types = (calls.CUSPARSE_INDEX_32I, calls.CUSPARSE_INDEX_32I, calls.CUSPARSE_INDEX_BASE_ZERO, _CUDA_R_32F)
@@ -108,17 +141,19 @@ def spgeam(
     return Prepared(functools.partial(call, workspace), workspace)
 
 
-def csr2csc(machine: Machine, shape: tuple[int, int], a: Compressed, result: Compressed) -> Prepared:
-    calls, handle = library(machine, "cusparse")
-    options = (_CUDA_R_32F, calls.CUSPARSE_ACTION_NUMERIC, calls.CUSPARSE_INDEX_BASE_ZERO, calls.CUSPARSE_CSR2CSC_ALG1)
-    arguments = (handle, *shape, a.nnz, *a.addresses, *result.addresses, *options)
-    workspace = Buffer(machine, calls.csr2cscEx2_bufferSize(*arguments))
-    return Prepared(lambda: calls.csr2cscEx2(*arguments, workspace.address), workspace)
+def csr2csc(
+    machine: Machine, shape: tuple[int, int], a: Compressed, result: Compressed, captured: bool = False
+) -> Prepared:
+    (bindings, sizing, _), (calls, handle, _) = library(machine, "cusparse"), library(machine, "cusparse", captured)
+    options = bindings.CUSPARSE_ACTION_NUMERIC, bindings.CUSPARSE_INDEX_BASE_ZERO, bindings.CUSPARSE_CSR2CSC_ALG1
+    arguments = (*shape, a.nnz, *a.addresses, *result.addresses, _CUDA_R_32F, *options)
+    workspace = Buffer(machine, bindings.csr2cscEx2_bufferSize(sizing, *arguments))
+    return Prepared(bound(calls.csr2cscEx2, (handle, *arguments, workspace.address)), workspace)
 
 
-def dot(machine: Machine, name: str, x: Buffer, y: Buffer, result: Buffer) -> Callable[[], object]:
+def dot(machine: Machine, name: str, x: Buffer, y: Buffer, result: Buffer, captured: bool) -> Callable[[], object]:
     """`name` is sdot, cdotu or cdotc."""
-    calls, handle = library(machine, "cublas")
+    calls, handle, _ = library(machine, "cublas", captured)
     return functools.partial(getattr(calls, name), handle, x.size, x.address, 1, y.address, 1, result.address)
 
 

@@ -13,4 +13,6 @@ def _initialised():
 
 @pytest.fixture(scope="module")
 def machine():
-    return Machine()
+    machine = Machine()
+    machine.clock.clearing_bytes = 1 << 14
+    return machine

@@ -19,7 +19,7 @@ WORKSPACE_BYTES = 768
 
 class StandIn:
     def __init__(self, real, stream):
-        self.real, self.stream = real, stream
+        self.real, self.stream, self.on_device = real, stream, False  # the last is the pointer mode
 
     def __getattr__(self, name):
         binding = getattr(self.real, name)
@@ -81,6 +81,8 @@ class Sparse(StandIn):
         return [self.matrix(call.m, call.n, *side) for side in parts]
 
     def scaled_sum(self, call, a, b):
+        if self.on_device:
+            return expected_sum(a, b, *(self.stream.read(scale, (), np.float32) for scale in (call.alpha, call.beta)))
         return expected_sum(a, b, *(ctypes.c_float.from_address(scale).value for scale in (call.alpha, call.beta)))
 
     def workspace_bytes(self, call):
@@ -94,7 +96,10 @@ class Sparse(StandIn):
     def do_xcsrgeam2Nnz(self, call):
         c = expected_sum(*self.operands(call))
         self.stream.write(call.csrRowPtrC, c.indptr.astype(np.int32))
-        ctypes.c_int.from_address(call.nnzTotalDevHostPtr).value = c.nnz
+        if self.on_device:
+            self.stream.write(call.nnzTotalDevHostPtr, np.int32(c.nnz))
+        else:
+            ctypes.c_int.from_address(call.nnzTotalDevHostPtr).value = c.nnz
 
     def do_scsrgeam2(self, call):
         self.store(self.scaled_sum(call, *self.operands(call)), call.csrColIndC, call.csrValC)

@@ -1,13 +1,14 @@
 """The peers' code, as far as it can run without a GPU."""
 
-import importlib
+import importlib.util
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 
 from bench import dots, kl, matrices, sparse, vendor
+from bench.buffers import Compressed
 from bench.method import measure
+from tests.processes import run_python
 
 from . import stand_ins
 
@@ -48,10 +49,29 @@ def test_cusparse_sums(machine, stand_in, level, peer):
     calls = stand_in("cusparse", stand_ins.Sparse)
     if "SpGEAM" in peer and not hasattr(calls.real, "spGEAM"):
         pytest.skip("needs CuPy 14.2")
-    row = measured(machine, sparse.Sum(machine, lopsided(1), lopsided(2), 2, -3), level, peer)
+    row = measured(machine, sparse.Sum(machine, lopsided(1), lopsided(2), 2, -0.5), level, peer)
     assert row.error < 1e-6
     assert row.workspace_bytes == stand_ins.WORKSPACE_BYTES
     assert not calls.descriptors
+
+
+def test_cusparse_sums_in_device_pointer_mode(machine, stand_in):
+    stand_in("cusparse", stand_ins.Sparse).on_device = True
+    total = sparse.Sum(machine, lopsided(1), lopsided(2), 2, -0.5)
+    result = Compressed.with_room_for(machine, total.expected.matrix)
+    total.cusparse(vendor.csrgeam2, result, captured=True).run()
+    assert total.expected.error(result) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [("cusparse", function) for function in ("xcsrgeam2Nnz", "scsrgeam2", "csr2cscEx2")]
+    + [("cublas", function) for function in (*dots.KINDS, "setWorkspace")],
+)
+def test_what_a_capture_calls_is_in_nvidias_library(stand_in, name, function):
+    stand_in(name, stand_ins.Blas)
+    with pytest.raises(RuntimeError, match=f"(?i){name}{function}(_v2)? returned status [1-9]"):
+        getattr(vendor._Unwrapped(name), function)(*[0] * 20)  # a null handle stops the call
 
 
 def test_cusparse_transpose(machine, stand_in):
@@ -100,10 +120,11 @@ def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("name", ["kl_div + backward", "from logits"])
-def test_liger_is_called_as_the_torch_loss_that_it_subclasses(machine, torch, monkeypatch, name):
-    monkeypatch.setattr(machine, "require_cuda", lambda _: SimpleNamespace(LigerKLDIVLoss=torch.nn.KLDivLoss))
-    assert measured(machine, kl.Divergence(machine, name, (4, 33), "fp32"), "call", "Liger-Kernel").error < 1e-5
+@pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs Liger-Kernel")
+def test_ligers_own_kernels_give_the_expected_losses():
+    script = "from tests.bench.interpreted_liger import main; main()"
+    checked = run_python(script, TRITON_INTERPRET="1", ACL_CUPY_DEVICE="emulator").stdout.splitlines()
+    assert set(checked) == set(kl.LOSSES) - {"kl_div per token"}
 
 
 @pytest.mark.portable

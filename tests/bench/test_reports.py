@@ -1,21 +1,24 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from bench import plots, report, results
+from bench import folders, plots, report
 from bench.__main__ import main
-from bench.results import COPY, OURS, Results, Row, new_folder
+from bench.folders import new_folder
+from bench.results import COPY, OURS, Results, Row
 from bench.targets import TARGETS
 
 pytestmark = pytest.mark.portable
 
 CARD = {"device": "cuda", "card": "Made-up card", "CUDA driver": "13.0", "processor": "Made-up processor"}
+SUMS = "csrgeam2 from 1M entries (device)"
 EMULATOR = {"device": "emulator", "processor": "Made-up processor"}
 
 
-def row(input, contender, milliseconds, operator="csrgeam2", level="buffers", **fields):
+def row(input, contender, milliseconds, operator="csrgeam2", level="device", **fields):
     made = Row(operator, level, input, contender, **{"entries": 10**6, "floor_bytes": 10**8, **fields})
     made.set_times([milliseconds * share / 1000 for share in (0.9, 1, 1.1)])
     return made
@@ -25,7 +28,7 @@ def invented(machine=CARD, slow=4):
     """We are 16 times as fast as cuSPARSE on one input, and take `slow` ms against its 2 on another."""
     rows = [row("mesh", OURS, 1, workspace_bytes=4 << 20), row("mesh", "cuSPARSE", 16), row("mesh", COPY, 0.5)]
     rows += [row("a|b $_{.mtx", OURS, slow), row("a|b $_{.mtx", "cuSPARSE", 2)]
-    rows += [Row("csrgeam2", "buffers", name, "SpGEAM", "missing", "needs CUDA 13.3") for name in ("mesh", "banded")]
+    rows += [Row("csrgeam2", "device", name, "SpGEAM", "missing", "needs CUDA 13.3") for name in ("mesh", "banded")]
     return Results(machine, "full", complete=True, rows=rows)
 
 
@@ -35,24 +38,48 @@ def verdicts(run, words):
 
 def test_the_table_derives_its_figures():
     shown = [re.split(r"\s{2,}", line.strip()) for line in report.text(invented()).splitlines()]
-    assert ["mesh", "1,000,000", "buffers", OURS, "1 ms", "10%", "100", "50%", "4 MiB", "4.19"] in shown
+    assert ["mesh", "1,000,000", "device", OURS, "1 ms", "10%", "100", "50%", "4 MiB", "4.19"] in shown
     assert ["cuSPARSE", "16 ms", "10%", "6.25", "3.12%", "16x"] in shown
-    assert ["csrgeam2", "buffers", "cuSPARSE", "2", "2.83x", "16x", "0.5x", "a|b $_{.mtx"] in shown
+    assert ["csrgeam2", "device", "cuSPARSE", "2", "2.83x", "16x", "0.5x", "a|b $_{.mtx"] in shown
     assert shown.count(["SpGEAM is missing: needs CUDA 13.3"]) == 1
 
 
 def test_targets_judge_the_mean_and_the_worst_input():
-    assert verdicts(invented(), "csrgeam2") == ["met", "MISSED"]
-    assert verdicts(invented(slow=2), "csrgeam2") == ["met", "met"]
-    assert verdicts(invented(slow=9), "csrgeam2") == ["MISSED", "MISSED"]
-    assert verdicts(invented(), "cuBLAS") == ["not measured"]
-    assert verdicts(invented(EMULATOR), "csrgeam2") == ["needs a GPU"] * 2
+    assert verdicts(invented(), SUMS) == ["met", "MISSED"]
+    assert verdicts(invented(slow=1.5), SUMS) == ["met", "met"]
+    assert verdicts(invented(slow=10), SUMS) == ["MISSED", "MISSED"]
+    assert verdicts(invented(), "cuBLAS") == ["not measured"] * 3
+    assert verdicts(invented(EMULATOR), SUMS) == ["needs a GPU"] * 2
+
+
+@pytest.mark.parametrize("slow", [1.9, 2, 2.1])
+def test_a_difference_within_the_noise_decides_nothing(slow):
+    assert verdicts(invented(slow=slow), SUMS) == ["met", "within noise"]
+
+
+def test_small_and_large_inputs_are_judged_apart():
+    times = {(1000, OURS): 2, (1000, "cuSPARSE"): 1, (10**7, OURS): 10, (10**7, "cuSPARSE"): 25}
+    rows = [
+        row(f"mesh {entries}", contender, milliseconds, "csr2csc", level, entries=entries)
+        for (entries, contender), milliseconds in times.items()
+        for level in ("device", "call")
+    ]
+    run = Results(CARD, "full", rows=rows)
+    assert verdicts(run, "csr2csc from 1M") == ["met"] * 3
+    assert verdicts(run, "csr2csc under 1M") == verdicts(run, "banded and mesh") == ["MISSED"]
+
+
+@pytest.mark.parametrize(("milliseconds", "verdict"), [(1.1, "met"), (1.5, "MISSED")])
+def test_a_variants_python_time_is_judged_against_its_plain_call(milliseconds, verdict):
+    times = {"csr2csc": 1, "csr2csc, int64": milliseconds, "csrgeam2": 9}
+    rows = [row(name, OURS, time, "python time", "call") for name, time in times.items()]
+    assert verdicts(Results(CARD, "full", rows=rows), "over the plain call") == [verdict]
 
 
 def test_a_wrong_result_cannot_meet_a_target():
     run = invented()
     run.rows[3] = replace(run.rows[3], status="wrong")
-    assert verdicts(run, "csrgeam2") == ["MISSED: wrong or failed"] * 2
+    assert verdicts(run, SUMS) == ["MISSED: wrong or failed"] * 2
 
 
 @pytest.mark.parametrize(("extra", "verdict"), [(1000, "met"), (10**6, "MISSED")])
@@ -110,6 +137,19 @@ def test_compare_flags_regressions(tmp_path, capsys, change, flag):
     assert status == bool(flag)
 
 
+def test_a_file_of_the_first_release_opens_and_compares(tmp_path, capsys):
+    stored = Path(__file__).with_name("stored") / "results_version_1.json"
+    old = Results.load(stored)
+    assert "banded 1k" in report.text(old)
+    new = replace(
+        old, method=2, rows=[replace(row, status="wrong") if row.level == "plan" else row for row in old.rows]
+    )
+    assert main(["--compare", str(stored), saved(tmp_path / "new", new)]) == 1
+    shown = capsys.readouterr().out
+    assert "2 of 8 cases" in shown
+    assert "The timing method differs: 1, then 2" in shown
+
+
 def test_compare_says_that_the_machines_differ(tmp_path, capsys):
     main(["--compare", saved(tmp_path / "old", invented()), saved(tmp_path / "new", invented(EMULATOR))])
     shown = capsys.readouterr().out
@@ -132,7 +172,7 @@ def test_compare_refuses_other_files(tmp_path, capsys, content, cause):
 
 
 def test_results_are_never_overwritten(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "_HOME", tmp_path)
+    monkeypatch.setattr(folders, "_HOME", tmp_path)
     assert len({new_folder(None, "Made-up card") for _ in range(3)}) == 3
     with pytest.raises(ValueError, match="not empty"):
         new_folder(tmp_path, "")

@@ -1,5 +1,8 @@
 """Whole runs of `python -m bench`, at the smallest sizes."""
 
+import html
+import os
+import re
 import sys
 from unittest import mock
 
@@ -34,9 +37,10 @@ def cases_of(results, contender):
     return {row.case[:2] for row in results.rows if row.contender == contender and row.status == "ok"}
 
 
-def test_sparse_operators_and_dots(run, tmp_path, capsys):
+def test_sparse_operators_and_dots(run, machine, tmp_path, capsys):
     results = run("--only", "csr banded", "--only", "dot KiB")
-    levels = {(operator, level) for operator in ("csrgeam2", "csr2csc", "dot") for level in ("buffers", "call", "plan")}
+    names = ["buffers", "call", "plan"] + ["device"] * machine.is_cuda
+    levels = {(operator, level) for operator in ("csrgeam2", "csr2csc", "dot") for level in names}
     assert cases_of(results, OURS) == cases_of(results, COPY) == levels - {("dot", "plan")}
     assert cases_of(results, "SciPy") == {("csrgeam2", "call"), ("csr2csc", "call")}
     assert "cuSPARSE" in {row.contender for row in results.rows}
@@ -49,6 +53,7 @@ def test_kl(run, machine, monkeypatch):
     monkeypatch.setattr(suite.kl.Divergence, "compiled", mock.Mock(side_effect=RuntimeError("too slow for a test")))
     results = run("--only", "fp32")
     forward = {("kl_div", "buffers"), ("kl_div", "call"), ("kl_div per token", "call"), ("from logits", "call")}
+    forward |= {("kl_div", "device")} if machine.is_cuda else set()
     assert cases_of(results, OURS) == forward | cases_of(results, "PyTorch")
     if not machine.is_cuda and "torch" in sys.modules:
         assert len(cases_of(results, "PyTorch")) == len(suite.kl.LOSSES)
@@ -80,8 +85,47 @@ def test_a_folder_of_files_of_which_one_is_bad(run, tmp_path):
     for name, text in {"good.mtx": MATRIX, "cut.mtx": MATRIX[:-8], "notes.txt": "no matrix"}.items():
         (folder / name).write_text(text)
     results = run(tmp_path / "mine", "--only", "files", status=1)
-    assert {(row.input, row.status) for row in results.rows if row.is_ours} == {("good.mtx", "ok")}
+    assert {(row.plain_case[2], row.status) for row in results.rows if row.is_ours} == {("good.mtx", "ok")}
     assert {row.input for row in results.rows if "declares 2 entries" in row.note} == {"cut.mtx"}
+
+
+@pytest.mark.portable
+def test_file_names_stay_plain_text_in_one_cell(run, tmp_path):
+    renderer = pytest.importorskip("markdown_it").MarkdownIt().enable(["table", "strikethrough"])
+    names = ["[x](y)", "<b>x", "__init__", "a|b\\|c", "`*~~x~~*`&amp;", "1. # x", "- x"]
+    shown = dict(zip(names, names, strict=True)) | {"two\nlines": r"two\nlines", os.fsdecode(b"caf\xe9"): r"caf\xe9"}
+    (folder := tmp_path / "mine").mkdir()
+    for name in shown:
+        (folder / f"{name}.mtx").write_text(MATRIX)
+        (folder / f"{name}.npz").write_text("no matrix, so its name is in a note too")
+    run(folder, "--only", "files csr2csc", status=1)
+    page = renderer.render((tmp_path / "out" / "results.md").read_text(encoding="utf-8"))
+    assert set(re.findall(r"<(\w+)", page)) == {
+        "h1",
+        "h2",
+        "p",
+        "em",
+        "ul",
+        "li",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+    }
+    cells = set(map(html.unescape, re.findall(r"<td>([^<]*)</td>", page)))
+    assert {f"{name}{suffix}" for name in shown.values() for suffix in (".mtx", ".npz")} <= cells
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("size", ["short", "full"])
+def test_every_operator_comes_first_at_ten_million_entries(machine, size):
+    listed = suite.workloads(machine, suite.SIZES[size], {})
+    assert {w.operator for w in listed[:4]} == {"csrgeam2", "csr2csc", "dot", "kl_div"}
+    headline, others = ([w for w in listed if w.matches(part)] for part in ("headline", "others"))
+    assert headline + others == listed
+    assert not any("10M" in w.input for w in others)
 
 
 @pytest.mark.portable
