@@ -18,7 +18,7 @@ from .expected import Expected
 from .graphs import preallocated_levels, replayed, sparse_handle
 from .machine import Machine, MissingError
 from .method import Case, Contenders, Job
-from .operands import matrix
+from .operands import csr_tensor, matrix
 from .results import OURS
 
 # Estimates of what all the contenders and the reference hold at once, for an entry or a row of A.
@@ -128,6 +128,8 @@ class Sum(SparseInput):
         )
         compute_alone = partial(self.cusparse, vendor.csrgeam2, reuse_structure=True)
         yield self._case("plan", {OURS: self.planned, "cuSPARSE": partial(self.on_buffers, compute_alone)})
+        for variant, contenders in _with_int64(self, acl_cupy.csrgeam2, operator.add, operator.add, self.a, self.b):
+            yield self._case("call", contenders, variant)
 
 
 class Transpose(SparseInput):
@@ -185,3 +187,24 @@ class Transpose(SparseInput):
         )
         take = "CuPy take" if self.machine.is_cuda else "NumPy take"
         yield self._case("plan", {OURS: self.planned, take: self._take})
+        peers = operator.methodcaller("tocsc"), operator.methodcaller("to_sparse_csc")
+        for variant, contenders in _with_int64(self, acl_cupy.csr2csc, *peers, self.a):
+            yield self._case("call", contenders, variant)
+
+
+def _with_int64(input: SparseInput, ours: Any, cupy: Any, torch: Any, *matrices: Any) -> list[tuple[str, Contenders]]:
+    """Whole calls on int64 indices, in each library that has them, beside that library's own function."""
+
+    def wide() -> list[Any]:
+        return [matrix(input.machine, a, np.int64) for a in matrices]
+
+    def tensors() -> list[Any]:
+        return [csr_tensor(input.machine, a) for a in matrices]
+
+    return [
+        ("int64", {OURS: lambda: input.whole_call(ours, *wide()), "CuPy": lambda: input.in_cupy(cupy, *wide())}),
+        (
+            "PyTorch",
+            {OURS: lambda: input.whole_call(ours, *tensors()), "PyTorch": lambda: input.whole_call(torch, *tensors())},
+        ),
+    ]
