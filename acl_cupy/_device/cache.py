@@ -6,11 +6,9 @@ the image first, and are verified when read, so a damaged or half-written entry 
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import hashlib
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -41,45 +39,30 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "acl_cupy"
 
 
-def fetch(key_parts: tuple[str, ...], build: Callable[[], Compiled]) -> Entry:
-    """The entry for everything that `key_parts` names, built if no sound one exists."""
+@contextlib.contextmanager
+def fetch(key_parts: tuple[str, ...], build: Callable[[], Compiled]) -> Iterator[Entry]:
+    """The entry for everything that `key_parts` names, built if no sound one exists. Load it inside the block."""
     key = hashlib.sha256("\0".join(key_parts).encode()).hexdigest()[:40]
     directory = cache_directory()
-    if entry := _read(directory, key):
-        return entry
-    compiled = build()
-    try:
-        return _write(directory, key, compiled)
-    except OSError as error:
-        problem = f"acl_cupy cannot keep compiled kernels in {directory}: {error.strerror}"
-    for spare in spare_directories():
-        with contextlib.suppress(OSError):
-            entry = _write(spare, key, compiled)
-            _warn_once(f"{problem}. Each process will compile them again; ACL_CUPY_CACHE_DIR moves the cache.")
-            return entry
-    raise DeviceError(f"{problem}, nor in a temporary folder. Point ACL_CUPY_CACHE_DIR at a folder with free space.")
+    with contextlib.ExitStack() as cleanup:
+        if not (entry := _read(directory, key)):
+            compiled = build()
+            try:
+                entry = _write(directory, key, compiled)
+            except OSError as error:
+                problem = f"acl_cupy cannot keep compiled kernels in {directory}: {error.strerror}"
+                try:
+                    entry = _write(Path(cleanup.enter_context(temporary_folder())), key, compiled)
+                except OSError:
+                    remedy = "Point ACL_CUPY_CACHE_DIR at a folder with free space."
+                    raise DeviceError(f"{problem}, nor in a temporary folder. {remedy}") from None
+                _warn_once(f"{problem}. Each process will compile them again; ACL_CUPY_CACHE_DIR moves the cache.")
+        yield entry
 
 
-def spare_directories() -> Iterator[Path]:
-    """Private folders that last as long as the process. The second is in memory, so it outlasts a full disk."""
-    for parent in (None, "/dev/shm"):
-        try:
-            directory = _process_directory(parent)
-        except OSError:
-            continue
-        yield directory
-
-
-@cache
-def _process_directory(parent: str | None) -> Path:
-    directory, creator = tempfile.mkdtemp(prefix="acl_cupy-", dir=parent), os.getpid()
-
-    @atexit.register
-    def remove() -> None:
-        if os.getpid() == creator:  # a forked child must leave it to its parent
-            shutil.rmtree(directory, ignore_errors=True)
-
-    return Path(directory)
+def temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """For one compilation. A folder that lasted longer could be cleaned away, or left behind by a forked worker."""
+    return tempfile.TemporaryDirectory(prefix="acl_cupy-")
 
 
 @cache

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -35,15 +35,30 @@ def _converter(parameter: Parameter) -> Callable[[Any], Any]:
     return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=32)(convert)
 
 
-@contextlib.contextmanager
-def _allocating(nbytes: int, ordinal: int) -> Iterator[None]:
-    try:
-        with cupy.cuda.Device(ordinal):
-            yield
-    except (OverflowError, runtime.CUDARuntimeError) as error:
-        if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
-            raise
-        raise MemoryError(f"cannot allocate {nbytes} bytes") from None
+def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that allocates on that device. If memory runs out, frees what is cached and tries once more."""
+    with cupy.cuda.Device(ordinal):
+        for is_last_try in (False, True):
+            try:
+                return function(*arguments)
+            except (MemoryError, OverflowError, runtime.CUDARuntimeError) as error:
+                if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
+                    raise
+                if is_last_try or _is_capturing(cupy.cuda.get_current_stream().ptr):  # a capture forbids freeing
+                    if isinstance(error, MemoryError):  # CuPy's own class, which its users catch
+                        raise
+                    raise MemoryError(f"cannot allocate {wanted}") from None
+            _release_unused()
+
+
+def _release_unused() -> None:
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def _is_capturing(ptr: int) -> bool:
+    return ptr != 0 and bool(runtime.streamIsCapturing(ptr))
 
 
 class CudaEvent(Event):
@@ -93,13 +108,17 @@ class CudaStream(Stream):
         if nbytes:
             self._call(runtime.memsetAsync, address, byte, nbytes, self.ptr)
 
-    def copy(self, destination: int, source: int, nbytes: int) -> None:
-        if nbytes:
+    def copy(self, destination: int, source: int, nbytes: int, owner: object = None) -> None:
+        if nbytes:  # CUDA is done with pageable memory when the call returns
             self._call(runtime.memcpyAsync, destination, source, nbytes, runtime.memcpyDefault, self.ptr)
 
     def record(self, event: Event) -> None:
         assert isinstance(event, CudaEvent)
         self._call(runtime.eventRecord, event.native.ptr, self.ptr)
+
+    def mark(self) -> Event:
+        self.record(event := CudaEvent(self.ordinal))
+        return event
 
     def wait_for(self, event: Event) -> None:
         assert isinstance(event, CudaEvent)
@@ -110,21 +129,27 @@ class CudaStream(Stream):
 
     def read(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
         array = np.empty(shape, dtype)
-        if not 0 < array.nbytes <= _SMALL_READ_BYTES:
+        nbytes = array.nbytes
+        if not 0 < nbytes <= _SMALL_READ_BYTES:
             return super().read(address, shape, dtype)
         # Straight into page-locked memory: the driver stages a pageable copy, and waits for it by itself.
-        staging = cupy.cuda.alloc_pinned_memory(array.nbytes)
-        self.copy(staging.ptr, address, array.nbytes)
+        # An interrupted read never returns its buffer, which the copy may still write.
+        try:
+            staging = self._device.staging.pop()
+        except IndexError:
+            staging = self._device.allocate_host(_SMALL_READ_BYTES)
+        self.copy(staging.address, address, nbytes)
         self.synchronize()
-        ctypes.memmove(array.ctypes.data, staging.ptr, array.nbytes)
+        ctypes.memmove(array.ctypes.data, staging.address, nbytes)
+        self._device.staging.append(staging)
         return array
 
     def is_capturing(self) -> bool:
-        return self.ptr != 0 and bool(runtime.streamIsCapturing(self.ptr))
+        return _is_capturing(self.ptr)
 
     def temporary(self, nbytes: int) -> Buffer:
-        with _allocating(nbytes, self.ordinal), cupy.cuda.Stream.from_external(self):
-            memory = cupy.cuda.alloc(max(nbytes, 1))
+        with cupy.cuda.Device(self.ordinal), cupy.cuda.Stream.from_external(self):
+            memory = allocating(self.ordinal, f"{nbytes} bytes", cupy.cuda.alloc, max(nbytes, 1))
         return Buffer(memory.ptr, nbytes, memory)
 
 
@@ -141,6 +166,7 @@ class Cuda(Device):
             for ordinal in ordinals
         ]
         self._default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
+        self.staging: list[Buffer] = []  # for small reads
         self._lock = threading.Lock()
         self._target(self.current())  # so that a missing or too new NVRTC shows now
 
@@ -168,8 +194,8 @@ class Cuda(Device):
                     variant.text,
                     variant.digest,
                 )
-                entry = cache.fetch(key, build)
-                function = cupy.RawModule(path=str(entry.path)).get_function(entry.symbol)
+                with cache.fetch(key, build) as entry:
+                    function = cupy.RawModule(path=str(entry.path)).get_function(entry.symbol)
                 parameters = enumerate(variant.parameters)
                 conversions = [(i, _converter(p)) for i, p in parameters if p.is_struct or p.codes not in _PASSED_AS_IS]
                 variant.loaded[ordinal] = function, conversions
@@ -199,18 +225,17 @@ class Cuda(Device):
         cupy.cuda.Device(ordinal).synchronize()
 
     def allocate(self, nbytes: int, ordinal: int) -> Buffer:
-        with _allocating(nbytes, ordinal):
-            try:
-                memory = cupy.cuda.Memory(max(nbytes, 1))
-            except runtime.CUDARuntimeError:
-                cupy.get_default_memory_pool().free_all_blocks()  # it may hold what is missing, unused
-                memory = cupy.cuda.Memory(max(nbytes, 1))
+        memory = allocating(ordinal, f"{nbytes} bytes", cupy.cuda.Memory, max(nbytes, 1))
         return Buffer(memory.ptr, nbytes, memory)
 
     def allocate_host(self, nbytes: int) -> Buffer:
-        with _allocating(nbytes, self.current()):
-            memory = cupy.cuda.PinnedMemory(max(nbytes, 1), runtime.hostAllocPortable)
+        arguments = max(nbytes, 1), runtime.hostAllocPortable
+        memory = allocating(self.current(), f"{nbytes} bytes", cupy.cuda.PinnedMemory, *arguments)
         return Buffer(memory.ptr, nbytes, memory)
+
+    def release_unused(self, ordinal: int) -> None:
+        with cupy.cuda.Device(ordinal):
+            _release_unused()
 
     def locate(self, address: int) -> Location | None:
         try:

@@ -72,11 +72,15 @@ class Stream(ABC):
     def fill(self, address: int, byte: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def copy(self, destination: int, source: int, nbytes: int) -> None:
-        """Either side may be host memory, which the caller keeps alive until it has waited."""
+    def copy(self, destination: int, source: int, nbytes: int, owner: object = None) -> None:
+        """Either side may be host memory. If it is pageable, `owner` lives until the copy has used it."""
 
     @abstractmethod
     def record(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def mark(self) -> Event:
+        """A new event, recorded here."""
 
     @abstractmethod
     def wait_for(self, event: Event) -> None: ...
@@ -93,12 +97,12 @@ class Stream(ABC):
 
     def write(self, address: int, array: np.ndarray) -> None:
         packed = np.ascontiguousarray(array)
-        self.copy(address, packed.ctypes.data, packed.nbytes)
+        self.copy(address, packed.ctypes.data, packed.nbytes, packed)
         self.synchronize()
 
     def read(self, address: int, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         array = np.empty(shape, dtype)
-        self.copy(array.ctypes.data, address, array.nbytes)
+        self.copy(array.ctypes.data, address, array.nbytes, array)
         self.synchronize()
         return array
 
@@ -134,6 +138,10 @@ class Device(ABC):
     @abstractmethod
     def allocate_host(self, nbytes: int) -> Buffer:
         """Page-locked host memory, which kernels may also write."""
+
+    @abstractmethod
+    def release_unused(self, ordinal: int) -> None:
+        """Frees what any allocator in the process holds unused, so that another can have it. It may wait."""
 
     @abstractmethod
     def locate(self, address: int) -> Location | None:

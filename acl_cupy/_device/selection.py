@@ -3,25 +3,44 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 
+from .locking import LOCK
 from .protocol import Device, DeviceError
 
 INSTALL_CUDA = "install the extra that matches your NVIDIA driver, acl_cupy[cuda12] or acl_cupy[cuda13]"
 INSTALL_COMPILER = "install a C++ compiler such as g++, or name one in CXX"
+_OLDEST_CUPY = 14, 2
+_USE_SPAWN = "A process that was forked after CUDA was used cannot use it: start workers with the 'spawn' method"
 
-_lock = threading.RLock()
 _chosen: Device | None = None
+_inherited: list[Device] = []  # a parent's GPU, kept because even freeing its memory would fail
 
 
 def get_device() -> Device:
     global _chosen
     if _chosen is None:
-        with _lock:
+        if problem := fork_problem():
+            raise DeviceError(problem)
+        with LOCK:
             if _chosen is None:
                 _chosen = _choose(os.environ.get("ACL_CUPY_DEVICE") or "auto")
     return _chosen
+
+
+def fork_problem() -> str | None:
+    return f"{_USE_SPAWN}." if _inherited else None
+
+
+def _disown_gpu() -> None:
+    global _chosen
+    if _chosen and _chosen.name == "cuda":
+        _inherited.append(_chosen)
+        _chosen = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_gpu)
 
 
 def _choose(wanted: str) -> Device:
@@ -34,7 +53,8 @@ def _choose(wanted: str) -> Device:
         try:
             device = _open(name)
         except DeviceError as error:
-            problems.append(f"{error}. For the {name} device, {remedy}.")
+            is_forked = "cudaErrorInitializationError" in str(error)  # another library used CUDA in the parent
+            problems.append(f"{error}. {_USE_SPAWN}." if is_forked else f"{error}. For the {name} device, {remedy}.")
             continue
         device.reason = f"ACL_CUPY_DEVICE is {name}" if wanted == name else "".join(problems) or "CUDA works"
         if problems:
@@ -49,6 +69,10 @@ def _open(name: str) -> Device:
 
         return Emulator()
     try:
+        import cupy
+
+        if tuple(map(int, cupy.__version__.split(".")[:2])) < _OLDEST_CUPY:
+            raise ImportError("CuPy {}.{} or later is needed, but this is {}".format(*_OLDEST_CUPY, cupy.__version__))
         from .cuda import Cuda
 
         return Cuda()

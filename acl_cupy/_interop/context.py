@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._device import Stream
-from .._ops.plan import Array, Spec
+from .._device import Buffer, Stream, get_device
+from .._ops.overlap import overlap, overlaps_itself
+from .._ops.plan import Array, Shape, Spec
 from .._ops.types import BFLOAT16, FLOAT32, FLOAT64
 
 
@@ -69,8 +70,12 @@ class Context(ABC):
     def scratch(self, nbytes: int) -> int:
         """The address of uninitialised memory, aligned to 256 bytes, which lives as long as the context does."""
 
-    def release_cache(self) -> None:  # noqa: B027
-        """Gives the driver the device memory that the library's allocator holds unused. The device does so for CuPy."""
+    def allocate(self, nbytes: int) -> Buffer:
+        """Unpooled memory, which outlives the call: any stream may use it, and freeing it waits for queued work."""
+        return get_device().allocate(nbytes, self.stream.ordinal)
+
+    def release_cache(self) -> None:
+        get_device().release_unused(self.stream.ordinal)
 
     @abstractmethod
     def scalar(self, value: float, dtype: np.dtype) -> Any:
@@ -80,8 +85,47 @@ class Context(ABC):
     def deliver(self, result: Array) -> Any:
         """An array from `empty` as the caller's kind. Only a host caller waits for it."""
 
+    def destination(self, out: Any, spec: Spec, inputs: dict[str, Any]) -> Array:
+        """Where kernels write the result that `deliver_to` leaves in the caller's `out`. It may have any strides.
+
+        `spec` is the result's `packed_spec`. `out` may share no byte with the accepted `inputs`.
+        """
+        array = self._writable(out)
+        if array.shape != spec.shape:
+            raise ValueError(f"out must have shape {spec.shape}, as the result does, but has shape {(*array.shape,)}")
+        if self.dtype(array) != spec.dtype:
+            raise TypeError(f"out must have the result's type {spec.dtype}, but its type is {array.dtype}")
+        place = self.footprint(array)
+        if overlaps_itself(place.spec):
+            raise ValueError("out must have a place of its own for each value, but is a broadcast or overlapping view")
+        for name, operand in inputs.items():
+            if overlap(place, self.footprint(operand)):
+                raise ValueError(f"out must not share memory with {name}, but does")
+        if self.on_host:
+            return self.empty(spec)
+        if (target := self.view(array)).owner is not array:
+            raise ValueError("out must be aligned, and not lazily conjugated or negated")
+        return target
+
+    @abstractmethod
+    def deliver_to(self, out: Any, target: Array) -> Any:
+        """Finishes a call whose result went to its `destination`, and returns `out`."""
+
+    @abstractmethod
+    def footprint(self, array: Any) -> Array:
+        """Where an accepted operand lies, on the host or on the device, for `overlap`."""
+
+    def _writable(self, out: Any) -> Any:
+        return self.accept("out", out)
+
     def _refusal(self, name: str, array: object) -> TypeError:
         return TypeError(f"{name} must be {self.kind} like the other operands, but its type is {type_name(array)}")
+
+
+@functools.lru_cache(maxsize=256)
+def spec_of_bytes(shape: Shape, byte_strides: Shape, itemsize: int) -> Spec:
+    """NumPy's and CuPy's strides need not be whole elements."""
+    return Spec(np.dtype(np.uint8), (*shape, itemsize), (*byte_strides, 1))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,12 +9,13 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._device import get_device
+from .._device import get_device, holding
+from .._device.cuda import allocating
 from .._ops.plan import Array, Spec, array_at, packed_spec
 from . import foreign
-from .context import Context
+from .context import Context, spec_of_bytes
 
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy lets through when its pool is off
+_FAILED_ALLOCATION = MemoryError, OverflowError, cupy.cuda.runtime.CUDARuntimeError  # the last with the pool off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 _array = functools.partial(tuple.__new__, Array)  # skips the constructor that `NamedTuple` writes in Python
@@ -39,19 +40,22 @@ def ordinal_of(array: Any) -> int:
 class CupyContext(Context):
     kind = "a CuPy array"
     on_host = False
-    _origin: object = None
+    _foreign: tuple[Any, ...] = ()  # each such operand, after the array that shares its memory
 
     def __init__(self, ordinal: int) -> None:
         self.stream = get_device().stream(ordinal, _current_stream(ordinal).ptr)
         self._is_capturing = self.stream.is_capturing()
         self._is_elsewhere = ordinal != _current_device()
         self._temporaries: list[object] = []
+        if holding.held and not self._is_capturing:
+            holding.release_finished()
 
     def accept(self, name: str, array: Any) -> Any:
         if not isinstance(array, cupy.ndarray):
             if foreign.place_of(array) != foreign.CUDA:
                 raise self._refusal(name, array)
-            self._origin, array = array, _as_cupy(name, array)
+            origin, array = array, _as_cupy(name, array)
+            self._foreign += array, origin
         if array.data.device_id != self.stream.ordinal:
             expected, found = self.stream.ordinal, array.data.device_id
             raise ValueError(f"{name} must be on GPU {expected} like the other operands, not GPU {found}")
@@ -74,15 +78,12 @@ class CupyContext(Context):
         return array_at(address, array.dtype, array.shape, tuple([stride // size for stride in strides]), array)
 
     def _allocating(self, function: Any, *arguments: Any) -> Any:
-        try:
-            if not self._is_elsewhere:
+        if not self._is_elsewhere:
+            try:
                 return function(*arguments)
-            with cupy.cuda.Device(self.stream.ordinal):
-                return function(*arguments)
-        except cupy.cuda.runtime.CUDARuntimeError as error:
-            if error.status == _OUT_OF_MEMORY:
-                raise MemoryError(f"GPU {self.stream.ordinal} is out of memory") from error
-            raise
+            except _FAILED_ALLOCATION:
+                pass
+        return allocating(self.stream.ordinal, f"memory on GPU {self.stream.ordinal}", function, *arguments)
 
     def _temporary(self, function: Any, *arguments: Any) -> Any:
         made = self._allocating(function, *arguments)
@@ -103,7 +104,22 @@ class CupyContext(Context):
 
     def deliver(self, result: Array) -> Any:
         array = result.owner
+        if self._is_capturing or self._foreign:
+            self._hold_memory(array)
+        return foreign.like(self._foreign[-1], array, default=array) if self._foreign else array
+
+    def deliver_to(self, out: Any, target: Array) -> Any:
+        if self._is_capturing or self._foreign:
+            array = target.owner
+            self._hold_memory(array if array.base is None else array.base)  # the caller may drop a view at once
+        return out
+
+    def footprint(self, array: Any) -> Array:
+        return Array(array.data.ptr, spec_of_bytes(array.shape, array.strides, array.itemsize))
+
+    def _hold_memory(self, result: Any) -> None:
         if self._is_capturing:
-            # Each replay uses the temporaries again, so the pool must not hand them out while the result is in use.
-            weakref.finalize(array, self._temporaries.copy().clear)
-        return array if self._origin is None else foreign.like(self._origin, array, default=array)
+            # Each replay uses this memory again, so no pool may hand it out while the result is in use.
+            weakref.finalize(result, [*self._temporaries, *self._foreign].clear)
+        else:  # another library's pool knows nothing of CuPy's stream
+            holding.hold(self.stream, self._foreign)

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from .._device import Buffer, get_device
 from .._ops.plan import Array, Shape, Spec, array_at, packed_spec, row_major_strides
 from . import foreign
-from .context import Context
+from .context import Context, spec_of_bytes
 
 
 class NumpyContext(Context):
@@ -70,6 +70,20 @@ class NumpyContext(Context):
         array = self.stream.read(result.address, result.shape, result.dtype)
         return foreign.like(self._origin, array, default=array if array.ndim else array[()])
 
+    def deliver_to(self, out: Any, target: Array) -> Any:
+        self._writable(out)[...] = self.stream.read(target.address, target.shape, target.dtype)
+        return out
+
+    def footprint(self, array: Any) -> Array:
+        return Array(array.ctypes.data, spec_of_bytes(array.shape, array.strides, array.itemsize))
+
+    def _writable(self, out: Any) -> Any:
+        if isinstance(out, np.generic):
+            raise TypeError("out must be an array, but is a NumPy scalar; h[i, j, ...] is a view of one element")
+        if not (array := self.accept("out", out)).flags.writeable:
+            raise ValueError("out must be writeable, but is read-only")
+        return array
+
 
 def _least_memory(array: np.ndarray) -> tuple[np.ndarray, int, Shape]:
     """The elements to upload for a strided array, the place of its first element among them, and its strides there."""
@@ -80,7 +94,7 @@ def _least_memory(array: np.ndarray) -> tuple[np.ndarray, int, Shape]:
         span = 1 + sum(map(abs, reaches))
         if span <= distinct.size:  # no gaps, as in a transpose or in overlapping windows
             rising = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
-            words = as_strided(rising.view((np.void, array.itemsize)), (span,), (array.itemsize,))
-            return words.view(array.dtype), -sum(reach for reach in reaches if reach < 0), strides
+            elements = as_strided(rising.view((np.void, array.itemsize)), (span,), (array.itemsize,))
+            return elements.view(array.dtype), -sum(reach for reach in reaches if reach < 0), strides
     dense = row_major_strides(distinct.shape)
     return distinct, 0, tuple(step if stride else 0 for step, stride in zip(dense, array.strides, strict=True))

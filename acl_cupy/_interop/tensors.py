@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from .._device import get_device
+from .._device import Buffer, get_device
 from .._ops.plan import Array, Spec, array_at
 from .context import Context
 from .host import NumpyContext
@@ -42,15 +42,6 @@ def needs_derivative(tensor: torch.Tensor | None) -> bool:
     if forward_ad._current_level < 0 or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
         return False
     return forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _allocating(function: Any, *arguments: Any, **options: Any) -> Any:
-    try:
-        return function(*arguments, **options)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise OutOfMemoryError(str(error)) from None
-        raise
 
 
 class TensorContext(Context):
@@ -92,15 +83,36 @@ class TensorContext(Context):
             raise TypeError(f"the operands must have types that PyTorch can promote, but have {types}") from None
         return NUMPY_TYPES[common if common.is_floating_point or common.is_complex else torch.get_default_dtype()]
 
+    def allocate(self, nbytes: int) -> Buffer:
+        return self._allocating(super().allocate, nbytes)
+
+    def footprint(self, array: Any) -> Array:
+        return array_at(array.data_ptr(), NUMPY_TYPES[array.dtype], tuple(array.shape), array.stride(), array)
+
+    def _allocating(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        """CuPy's pool may hold what PyTorch lacks. What then fails raises an error that both kinds of caller catch."""
+        try:
+            try:
+                return function(*arguments, **options)
+            except torch.OutOfMemoryError:
+                if self.stream.is_capturing():  # which forbids freeing
+                    raise
+            get_device().release_unused(self.stream.ordinal)
+            return function(*arguments, **options)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+                raise OutOfMemoryError(str(error)) from None
+            raise
+
     def scalar(self, value: float, dtype: np.dtype) -> Any:
-        return _allocating(torch.full, (), value, dtype=TORCH_TYPES[dtype], device=self.device)
+        return self._allocating(torch.full, (), value, dtype=TORCH_TYPES[dtype], device=self.device)
 
     def _plain(self, tensor: Any, dtype: np.dtype | None) -> Any:
         """A tensor of the wanted type whose memory holds its values."""
         if dtype is not None and TORCH_TYPES[dtype] is not tensor.dtype:
-            tensor = _allocating(tensor.to, TORCH_TYPES[dtype])
+            tensor = self._allocating(tensor.to, TORCH_TYPES[dtype])
         if tensor.is_conj() or tensor.is_neg():
-            tensor = _allocating(lambda: tensor.resolve_conj().resolve_neg())
+            tensor = self._allocating(lambda: tensor.resolve_conj().resolve_neg())
         return tensor
 
 
@@ -114,19 +126,23 @@ class CpuTensorContext(TensorContext):
 
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         tensor = self._plain(array, dtype)
-        return self._host.view(np.asarray(_Exported(tensor)).view(NUMPY_TYPES[tensor.dtype]), packed=packed)
+        host = np.asarray(_Exported(tensor)).view(NUMPY_TYPES[tensor.dtype])
+        return self._allocating(self._host.view, host, packed=packed)
 
     def empty(self, spec: Spec) -> Array:
-        return self._host.empty(spec)
+        return self._allocating(self._host.empty, spec)
 
     def scratch(self, nbytes: int) -> int:
-        return self._host.scratch(nbytes)
+        return self._allocating(self._host.scratch, nbytes)
 
     def deliver(self, result: Array) -> Any:
-        tensor = _allocating(torch.empty, result.shape, dtype=TORCH_TYPES[result.dtype], device=self.device)
-        self.stream.copy(tensor.data_ptr(), result.address, tensor.nbytes)
+        tensor = self._allocating(torch.empty, result.shape, dtype=TORCH_TYPES[result.dtype], device=self.device)
+        self.stream.copy(tensor.data_ptr(), result.address, tensor.nbytes, tensor)
         self.stream.synchronize()
         return tensor
+
+    def deliver_to(self, out: Any, target: Array) -> Any:
+        return out.copy_(self.deliver(target))
 
 
 class _Exported:
@@ -159,19 +175,20 @@ class CudaTensorContext(TensorContext):
             raise ValueError(f"a {array.dtype} tensor must be aligned to {array.itemsize} bytes")
         tensor = self._plain(array, dtype)
         if packed:
-            tensor = _allocating(tensor.contiguous)
+            tensor = self._allocating(tensor.contiguous)
         return array_at(tensor.data_ptr(), NUMPY_TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), tensor)
 
     def empty(self, spec: Spec) -> Array:
-        tensor = _allocating(torch.empty, spec.shape, dtype=TORCH_TYPES[spec.dtype], device=self.device)
+        tensor = self._allocating(torch.empty, spec.shape, dtype=TORCH_TYPES[spec.dtype], device=self.device)
         return Array(tensor.data_ptr(), spec, tensor)
 
     def scratch(self, nbytes: int) -> int:
-        self._scratch.append(_allocating(torch.empty, nbytes or 1, dtype=torch.uint8, device=self.device))
+        self._scratch.append(self._allocating(torch.empty, nbytes or 1, dtype=torch.uint8, device=self.device))
         return self._scratch[-1].data_ptr()
-
-    def release_cache(self) -> None:
-        torch.cuda.empty_cache()
 
     def deliver(self, result: Array) -> Any:
         return result.owner
+
+    def deliver_to(self, out: Any, target: Array) -> Any:
+        torch.autograd.graph.increment_version(out)  # so that autograd sees the change
+        return out

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from .._device.selection import fork_problem
 from ._constants import BlasStatus, NnStatus, SparseStatus, Status
 
 _Arguments = ParamSpec("_Arguments")
@@ -129,7 +130,7 @@ def entry(
                     inspect.signature(function).bind(*arguments, **keywords)
                 except TypeError as mismatch:
                     return fail(family.invalid, mismatch)
-                return fail(family.failed, f"{type(error).__name__}: {error}")
+                return fail(family.failed, fork_problem() or f"{type(error).__name__}: {error}")
 
         if success is not None:
             function.__annotations__["return"] = "int"  # what help() shows

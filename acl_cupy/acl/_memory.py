@@ -6,12 +6,12 @@ import bisect
 import ctypes
 import math
 import sys
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._device import Buffer, get_device
+from .._device.locking import LOCK
 from .._device.selection import INSTALL_CUDA
 from .._ops.sizes import round_up
 from ._calls import NullRefusal, Refusal, describe
@@ -54,7 +54,6 @@ class Allocation(int):
         return int, (int(self),)
 
 
-_lock = threading.Lock()
 _live: list[Allocation] = []  # in order of address
 _cupy_array: Any = None  # the class, known once the caller has passed one
 
@@ -62,7 +61,7 @@ _cupy_array: Any = None  # the class, known once the caller has passed one
 def register(buffer: Buffer, ordinal: int) -> Allocation:
     allocation = Allocation(buffer.address)
     allocation.buffer, allocation.memory = buffer, (buffer.address, buffer.nbytes, ordinal, None)
-    with _lock:
+    with LOCK:
         bisect.insort(_live, allocation)
     return allocation
 
@@ -72,7 +71,7 @@ def release(name: str, value: Any, *, on_host: bool) -> None:
     address, _, ordinal, _ = _at_address(name, value, expected)
     if (ordinal == HOST) != on_host:
         raise Refusal(name, expected, f"is {where(ordinal)}")
-    with _lock:
+    with LOCK:
         index = bisect.bisect_left(_live, address)
         if index == len(_live) or _live[index] != address:
             raise Refusal(name, expected, f"{address:#x} is not the start of such an allocation")
@@ -99,7 +98,7 @@ def _at_address(name: str, value: Any, expected: str) -> Memory:
         raise Refusal(name, expected, f"is {describe(address)}")
     if not address:
         raise NullRefusal(name)
-    with _lock:
+    with LOCK:
         index = bisect.bisect_right(_live, address)
         start, nbytes, ordinal, _ = _live[index - 1].memory if index else NOWHERE
     room = start + nbytes - address
@@ -157,7 +156,7 @@ def _of_device_array(name: str, array: Any, expected: str, writable: bool) -> Me
         raise Refusal(name, "hold its values in memory", "is a lazily conjugated or negated view")
     if not nbytes:
         return 0, 0, get_device().current(), dtype
-    return address, nbytes, _at_address(name, address, expected)[2], dtype
+    return int(address), nbytes, _at_address(name, address, expected)[2], dtype
 
 
 def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int = 1) -> bool:
@@ -172,7 +171,8 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int = 1
 
 def host_memory(name: str, value: Any, *, writable: bool = False) -> Memory:
     expected = "be host memory (a contiguous buffer, or an address from aclrtMallocHost)"
-    if value is None or isinstance(value, int | np.integer | ctypes.c_void_p):
+    is_pointer = isinstance(value, ctypes._Pointer)
+    if value is None or isinstance(value, int | np.integer | ctypes.c_void_p) or (is_pointer and not value):
         memory = _at_address(name, value, expected)
         if memory[2] != HOST:
             raise Refusal(name, expected, f"is {where(memory[2])}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ._calls import Refusal
@@ -13,12 +14,13 @@ from ._streams import Queue
 class Operands:
     """Declare the inputs, then the outputs; launch; then call `keep_alive`."""
 
-    __slots__ = ("_arrays", "_ordinal", "_spans")
+    __slots__ = ("_arrays", "_must_hold", "_ordinal", "_spans")
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
         self._spans: list[tuple[str, int, int, View | None, int]] = []  # name, start, end, view, room
         self._arrays: list[tuple[object, int]] = []
+        self._must_hold = False
 
     def reads(
         self, name: str, value: Any, nbytes: int, element: Element, view: View | None = None, *, nullable: bool = False
@@ -52,6 +54,7 @@ class Operands:
             self._spans.append((name, address, end, view, room))
             if dtype is not None:
                 self._arrays.append((value, room))
+                self._must_hold |= not _follows_streams(type(value).__module__)
         return address
 
     def room_at(self, address: int) -> int:
@@ -59,10 +62,15 @@ class Operands:
         limits = [start - address or room for _, start, _, _, room in self._spans if start >= address]
         return min(limits, default=0)
 
-    def keep_alive(self, queue: Queue, *, on_any_stream: bool = False) -> None:
-        """An array's allocator orders the reuse of its memory on the streams it knows, but not on a created one."""
-        if self._arrays and (queue.is_created or on_any_stream):
+    def keep_alive(self, queue: Queue) -> None:
+        if self._must_hold or (self._arrays and queue.is_created):
             queue.hold(self._arrays)
+
+
+@functools.lru_cache(maxsize=64)
+def _follows_streams(module: str) -> bool:
+    """Whether an array's allocator orders the reuse of its memory on the caller's streams. None knows a created one."""
+    return module.partition(".")[0] in ("cupy", "torch")
 
 
 def _refuse_if_shared(

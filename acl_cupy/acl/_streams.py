@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import deque
+import functools
 from collections.abc import Iterable
 from typing import Any
 
-from .._device import Event, Stream, get_device
+from .._device import Event, Stream, get_device, holding
+from .._device.locking import LOCK
 from ._calls import Refusal
 from ._memory import is_null
 from ._objects import Opaque
@@ -34,52 +33,39 @@ class Queue(Opaque):
     def __init__(self, stream: Stream, *, is_created: bool = False) -> None:
         self.stream, self.ordinal, self.is_created = stream, stream.ordinal, is_created
         used_ordinals.add(stream.ordinal)
-        self._lock = threading.Lock()
-        self._held: dict[int, object] = {}
-        self._held_bytes = 0
-        self._batches: deque[tuple[Event, dict[int, object]]] = deque()
+        self._batch: dict[int, object] = {}  # arrays by their identities, which no event covers yet
+        self._batch_bytes = 0
+        self._counted: set[int] = set()  # the batch before: a loop's arrays count once
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, Queue.check("the stream", self).stream.ptr
 
     def follow(self, other: Queue) -> None:
         """Makes later work wait for what `other` has queued. The host does not wait."""
-        self.stream.wait_for(other._mark())
-
-    def _mark(self) -> Event:
-        event = get_device().create_event(self.ordinal)
-        self.stream.record(event)
-        return event
+        self.stream.wait_for(other.stream.mark())
 
     def hold(self, arrays: Iterable[tuple[object, int]]) -> None:
         """Keeps each (array, its bytes) alive until the work queued so far is done."""
-        with self._lock:
-            held = self._held
+        with LOCK:
+            batch = self._batch
             for array, nbytes in arrays:
-                if id(array) not in held:
-                    held[id(array)] = array
-                    if not (self._batches and id(array) in self._batches[-1][1]):  # a loop's arrays count once
-                        self._held_bytes += nbytes
-            if (len(held) >= _BATCH_ARRAYS or self._held_bytes >= _BATCH_BYTES) and not self.stream.is_capturing():
-                self._close_batch()
+                if id(array) not in batch:
+                    batch[id(array)] = array
+                    self._batch_bytes += 0 if id(array) in self._counted else nbytes
+        is_foreign = not self.is_created and self.stream.ptr  # so it may be gone before the next call
+        if is_foreign or len(batch) >= _BATCH_ARRAYS or self._batch_bytes >= _BATCH_BYTES:
+            self.close_batch()
 
-    def _close_batch(self) -> None:
-        while self._batches and self._batches[0][0].is_done():
-            self._batches.popleft()
-        self._batches.append((self._mark(), self._held))
-        self._held, self._held_bytes = {}, 0
-
-    def take_held(self) -> object:
-        """Everything held so far, for the caller to drop once it has waited."""
-        with self._lock:
-            taken = self._held, self._batches
-            self._held, self._held_bytes, self._batches = {}, 0, deque()
-        return taken
+    def close_batch(self) -> None:
+        with LOCK:
+            if self._batch and not self.stream.is_capturing():
+                holding.hold(self.stream, self._batch)
+                self._batch, self._batch_bytes, self._counted = {}, 0, set(self._batch)
 
     def synchronize(self) -> None:
-        taken = self.take_held()
+        self.close_batch()
         self.stream.synchronize()
-        del taken
+        holding.release_finished()
 
     def destroy(self) -> None:
         _created.pop(self, None)
@@ -88,7 +74,6 @@ class Queue(Opaque):
 
 _defaults: dict[int, Queue] = {}
 _created: dict[Queue, None] = {}
-_foreign: weakref.WeakKeyDictionary[Any, Queue] = weakref.WeakKeyDictionary()
 
 
 def create_queue(ordinal: int) -> Queue:
@@ -102,10 +87,11 @@ def default_queue(ordinal: int) -> Queue:
 
 
 def synchronize_device(ordinal: int) -> None:
-    queues = [default_queue(ordinal), *_created.copy()]
-    taken = [queue.take_held() for queue in queues if queue.is_alive and queue.ordinal == ordinal]
+    for queue in (default_queue(ordinal), *_created.copy()):
+        if queue.is_alive and queue.ordinal == ordinal:
+            queue.close_batch()
     get_device().synchronize(ordinal)
-    del taken
+    holding.release_finished()
 
 
 def queue_for(name: str, value: Any, ordinal: int | None = None) -> Queue:
@@ -123,8 +109,7 @@ def queue_for(name: str, value: Any, ordinal: int | None = None) -> Queue:
 
 
 def _foreign_queue(name: str, stream: Any, usual_ordinal: int) -> Queue:
-    device = get_device()
-    if device.name != "cuda":
+    if get_device().name != "cuda":
         raise Refusal(name, "be a stream of the emulator", "is a CUDA stream")
     try:
         _, ptr = stream.__cuda_stream__()
@@ -134,12 +119,10 @@ def _foreign_queue(name: str, stream: Any, usual_ordinal: int) -> Queue:
     ordinal = stream.device_id if hasattr(stream, "device_id") else getattr(stream, "device_index", -1)
     if ordinal < 0:
         ordinal = usual_ordinal
-    if ptr <= _LEGACY_STREAM:
-        return default_queue(ordinal)
-    try:
-        queue = _foreign.get(stream)
-    except TypeError:  # it allows no weak reference, so nothing is kept for it between calls
-        return Queue(device.stream(ordinal, ptr))
-    if queue is None or queue.ordinal != ordinal:
-        queue = _foreign[stream] = Queue(device.stream(ordinal, ptr))
-    return queue
+    return default_queue(ordinal) if ptr <= _LEGACY_STREAM else _queue_at(ordinal, ptr)
+
+
+@functools.lru_cache(maxsize=256)
+def _queue_at(ordinal: int, ptr: int) -> Queue:
+    """By handle: PyTorch makes a new object for the same stream each time, and a weak reference to it can dangle."""
+    return Queue(get_device().stream(ordinal, ptr))

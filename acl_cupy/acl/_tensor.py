@@ -34,7 +34,7 @@ class Tensor(Opaque):
 
 def _integers(name: str, values: Any, count_name: str, count: int, low: int) -> tuple[int, ...]:
     """The first `count` of a sequence that stands for a `const int64_t *`."""
-    if values is None:
+    if is_null(values):
         if count:
             raise NullRefusal(name)
         return ()
@@ -70,7 +70,7 @@ def aclCreateTensor(
     shape = _integers("viewDims", viewDims, "viewDimsNum", rank, 0)
     dataType = constant("dataType", dataType, DataType)
     steps = (
-        row_major_strides(shape) if strides is None else _integers("strides", strides, "viewDimsNum", rank, INT64_MIN)
+        row_major_strides(shape) if is_null(strides) else _integers("strides", strides, "viewDimsNum", rank, INT64_MIN)
     )
     offset = integer("offset", offset, 0, INT64_MAX)
     constant("format", format, Format)

@@ -75,8 +75,8 @@ def _copy(dst: Any, dstMax: Any, src: Any, count: Any, kind: Any, queue: Queue |
     operands.add("dst", dst, target, count, VOID[1], None, True)
     if between_devices:
         default_queue(source[2]).synchronize()
-    queue.stream.copy(target[0], source[0], count)
-    operands.keep_alive(queue, on_any_stream=kind is not MemcpyKind.ACL_MEMCPY_DEVICE_TO_DEVICE)
+    queue.stream.copy(target[0], source[0], count, (dst, src))
+    operands.keep_alive(queue)
     return queue
 
 

@@ -29,9 +29,11 @@ class Ref:
 
 
 def plain(value: Any) -> Any:
-    """The Python number in a NumPy or ctypes scalar; anything else as it is."""
+    """The Python number in a NumPy or ctypes scalar, None for a null pointer, and anything else as it is."""
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, ctypes._Pointer) and not value:
+        return None
     return value.value if isinstance(value, ctypes._SimpleCData) else value
 
 

@@ -113,3 +113,29 @@ def test_cupy_streams(session, cupy):
         ok(acl.aclrtSynchronizeStream(stream))
         dot.verify()
         refused(acl.aclrtDestroyStream(stream), acl.ACL_ERROR_INVALID_PARAM, "stream")
+
+
+def test_another_librarys_array_lives_until_its_work_is_done_on_any_stream(session, cupy):
+    class Theirs(SimpleNamespace):
+        pass
+
+    for stream in (None, cupy.cuda.Stream(non_blocking=True)):
+        x, out = Theirs(**vars(foreign(session.upload([1, 2], "f4"), (2,)))), session.junk(8)
+        alive = weakref.ref(x)
+        ok(acl.aclblasCdotc(x, x, out, 1, stream))
+        del x
+        assert alive() is not None
+        assert read(out, (), "c8") == 5
+        assert alive() is None
+
+
+@pytest.mark.cuda_tensors
+def test_pytorch_makes_a_new_stream_object_for_each_call(session, device, monkeypatch):
+    torch = pytest.importorskip("torch")
+    x, out = session.upload(np.ones(200_000), "f4"), session.junk(8)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            ok(acl.aclblasCdotu(x, x, out, 100_000, stream := torch.cuda.current_stream()))
+            assert not weakref.getweakrefcount(stream)  # PyTorch 2.11 would leave it dangling
+            monkeypatch.setattr(device, "allocate", None)  # only the first call may allocate
+    assert read(out, (), "c8") == 200_000j

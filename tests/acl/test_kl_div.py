@@ -119,6 +119,21 @@ def test_an_executor_needs_its_tensors_and_their_data(session, index, name):
     assert name == "out" or is_junk(kl.data[2], 4)
 
 
+def test_a_null_ctypes_pointer_is_null(session):
+    data, dims, null = session.junk(16), (ctypes.c_int64 * 2)(2, 2), ctypes.POINTER(ctypes.c_int64)()
+
+    def create(viewDims, strides, storageDims):
+        return acl.aclCreateTensor(viewDims, 2, acl.ACL_FLOAT, strides, 0, acl.ACL_FORMAT_ND, storageDims, 2, data)
+
+    for strides in [*[(1, 2)] * 50, null]:
+        assert create(dims, strides, dims) is not None
+    assert create(null, None, dims) is create(dims, None, null) is None
+    assert "storageDims must not be null" in acl.aclGetRecentErrMsg()
+    status = acl.aclrtMemcpy(data, 8, null, 8, acl.ACL_MEMCPY_HOST_TO_DEVICE)
+    refused(status, acl.ACL_ERROR_INVALID_PARAM, "src must not be null")
+    refused(acl.aclblasCdotu(null, data, data, 1, null), acl.ACLBLAS_STATUS_INVALID_VALUE, "x must not be null")
+
+
 def views(st):
     axes = st.lists(st.tuples(st.integers(1, 4), st.integers(-7, 7)), max_size=3)
     return st.builds(

@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
+import acl_cupy
 from acl_cupy._interop import context_for
 from acl_cupy._ops.plan import packed_spec
-from tests.arrays.libraries import BFLOAT16, library_fixture
+from tests.arrays.libraries import BFLOAT16, Torch, library_fixture
 from tests.memory import assert_same_bits
 from tests.processes import run_python
 
@@ -174,3 +177,101 @@ acl_cupy.dot(numpy.ones(2), numpy.ones(2))
 assert not {"cupy", "torch"} & set(sys.modules)
 """
     run_python(script, ACL_CUPY_DEVICE="emulator", PYTHONPATH="")
+
+
+@pytest.mark.cuda
+def test_a_dlpack_operand_outlives_the_work_queued_on_it():
+    cupy = pytest.importorskip("cupy")
+    theirs, ours, pool = (
+        cupy.cuda.Stream(non_blocking=True),
+        cupy.cuda.Stream(non_blocking=True),
+        cupy.cuda.MemoryPool(),
+    )
+
+    class Produced:
+        """From a library with a stream and a pool of its own."""
+
+        def __init__(self, value):
+            with theirs, cupy.cuda.using_allocator(pool.malloc):
+                self.array = cupy.full(1000, value, "f4")
+            theirs.synchronize()
+            self.__dlpack__, self.__dlpack_device__ = self.array.__dlpack__, self.array.__dlpack_device__
+
+    with ours:
+        ones = cupy.ones(1000, "f4")
+        result = acl_cupy.dot(Produced(2), ones)
+        Produced(7)
+        assert result.get() == 2000
+        acl_cupy.dot(ones, ones)
+    assert pool.used_bytes() == 0
+
+
+@pytest.fixture
+def full_gpu(device, monkeypatch):
+    """The driver has no memory to give until PyTorch empties its cache."""
+    cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
+    state = SimpleNamespace(is_full=True)
+
+    def unless_full(allocate):
+        return lambda nbytes: allocate(2**52 if state.is_full else nbytes)
+
+    monkeypatch.setattr(cupy.cuda, "Memory", unless_full(cupy.cuda.Memory))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(state, "is_full", False))
+    with cupy.cuda.using_allocator(unless_full(cupy.get_default_memory_pool().malloc)):
+        yield state
+
+
+@pytest.mark.cuda
+def test_pytorchs_cache_is_emptied_for_cupy(full_gpu):
+    cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
+    assert acl_cupy.dot(torch.ones(3), torch.ones(3)) == 3
+    x = cupy.ones(3)
+    for call in (lambda: acl_cupy.dot(x, x).get() == 3, lambda: context_for("x", x).allocate(8).address):
+        full_gpu.is_full = True
+        assert call()
+
+
+@pytest.mark.cuda_tensors
+def test_cupys_pool_is_emptied_for_pytorch():
+    cupy, torch = pytest.importorskip("cupy"), pytest.importorskip("torch")
+    cupy.empty(1000)
+    assert (cached := cupy.get_default_memory_pool().free_bytes())
+    with pytest.raises(torch.OutOfMemoryError):
+        context_for("x", torch.ones(1, device="cuda")).scratch(2**52)
+    assert cupy.get_default_memory_pool().free_bytes() < cached
+
+
+def test_a_tensors_call_runs_out_with_pytorchs_error_too(library):
+    if not isinstance(library, Torch):
+        pytest.skip("is about tensors")
+    context = context_for("x", library.put([1.0]))
+    for allocate in (context.allocate, context.scratch):
+        with pytest.raises(library.module.OutOfMemoryError) as caught:
+            allocate(2**52)
+        assert isinstance(caught.value, MemoryError)
+
+
+def test_a_result_goes_to_out(library):
+    whole = library.put(np.zeros((3, 4), "f4"))
+    context, x = adopt(x=whole[:, 0])
+    for out, value in ((whole[1:2, 1:], [[1, 2, 3]]), (whole[2, 3, ...], 4)):
+        target = context.destination(out, packed_spec(tuple(out.shape), np.dtype("f4")), {"x": x})
+        context.stream.write(target.address, np.float32(value))
+        assert context.deliver_to(out, target) is out
+    assert library.get(whole).tolist() == [[0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 0, 4]]
+
+
+def test_an_unfit_out_is_refused(library):
+    whole, spec = library.put(np.zeros(12, "f4")), packed_spec((3,), np.dtype("f4"))
+    context, x = adopt(x=whole[:6:2])
+    broadcast_to = getattr(library, "module", np).broadcast_to
+    context.destination(whole[1::4], spec, {"x": x})  # it interleaves
+    for out, error, words in [
+        (whole[1::3][:3], ValueError, "not share memory with x"),
+        (whole[6:], ValueError, r"have shape \(3,\).* but has shape \(6,\)"),
+        (library.put(np.zeros(3)), TypeError, "have the result's type float32"),
+        (broadcast_to(whole[11:], (3,)), ValueError, "(be writeable|have a place of its own)"),
+        (np.float32(0), TypeError, "be"),
+    ]:
+        with pytest.raises(error, match=f"out must {words}"):
+            context.destination(out, spec, {"x": x})

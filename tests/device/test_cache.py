@@ -38,8 +38,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def fetch(build, key="key"):
-    entry = cache.fetch((key,), build)
-    assert (entry.path.read_bytes(), entry.symbol) == COMPILED
+    with cache.fetch((key,), build) as entry:
+        assert (entry.path.read_bytes(), entry.symbol) == COMPILED
     return entry
 
 
@@ -78,7 +78,7 @@ import os
 from acl_cupy._device import cache
 renames = iter([os.replace] * {rename} + [lambda *_: os.kill(os.getpid(), 9)])
 os.replace = lambda *paths: next(renames)(*paths)
-cache.fetch(("key",), lambda: cache.Compiled(b"other code", "other"))
+cache.fetch(("key",), lambda: cache.Compiled(b"other code", "other")).__enter__()
 """
     assert run_python(script, check=False).returncode == -signal.SIGKILL
     assert any(folder.iterdir())
@@ -96,7 +96,9 @@ def test_a_full_or_read_only_disk(folder, monkeypatch, code):
 
     monkeypatch.setattr(os, "replace", refuse)
     with pytest.warns(RuntimeWarning, match=os.strerror(code)):
-        assert folder not in fetch(Builder()).path.parents
+        spare = fetch(Builder()).path
+    assert folder not in spare.parents
+    assert not spare.parent.exists()
     assert not any(folder.iterdir())
     refused.append("/")
     with pytest.raises(DeviceError, match="Point ACL_CUPY_CACHE_DIR at a folder with free space"):

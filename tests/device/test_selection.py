@@ -39,6 +39,13 @@ def test_one_error_says_what_to_install(wanted, fragments):
     assert all(fragment in done.stderr.splitlines()[-1] for fragment in fragments)
 
 
+@pytest.mark.parametrize("version", ["13.6.0", "14.1.1"])
+def test_an_old_cupy_gets_a_sentence_with_the_version_needed(version):
+    old = f"import sys, types; sys.modules['cupy'] = types.SimpleNamespace(__version__='{version}')\n"
+    done = run_python(old + CHOOSE, check=False, ACL_CUPY_DEVICE="cuda")
+    assert f"CuPy 14.2 or later is needed, but this is {version}" in done.stderr.splitlines()[-1]
+
+
 def test_the_portable_fibers_work_too():
     script = "import numpy as np, acl_cupy; print(acl_cupy.dot(np.arange(9999.0), np.ones(9999)))"
     assert run_python(script, ACL_CUPY_DEVICE="emulator", CXX="c++ -DEMULATOR_UCONTEXT").stdout == "49985001.0\n"

@@ -8,7 +8,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -29,19 +28,20 @@ class Program:
     """A loaded kernel. Its shared memory is static, so only one launch may run at a time."""
 
     def __init__(self, variant: Variant, entry: cache.Entry) -> None:
-        self._variant = variant
-        self._function = ctypes.CDLL(str(entry.path))[entry.symbol]
-        self._function.argtypes = [ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_char_p, ctypes.c_size_t]
+        self._variant, self._message = variant, ctypes.create_string_buffer(_MESSAGE_BYTES)
+        self.function = ctypes.CDLL(str(entry.path))[entry.symbol]
+        self.function.argtypes = [ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_char_p, ctypes.c_size_t]
+        self.function.errcheck = self._check
 
-    def pack(self, arguments: Sequence[Any]) -> bytes:
-        pairs = zip(self._variant.parameters, arguments, strict=True)
-        packed = [parameter.pack(value) for parameter, value in pairs]
-        return b"".join(part + bytes(-len(part) % _SLOT) for part in packed)
+    def arguments(self, blocks: int, values: Sequence[Any]) -> tuple[Any, ...]:
+        """What `function` takes for that launch."""
+        parts = [parameter.pack(value) for parameter, value in zip(self._variant.parameters, values, strict=True)]
+        packed = b"".join(part + bytes(-len(part) % _SLOT) for part in parts)
+        return packed, blocks, self._variant.threads, self._message, _MESSAGE_BYTES
 
-    def run(self, blocks: int, packed: bytes) -> None:
-        message = ctypes.create_string_buffer(_MESSAGE_BYTES)
-        if self._function(packed, blocks, self._variant.threads, message, _MESSAGE_BYTES):
-            raise DeviceError(f"{self._variant}: {message.value.decode()}")
+    def _check(self, has_failed: Any, *_: Any) -> Any:
+        if has_failed:
+            raise DeviceError(f"{self._variant}: {self._message.value.decode()}")
 
 
 class Compiler:
@@ -75,23 +75,18 @@ class Compiler:
             return cache.Compiled(self._build(variant, text), _ENTRY)
 
         try:
-            return Program(variant, cache.fetch((*self._identity, text, variant.digest), build))
+            with cache.fetch((*self._identity, text, variant.digest), build) as entry:
+                return Program(variant, entry)
         except OSError as error:
             raise DeviceError(f"cannot load {variant}: {error}") from None
 
     def _build(self, variant: Variant, text: str) -> bytes:
-        problem = "there is no temporary folder to work in"
-        for parent in cache.spare_directories():
-            with tempfile.TemporaryDirectory(dir=parent) as folder:
-                library = Path(folder, "kernel.so")
-                includes = (f"-I{_HERE}", f"-I{KERNEL_DIRECTORY}")
-                done = self._run(*_FLAGS, *includes, "-xc++", "-", "-o", str(library), text=text, TMPDIR=folder)
-                if done.returncode == 0:
-                    return library.read_bytes()
-            problem = done.stderr
-            if "No space left" not in problem:
-                break
-        raise DeviceError(f"{self._command[0]} cannot compile {variant}: {problem}")
+        with cache.temporary_folder() as folder:
+            library, includes = Path(folder, "kernel.so"), (f"-I{_HERE}", f"-I{KERNEL_DIRECTORY}")
+            done = self._run(*_FLAGS, *includes, "-xc++", "-", "-o", str(library), text=text, TMPDIR=folder)
+            if done.returncode:
+                raise DeviceError(f"{self._command[0]} cannot compile {variant}: {done.stderr}")
+            return library.read_bytes()
 
     def _run(self, *arguments: str, text: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
         # A preloaded sanitizer is meant for the kernels, not for the compiler.

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
+import operator
 import platform
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from ..kernel import Variant
+from ..locking import LOCK
 from ..protocol import Buffer, Card, Device, DeviceError, Event, Location, Stream
 from .compiler import Compiler, Program
 from .memory import Memory
@@ -19,12 +21,22 @@ from .memory import Memory
 _CARD = Card(multiprocessors=4, capability=90)
 _MOST_BLOCKS, _MOST_THREADS, _WARP = 2**31 - 1, 1024, 32
 _MOST_QUEUED = 1024  # a GPU's launch queue fills up too
+_MOST_DROPPED, _MOST_DROPPED_BYTES = 1024, 16 << 20  # beyond this, queued work runs so that they can be freed
+
+_Mark = tuple["EmulatorStream", int]  # a stream, and the position of some work in it
+_positions = itertools.count()
+
+
+class _Work(functools.partial):
+    position: int
+    after: _Mark | None
+    owner: object
 
 
 class EmulatorEvent(Event):
     def __init__(self) -> None:
         self.ordinal = 0
-        self.mark: tuple[EmulatorStream, int] | None = None  # a stream, and how much of its work precedes the event
+        self.mark: _Mark | None = None
         self.reached_at: float | None = None
 
     def synchronize(self) -> None:
@@ -32,7 +44,7 @@ class EmulatorEvent(Event):
             self.mark[0].run_until(self.mark[1])
 
     def is_done(self) -> bool:
-        return self.mark is None or self.reached_at is not None
+        return self.mark is None or self.mark[0].has_passed(self.mark[1])
 
     def milliseconds_since(self, start: Event) -> float:
         assert isinstance(start, EmulatorEvent)
@@ -45,21 +57,30 @@ class EmulatorStream(Stream):
     def __init__(self, device: Emulator, ptr: int) -> None:
         self.ordinal, self.ptr, self.card = 0, ptr, device.cards[0]
         self._device = device
-        self._work: deque[Callable[[], object]] = deque()
-        self._queued = 0
+        self._work: deque[_Work] = deque()
+        # Takes the next work and runs it with no Python in between, where an interrupt could lose it or repeat it.
+        self._steps = map(operator.call, iter(self._work.popleft, None))
 
-    def _enqueue(self, work: Callable[[], object]) -> None:
-        with self._device.lock:
+    def _enqueue(self, call: Callable[..., Any], *values: Any, after: _Mark | None = None, owner: object = None) -> int:
+        work = _Work(call, *values)
+        with LOCK:
             if len(self._work) >= _MOST_QUEUED:
                 self.synchronize()
-            self._work.append(work)
-            self._queued += 1
+            work.position, work.after, work.owner = next(_positions), after, owner
             self._device.busy[self] = None
+            self._work.append(work)
+        return work.position
+
+    def has_passed(self, position: int) -> bool:
+        with LOCK:
+            return not self._work or self._work[0].position > position
 
     def run_until(self, position: int) -> None:
-        with self._device.lock:
-            while self._queued - len(self._work) < position:
-                self._work.popleft()()
+        with LOCK:
+            while not self.has_passed(position):
+                if after := self._work[0].after:
+                    after[0].run_until(after[1])
+                next(self._steps)
             if not self._work:
                 self._device.busy.pop(self, None)
             self._device.reclaim_if_idle()
@@ -68,30 +89,33 @@ class EmulatorStream(Stream):
         if not (0 < blocks <= _MOST_BLOCKS and 0 < kernel.threads <= _MOST_THREADS and kernel.threads % _WARP == 0):
             raise DeviceError(f"{kernel} cannot launch {blocks} blocks of {kernel.threads} threads")
         program = kernel.loaded.get(self._device.name) or self._device.load(kernel)
-        packed = program.pack(arguments or kernel.in_order(named))
-        self._enqueue(lambda: program.run(blocks, packed))
+        self._enqueue(program.function, *program.arguments(blocks, arguments or kernel.in_order(named)))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         if nbytes:
-            self._enqueue(lambda: ctypes.memset(address, byte, nbytes))
+            self._enqueue(ctypes.memset, address, byte, nbytes)
 
-    def copy(self, destination: int, source: int, nbytes: int) -> None:
+    def copy(self, destination: int, source: int, nbytes: int, owner: object = None) -> None:
         if nbytes:
-            self._enqueue(lambda: ctypes.memmove(destination, source, nbytes))
+            self._enqueue(ctypes.memmove, destination, source, nbytes, owner=owner)
 
     def record(self, event: Event) -> None:
         assert isinstance(event, EmulatorEvent)
-        with self._device.lock:
-            self._enqueue(lambda: setattr(event, "reached_at", time.perf_counter()))
-            event.mark, event.reached_at = (self, self._queued), None
+        with LOCK:
+            position = self._enqueue(lambda: setattr(event, "reached_at", time.perf_counter()))
+            event.mark, event.reached_at = (self, position), None
+
+    def mark(self) -> Event:
+        self.record(event := EmulatorEvent())
+        return event
 
     def wait_for(self, event: Event) -> None:
         assert isinstance(event, EmulatorEvent)
-        if mark := event.mark:
-            self._enqueue(lambda: mark[0].run_until(mark[1]))
+        if event.mark:
+            self._enqueue(lambda: None, after=event.mark)
 
     def synchronize(self) -> None:
-        self.run_until(self._queued)
+        self.run_until(next(_positions))
 
     def is_capturing(self) -> bool:
         return False
@@ -104,7 +128,6 @@ class Emulator(Device):
     name = "emulator"
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
         self.busy: dict[EmulatorStream, None] = {}  # streams with work to do, which outlive their last reference
         self.cards, self.memory = [_CARD], Memory()
         self._compiler = Compiler()
@@ -112,15 +135,15 @@ class Emulator(Device):
         self._stream_numbers = itertools.count(3)  # as in CUDA, 1 and 2 name default streams
 
     def load(self, variant: Variant) -> Program:
-        with self.lock:
+        with LOCK:
             if self.name not in variant.loaded:
                 variant.loaded[self.name] = self._compiler.load(variant, self.on_compile)
             return variant.loaded[self.name]
 
     def reclaim_if_idle(self) -> None:
-        with self.lock:
-            if self.memory.dropped and not self.busy:
-                self.memory.reclaim(len(self.memory.dropped))
+        with LOCK:
+            if not self.busy:
+                self.memory.reclaim()
 
     def describe(self) -> dict[str, str]:
         return {"processor": platform.machine(), "compiler": self._compiler.version}
@@ -136,18 +159,21 @@ class Emulator(Device):
             raise DeviceError(f"the emulator has only device 0, not {ordinal}")
 
     def synchronize(self, ordinal: int) -> None:
-        with self.lock:
+        with LOCK:
             while self.busy:
                 next(iter(self.busy)).synchronize()
             self.reclaim_if_idle()
 
     def _allocate(self, nbytes: int, on_device: bool) -> Buffer:
         self.reclaim_if_idle()
-        try:
-            return self.memory.allocate(nbytes, on_device)
-        except MemoryError:
-            self.synchronize(0)  # queued work may be all that holds dropped buffers
-            return self.memory.allocate(nbytes, on_device)
+        dropped = self.memory.dropped.copy()
+        is_hoarding = len(dropped) > _MOST_DROPPED or sum(block.size for block in dropped) > _MOST_DROPPED_BYTES
+        if is_hoarding or (dropped and self.memory.used + nbytes > self.memory.capacity):
+            self.release_unused(0)
+        return self.memory.allocate(nbytes, on_device)
+
+    def release_unused(self, ordinal: int) -> None:
+        self.synchronize(ordinal)  # queued work is all that holds dropped buffers
 
     def allocate(self, nbytes: int, ordinal: int) -> Buffer:
         return self._allocate(nbytes, on_device=True)
