@@ -67,7 +67,7 @@ struct Starts {
   template <int BITS> DEVICE void write(int segment, const Digits<BITS>& starts) const {
     u32 first = u32(segment) << bits, valid = min(1u << bits, count - first);
     struct alignas(sizeof(Digits<BITS>)) Owned { Offset of[Digits<BITS>::OWNED]; } owned;
-    UNROLL for (int d = 0; d < starts.OWNED; d++) owned.of[d] = rebase(starts.of[d], base);
+    UNROLL for (int d = 0; d < starts.OWNED; d++) owned.of[d] = rebase(int(starts.of[d]), base);
     Offset* to = of + first + starts.first();
     if (valid == starts.RADIX && u64(of) % sizeof(Owned) == 0) *reinterpret_cast<Owned*>(to) = owned;
     else UNROLL for (int d = 0; d < starts.OWNED; d++)

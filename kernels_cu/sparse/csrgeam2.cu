@@ -125,7 +125,7 @@ DEVICE void fill_stripe(const Path& path, i64 stripe_steps, const Csr& c, const 
                         Write write) {
   __shared__ Sources groups[GROUPS];
   PathStripe stripe(path, stripe_steps);
-  u32 room = clamp(rebase(c.pointers[path.rows], -c.base), 0, c.entries);
+  u32 room = clamp(rebase(c.pointers[path.rows], -c.base), 0, c.size());
   u32 next = min(first_output(path, stripe, stripe_steps, c, tails, shared), room);
   for_each_tile(path, stripe.begin, stripe.end, shared, [&](const PathTile& tile) {
     if (threadIdx.x < GROUPS) groups[threadIdx.x] = {};

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(THREADS)
 point_at_runs(Csr a, Index rows, const Offset* runs, Offset count, Offset* pointers) {
   u32 row = blockIdx.x * THREADS + threadIdx.x;
   if (row > u32(rows)) return;
-  Offset start = a.start(row), duplicates = a.entries - count;
+  Offset start = a.start(row), duplicates = a.size() - count;
   pointers[row] = ThreadSearch{}(max(start - duplicates, 0), min(start, count),
                                  [&](Offset run) { return runs[run] < start; });
 }

@@ -13,19 +13,19 @@ constexpr int WARPS = THREADS / WARP;
 struct EntryTile {
   static constexpr int PAIR = 2;  // items between two checks for the end, so that their latencies overlap
 
-  Offset begin;
+  i64 begin;
   int count;
   int items;  // a lane has at most this many entries, the same throughout the block
   int first;  // this lane's first entry, within the tile
   int mine;   // how many it has
 
-  DEVICE EntryTile(Offset begin, int count) : begin(begin), count(count) {
+  DEVICE EntryTile(i64 begin, int count) : begin(begin), count(count) {
     items = ceil_div(u32(count), u32(PAIR * THREADS)) * PAIR;
     first = warp_id() * items * WARP + lane_id();
     mine = clamp((count - first + WARP - 1) >> 5, 0, items);
   }
 
-  DEVICE u32 entry(int item) const { return u32(begin) + first + item * WARP; }
+  template <class Place = u32> DEVICE Place entry(int item) const { return Place(begin) + first + item * WARP; }
 
   // Calls `visit(item)` in order, in every thread alike: some lanes' last items may lie past the end.
   template <int N, class Visit> DEVICE void for_each_item(Visit visit) const {
@@ -37,7 +37,7 @@ struct EntryTile {
   }
 
   template <class T, int N> DEVICE void load(const T* from, T (&to)[N], T absent = {}) const {
-    from += i64(begin) + first;
+    from += begin + first;
     UNROLL for (int i = 0; i < N; i++) to[i] = absent;
     for_each_item<N>([&](int i) {
       if (i < mine) to[i] = __ldg(from + i * WARP);
@@ -47,7 +47,7 @@ struct EntryTile {
 
 // Expands row pointers to a row an entry, for consecutive full tiles from some entry on.
 // The block calls `clear`, `mark`, `spread` and `join` in turn, with a barrier after each but the last.
-// Whatever the pointers hold, the rows are in range.
+// Whatever the pointers hold, the rows are in range. `Pattern` is a `CsrOf`, or has its two kinds of start.
 template <int N> struct RowExpansion {
   static constexpr int TILE = THREADS * N, SEARCH_LANES = 8, SEARCHES = THREADS / SEARCH_LANES;
   static constexpr int MOST_ROWS_READ = 4 * TILE;  // estimated: beyond this, most are empty and searching is cheaper
@@ -56,10 +56,11 @@ template <int N> struct RowExpansion {
   Index first_rows[SEARCHES], last_of_warp[WARPS];
 
   // `number` counts the tiles from 0, and they stop at the entry `end`.
-  DEVICE void clear(const Csr& a, Index rows, const EntryTile& tile, int number, Offset end, Marks& marks) {
+  template <class Pattern>
+  DEVICE void clear(const Pattern& a, Index rows, const EntryTile& tile, int number, i64 end, Marks& marks) {
     if (number % (SEARCHES - 1) == 0) {
       int mine = threadIdx.x / SEARCH_LANES;
-      Offset entry = min(i64(tile.begin) + mine * TILE, i64(end) - 1);
+      const decltype(a.size()) entry = min(tile.begin + mine * TILE, end - 1);
       Index row = GroupSearch<SEARCH_LANES>{}(0, rows - 1, [&](Index r) { return a.start(r + 1) <= entry; });
       if (threadIdx.x % SEARCH_LANES == 0) first_rows[mine] = row;
     }
@@ -67,18 +68,18 @@ template <int N> struct RowExpansion {
   }
 
   // Writes each row's number where its first entry is.
-  DEVICE void mark(const Csr& a, const EntryTile& tile, int number, Marks& marks) const {
+  template <class Pattern> DEVICE void mark(const Pattern& a, const EntryTile& tile, int number, Marks& marks) const {
     Index first = first_rows[number % (SEARCHES - 1)], last = first_rows[number % (SEARCHES - 1) + 1];
     if (last - first > MOST_ROWS_READ) return mark_by_search(a, tile, first, last, marks);
     constexpr int BATCH = 4;
-    const Offset* pointers = a.pointers + first;
-    u32 origin = u32(tile.begin) + a.base;
+    using Distance = Unsigned<decltype(a.size())>;
     if (threadIdx.x == 0) atomicMax(&marks[0], first);
     ROLLED for (int batch = 1 + threadIdx.x; batch <= last - first; batch += BATCH * THREADS) {
-      u32 start[BATCH], end[BATCH];
+      Distance start[BATCH], end[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) {
-        const Offset* row = pointers + min(batch + i * THREADS, last - first);
-        start[i] = __ldg(row) - origin, end[i] = __ldg(row + 1) - origin;
+        const i64 row = first + min(batch + i * THREADS, last - first);
+        start[i] = Distance(a.unchecked_start(row)) - Distance(tile.begin);
+        end[i] = Distance(a.unchecked_start(row + 1)) - Distance(tile.begin);
       }
       // On junk, two rows may claim one entry: hence the atomic.
       UNROLL for (int i = 0; i < BATCH; i++)
@@ -87,7 +88,8 @@ template <int N> struct RowExpansion {
     }
   }
 
-  DEVICE void mark_by_search(const Csr& a, const EntryTile& tile, u32 first, u32 last, Marks& marks) const {
+  template <class Pattern>
+  DEVICE void mark_by_search(const Pattern& a, const EntryTile& tile, u32 first, u32 last, Marks& marks) const {
     constexpr int BATCH = 8;
     ROLLED for (int batch = threadIdx.x; batch < tile.count; batch += BATCH * THREADS) {
       u32 row[BATCH];
@@ -95,7 +97,7 @@ template <int N> struct RowExpansion {
       ROLLED for (u32 step = 1u << 31 - __clz(last - first); step > 0; step /= 2) {
         UNROLL for (int i = 0; i < BATCH; i++) {
           u32 probe = min(row[i] + step, last);
-          if (a.start(probe) - tile.begin <= batch + i * THREADS) row[i] = probe;
+          if (a.start(probe) - decltype(a.size())(tile.begin) <= batch + i * THREADS) row[i] = probe;
         }
       }
       UNROLL for (int i = 0; i < BATCH; i++)
@@ -126,9 +128,9 @@ template <int N> struct RowExpansion {
 
 // The entries of this block's stripe, when each stripe has `length` of them.
 struct EntryStripe {
-  Offset begin, end;
-  DEVICE EntryStripe(Offset entries, Offset length)
-      : begin(min(i64(blockIdx.x) * length, i64(entries))), end(min(i64(begin) + length, i64(entries))) {}
+  i64 begin, end;
+  DEVICE EntryStripe(i64 entries, i64 length)
+      : begin(min(blockIdx.x * length, entries)), end(min(begin + length, entries)) {}
 };
 
 template <int N> struct MarkedTile : EntryTile {
@@ -137,13 +139,13 @@ template <int N> struct MarkedTile : EntryTile {
 };
 
 // Calls `visit` with each `MarkedTile` of this block's stripe. There is a barrier before and after every call.
-template <int N, class Visit>
-DEVICE void for_each_marked_tile(const Csr& a, Index rows, Offset stripe_entries, Visit visit) {
+template <int N, class Pattern, class Visit>
+DEVICE void for_each_marked_tile(const Pattern& a, Index rows, i64 stripe_entries, Visit visit) {
   __shared__ RowExpansion<N> expansion;
   __shared__ typename RowExpansion<N>::Marks marks;
   auto [begin, end] = EntryStripe(a.entries, stripe_entries);
   for (int number = 0; begin < end; number++) {
-    EntryTile tile(begin, min(end - begin, THREADS * N));
+    EntryTile tile(begin, min(end - begin, i64(THREADS * N)));
     expansion.clear(a, rows, tile, number, end, marks);
     __syncthreads();
     expansion.mark(a, tile, number, marks);
@@ -155,15 +157,16 @@ DEVICE void for_each_marked_tile(const Csr& a, Index rows, Offset stripe_entries
 }
 
 // A tile's columns as stored, beside those of the entries before them.
-template <int N> struct Neighbours {
-  Index column[N], previous[N];
+template <int N, class Stored = Index> struct Neighbours {
+  Stored column[N], previous[N];
   bool starts_row[N];
 
-  DEVICE Neighbours(const Csr& a, const MarkedTile<N>& tile) {
-    const Index *marks = tile.marks, *mine = a.indices + i64(tile.begin) + tile.first;
+  template <class Pattern> DEVICE Neighbours(const Pattern& a, const MarkedTile<N>& tile) {
+    const Index* marks = tile.marks;
+    const Stored* mine = a.indices + tile.begin + tile.first;
     tile.load(a.indices, column);
     UNROLL for (int i = 0; i < N; i++) {
-      previous[i] = i < tile.mine && (i > 0 || tile.entry(0) > 0) ? __ldg(mine + i * WARP - 1) : 0;
+      previous[i] = i < tile.mine && (i > 0 || tile.begin + tile.first > 0) ? __ldg(mine + i * WARP - 1) : 0;
       // The tile's first entry is marked with its row even if that began earlier.
       int at = tile.first + i * WARP;
       starts_row[i] = i == 0 && at == 0 ? a.start(marks[0]) == tile.begin : marks[at] > marks[at - 1];

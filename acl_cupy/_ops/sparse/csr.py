@@ -1,12 +1,19 @@
-"""A compressed sparse pattern in device memory."""
+"""A compressed sparse pattern in device memory, and the width of its offsets."""
 
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from ..._device import Kernel, Source, Stream
-from ..._device.declarations import I64, Address, Int, struct
-from ..sizes import ceil_div
+import numpy as np
 
-CSR = "{PPii}"  # as a kernel parameter
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import I64, Address, Int, struct
+from ..sizes import INT32_MAX, ceil_div
+from ..tuning import Tuning, estimated
+
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+C_INDEX = {INT32: "int", INT64: "i64"}
+
+CSR = "{PPqi}"  # as a kernel parameter
 
 _THREADS = 256
 CONSTANT_POINTERS = Kernel(
@@ -19,12 +26,22 @@ CONSTANT_POINTERS = Kernel(
 
 @struct
 class Csr(NamedTuple):
-    """Both arrays hold int32. A CSC matrix is the `Csr` of its transpose."""
+    """A kernel takes it as a `CsrOf`, which names the arrays' types. A CSC matrix is the `Csr` of its transpose."""
 
-    pointers: Annotated[int, "const Offset*"]
-    indices: Annotated[int, "const Index*"]
-    entries: Annotated[int, "Offset"]
+    pointers: Annotated[int, "const Pointer*"]
+    indices: Annotated[int, "const Stored*"]
+    entries: I64
     base: Int = 0
+
+
+@dataclass(frozen=True)
+class OffsetTuning(Tuning):
+    narrow_entries: int = estimated(INT32_MAX)  # the most for 32-bit offsets; tests impose -1 to run the wide kernels
+
+
+def offset_dtype(card: Card, *counts: int) -> np.dtype:
+    """The type in which kernels hold an entry's place, for arrays of these lengths."""
+    return INT64 if max(counts) > OffsetTuning.on(card).narrow_entries else INT32
 
 
 def write_empty_pointers(stream: Stream, pointers: int, rows: int, base: int) -> None:

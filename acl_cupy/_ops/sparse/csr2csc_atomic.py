@@ -13,7 +13,7 @@ FEWEST_STRIPE_ENTRIES = 256  # as specified
 _SPANS_PER_MULTIPROCESSOR = 8
 _SPARE_ROWS = 2  # of the workspace, before the stripes' own
 
-_STRIPED = "{PPiiiiiP}"
+_STRIPED = "{PPqi4xiiiP}"
 _SOURCE = Source("sparse/csr2csc_atomic.cu", THREADS=THREADS, ITEMS=ITEMS)
 COUNT = Kernel(_SOURCE, "csr2csc_atomic_count", _STRIPED, THREADS)
 SCAN = Kernel(_SOURCE, "csr2csc_atomic_scan", "P i i q P P", THREADS)
