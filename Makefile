@@ -29,7 +29,7 @@ bench: $(call needs,bench $(GPU_EXTRA) $(if $(CUDA),peers))
 	$(BIN)/python -m bench $(ARGS)
 
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check $(ARGS)
+	$(PYTHON) -m bench.gpu_check $(if $(filter-out file,$(origin PYTHON)),--python $(PYTHON)) $(ARGS)
 
 $(VENV)/.has-package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

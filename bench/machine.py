@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from acl_cupy._support.environment import open_device, software_versions
 from acl_cupy._support.text import one_line
-from acl_cupy.cli._main import open_device, software_versions
 
 from .clock import Clock
 

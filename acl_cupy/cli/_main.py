@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import platform
+import importlib.util
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 
-import ml_dtypes
-import numpy as np
-import scipy
-
-from .._device import Device, Variant, get_device
+from .._device import Device, Variant
 from .._device.cache import cache_directory
+from .._support.environment import open_device, software_versions
 from .._support.files import load_matrix
 from .._support.text import aligned, one_line
 from .._version import __version__
@@ -35,8 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="show which device is in use and why, with versions and the cache's place")
     demo = commands.add_parser("demo", help="run every operator, or transpose and sum your matrix, and check it")
     demo.add_argument("file", nargs="?", metavar="FILE", help="a .mtx, .mtx.gz, .mtx.bz2 or SciPy .npz file")
-    options = parser.parse_args(arguments)
+    commands.add_parser("bench", add_help=False, help="time every operator beside its peers; see bench --help")
+    options, others = parser.parse_known_args(arguments)
+    if others and options.command != "bench":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
+        if options.command == "bench":
+            return _bench(others)
         if options.command == "info":
             return _info()
         if options.command == "demo":
@@ -50,17 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
 
 
-def open_device() -> Device:
-    """The device, without the warning about the emulator: the caller says which one is in use."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "acl_cupy is using its slow CPU emulator")
-        return get_device()
-
-
-def software_versions() -> dict[str, str]:
-    modules = {"NumPy": np, "SciPy": scipy, "ml_dtypes": ml_dtypes}
-    versions = {name: module.__version__ for name, module in modules.items()}
-    return {"acl_cupy": __version__, "Python": platform.python_version(), **versions}
+def _bench(arguments: Sequence[str]) -> int:
+    """A wheel holds the benchmark inside the package; a source tree, beside it."""
+    package = "acl_cupy._bench" if importlib.util.find_spec("acl_cupy._bench") else "bench"
+    return importlib.import_module(f"{package}.__main__").main(arguments, "acl-cupy bench")
 
 
 def _info() -> int:

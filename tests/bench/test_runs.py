@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import acl_cupy
+from acl_cupy import cli
 from bench import __main__ as command
 from bench import python_time, suite
 from bench.buffers import Buffer
@@ -151,3 +152,10 @@ def test_bad_arguments_stop_the_run_before_it_writes(run, tmp_path, capsys, argu
     run(*arguments, status=2)
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.portable
+def test_the_command_runs_the_same_benchmark(capsys):
+    arguments = ["--list", "--size", "tiny", "--only", "csr2csc mesh"]
+    assert (cli.main(["bench", *arguments]), command.main(arguments)) == (0, 0)
+    assert capsys.readouterr().out == "csr2csc mesh 1k\n" * 2
