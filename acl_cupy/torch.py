@@ -6,7 +6,7 @@
 import torch
 
 from ._api.kl_div import kl_div as _kl_div
-from ._torch import operators as _operators  # noqa: F401
+from ._torch import dots, kl_div, logits  # noqa: F401
 
 __all__ = ["KLDivLoss"]
 

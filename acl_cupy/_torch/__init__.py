@@ -1,1 +1,4 @@
-"""The registered PyTorch operators and their gradients."""
+"""The registered PyTorch operators, a file per family.
+
+The array API imports a family when it first meets a tensor, even while `torch.compile` traces it.
+"""

@@ -1,13 +1,14 @@
-"""Registers a function as a PyTorch operator, and calls it by the cheapest route that PyTorch's state allows."""
+"""One record per PyTorch operator, and the cheapest route to it that PyTorch's state allows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .._interop.tensors import needs_derivative
+from .._interop import torch_compat, untraced
+from .derivatives import autograd_node
 
 Function = Callable[..., Any]
 
@@ -16,95 +17,99 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def _is_watched() -> bool:
-    """Whether a mode, a tracer or a `torch.func` transform has to see each operator."""
-    state = torch._C
-    return bool(
-        state._len_torch_dispatch_stack()
-        or state._is_torch_function_mode_enabled()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
-    )
+class Operator(NamedTuple):
+    """All that PyTorch needs to know of `acl_cupy::<schema>`.
 
-
-def _is_plain(tensor: Any) -> bool:
-    return tensor is None or (type(tensor) in _PLAIN_TYPES and torch._C._has_storage(tensor) and not tensor.is_meta)
-
-
-def _no_derivative(ctx: Any, *gradients: Any) -> Any:
-    raise NotImplementedError("acl_cupy's KL divergences have first derivatives only")
-
-
-def _no_tangent(ctx: Any, *tangents: Any) -> Any:
-    raise NotImplementedError("acl_cupy's operators have reverse-mode derivatives only")
-
-
-def _save_nothing(ctx: Any, inputs: Any, output: Any) -> None:
-    pass
-
-
-def _with_all_tensors(function: Function) -> Function:
-    def kernel(*arguments: Any) -> Any:
-        result = function(*arguments)
-        if not isinstance(result, tuple):
-            return result
-        return tuple(arguments[0].new_empty(0) if part is None else part for part in result)
-
-    return kernel
-
-
-def register(
-    schema: str, compute: Function, fake: Function, save: Function = _save_nothing, backward: Function = _no_derivative
-) -> Function:
-    """Defines `acl_cupy::<schema>`, whose tensor arguments come first, and returns a function that calls it.
-
-    `save` and `backward` are those of an `autograd.Function`. `torch.library.register_autograd` would take them too,
-    but it drops a forward-mode tangent without a word. Where `compute` returns None in a tuple, the operator may give
-    an empty tensor.
+    The tensor arguments come first, and may be optional or lists. Whatever a rule has per argument (gradients,
+    tangents, `ctx.needs_input_grad`) is a list where the argument is. A rule that is written in PyTorch's operations
+    and registered operators has derivatives of its own. Without a rule, that derivative raises.
     """
-    name = _LIBRARY.define(schema, tags=_TAGS)
-    operator = getattr(torch.ops.acl_cupy, name).default
-    tensors = schema.partition("->")[0].count("Tensor")
 
-    def is_direct(arguments: tuple[Any, ...]) -> bool:
-        return all(map(_is_plain, arguments[:tensors])) and not _is_watched()
+    schema: str
+    compute: Function  # (*arguments), on plain tensors; a None among its results may become an empty tensor
+    fake: Function  # (*arguments): results of the right shapes, which may be symbolic, and types
+    save: Function | None = None  # (ctx, arguments, output), which keeps tensors with `save_tensors`
+    backward: Function | None = None  # (ctx, *gradients) -> the leading arguments' gradients; None stands for zeros
+    tangent: Function | None = None  # (arguments, tangents) -> the results' tangents; None stands for zeros
+    batch: Function | None = None  # as for `torch.library.register_vmap`; by default, a loop over the samples
+    shard: Function | None = None  # (*arguments), in place of the operator when one of them is a DTensor
 
-    def is_differentiated(arguments: tuple[Any, ...]) -> bool:
-        return any(map(needs_derivative, arguments[:tensors]))
 
-    def below_autograd(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a PyTorch tensor like the other operands, but is a {type(value).__name__}")
 
-    def node(forward: Function) -> Any:
-        methods = {"forward": forward, "setup_context": save, "backward": backward, "jvp": _no_tangent}
-        attributes = {key: staticmethod(method) for key, method in methods.items()}
-        return type(f"acl_cupy_{name}", (torch.autograd.Function,), {**attributes, "generate_vmap_rule": True})
 
-    dispatched = node(below_autograd)
-    # `Function.apply` binds default arguments by reflection, which costs more than the rest of a call.
-    apply_directly = super(torch.autograd.Function, node(compute)).apply
+def is_sharded(value: object) -> bool:
+    """Whether it is a DTensor, without importing `torch.distributed.tensor`."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "placements")
 
-    def with_autograd(*arguments: Any) -> Any:
-        return dispatched.apply(*arguments) if is_differentiated(arguments) else below_autograd(*arguments)
+
+def register(record: Operator) -> Function:
+    """Defines the operator, and returns a function that calls it with all its arguments, by position."""
+    name = _LIBRARY.define(record.schema, tags=_TAGS)
+    operator, compute, shard = getattr(torch.ops.acl_cupy, name).default, record.compute, record.shard
+    parameters = record.schema.partition("->")[0]
+    leading, has_lists = parameters.count("Tensor"), "Tensor[]" in parameters.replace("?", "")
+
+    def tensors_of(arguments: tuple[Any, ...]) -> Any:
+        groups = [each if isinstance(each, (list, tuple)) else [each] for each in arguments[:leading]]
+        return [tensor for group in groups for tensor in group if tensor is not None]
 
     def checked_fake(*arguments: Any) -> Any:
         # One meta tensor is enough to come here, and the result must not pass for a real one.
-        devices = [str(tensor.device) for tensor in arguments[:tensors] if tensor is not None]
+        devices = [str(tensor.device) for tensor in tensors_of(arguments)]
         if len(set(devices)) > 1:
             raise ValueError(f"the operands of {name} must be on one device, but are on {', '.join(devices)}")
-        return fake(*arguments)
+        return record.fake(*arguments)
 
-    # After a graph break, torch.compile would otherwise trace its way into the launch code.
-    _LIBRARY.impl(name, torch._disable_dynamo(_with_all_tensors(compute)), "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, with_autograd, "Autograd")
-    torch.library.register_fake(operator, _with_all_tensors(checked_fake), lib=_LIBRARY)
+    def with_all_tensors(function: Function) -> Function:
+        def kernel(*arguments: Any) -> Any:
+            result = function(*arguments)
+            if not isinstance(result, (tuple, list)):
+                return result
+            return type(result)([tensors_of(arguments)[0].new_empty(0) if part is None else part for part in result])
+
+        return kernel
+
+    rules = name, leading if has_lists else 0, record.save, record.backward, record.tangent
+    differentiate = autograd_node(compute, *rules, is_dispatched=False)
+    _LIBRARY.impl(name, autograd_node(operator, *rules, is_dispatched=True), "Autograd")
+    _LIBRARY.impl(name, untraced(torch.no_grad()(with_all_tensors(compute))), "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, with_all_tensors(checked_fake), lib=_LIBRARY)
+    torch.library.register_vmap(operator, record.batch or _sample_by_sample(operator), lib=_LIBRARY)
+
+    def dispatch(*arguments: Any) -> Any:
+        if not any([is_sharded(tensor) for tensor in tensors_of(arguments)]):  # noqa: C419
+            return operator(*arguments)
+        if shard is None:
+            raise TypeError(f"{name} takes no DTensor; pass its full_tensor()")
+        return shard(*arguments)
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return operator(*arguments)
-        if is_direct(arguments):
-            return apply_directly(*arguments) if is_differentiated(arguments) else compute(*arguments)
-        return dispatched.apply(*arguments) if torch._C._are_functorch_transforms_active() else operator(*arguments)
+        if torch.compiler.is_compiling() or torch_compat.is_watched():
+            return dispatch(*arguments)
+        requires_grad = False
+        for tensor in tensors_of(arguments) if has_lists else arguments[:leading]:
+            if tensor is not None:
+                if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or not torch_compat.has_storage(tensor):
+                    return dispatch(*arguments)
+                requires_grad = requires_grad or tensor.requires_grad
+        return differentiate(*arguments) if requires_grad and torch.is_grad_enabled() else compute(*arguments)
 
     return call
+
+
+def _sample_by_sample(operator: Function) -> Function:
+    def sample(argument: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, (list, tuple)):
+            return [sample(*each, index) for each in zip(argument, axis, strict=True)]
+        return argument if axis is None else argument.select(axis, index)
+
+    def batch(info: Any, axes: Any, *arguments: Any) -> tuple[Any, int]:
+        results = [operator(*sample(arguments, axes, index)) for index in range(info.batch_size)]
+        if isinstance(results[0], (tuple, list)):
+            return type(results[0])(map(torch.stack, zip(*results, strict=True))), 0
+        return torch.stack(results), 0
+
+    return batch

@@ -151,22 +151,22 @@ def test_an_input_changed_before_the_backward_pass_is_noticed(pair, loss):
 def test_other_derivatives_raise(pair, loss):
     x, t = pair()
     (gradient,) = torch.autograd.grad(loss(x, t), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
+    with pytest.raises(NotImplementedError, match="has no derivative"):
         (gradient.sum() + x.sum()).backward()
     x, t, forward_ad = x.detach(), t.detach(), torch.autograd.forward_ad
-    with pytest.raises(NotImplementedError, match="reverse-mode"):
+    with pytest.raises(NotImplementedError, match="no forward-mode"):
         torch.func.jvp(loss, (x, t), (x, t))
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x)
-        with pytest.raises(NotImplementedError, match="reverse-mode"):
+        with pytest.raises(NotImplementedError, match="no forward-mode"):
             loss(dual, t)
-        with pytest.raises(NotImplementedError, match="reverse-mode"), Recorder():
+        with pytest.raises(NotImplementedError, match="no forward-mode"), Recorder():
             loss(dual, t)
 
 
 def test_kl_div_backward_does_not_detach(pair):
     by_input, _ = acl_cupy.kl_div_backward(1, *pair())
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
+    with pytest.raises(NotImplementedError, match="has no derivative"):
         by_input.sum().backward()
 
 

@@ -1,0 +1,92 @@
+"""Every private PyTorch name that this library uses.
+
+Where a version lacks one, a slower public route takes its place, or its use says which versions will do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _private(name: str, public_route: Any = None) -> Any:
+    def refuse(*_: object) -> None:
+        raise RuntimeError(f"acl_cupy needs PyTorch 2.11 to 2.13, as {torch.__version__} lacks torch.{name}.")
+
+    try:
+        return operator.attrgetter(name)(torch)
+    except AttributeError:
+        return public_route or refuse
+
+
+def _perhaps(*_: object) -> bool:
+    """The safe answer to whether a call must go through PyTorch's dispatcher."""
+    return True
+
+
+_has_dispatch_mode = _private("_C._len_torch_dispatch_stack", _perhaps)
+_has_function_mode = _private("_C._is_torch_function_mode_enabled", _perhaps)
+_is_jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
+_is_key_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded")
+_enable_tangents = _private("autograd.forward_ad._set_fwd_grad_enabled")
+_are_tangents_enabled = _private("_C._is_fwd_grad_enabled")
+_allow_single_level = _private("_functorch.utils.enable_single_level_autograd_function")
+_AUTOGRAD = _private("_C.DispatchKey.AutogradFunctionality")
+
+is_transforming = _private("_C._are_functorch_transforms_active", _perhaps)  # inside torch.func.grad, vmap or jvp
+has_storage = _private("_C._has_storage", lambda tensor: False)
+below_autograd = _private("_C._AutoDispatchBelowAutograd")
+negated_view = _private("_neg_view", torch.neg)
+# Without the Stream object, as in Triton's launcher.
+current_stream = _private("_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+# As stored: the public methods refuse a tensor that is not coalesced.
+coo_indices, coo_values = _private("Tensor._indices"), _private("Tensor._values")
+
+
+def may_have_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_watched() -> bool:
+    """Whether a mode, a tracer, a transform or forward-mode differentiation has to see each operator."""
+    return bool(
+        _has_dispatch_mode() or _has_function_mode() or is_transforming() or _is_jit_tracing() or may_have_tangents()
+    )
+
+
+def needs_derivative(tensor: torch.Tensor | None) -> bool:
+    if tensor is None:
+        return False
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    # Inside an operator's kernel, autograd has been dealt with and a tangent cannot be asked for.
+    if not may_have_tangents() or _is_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def raw_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its Python wrapper, which costs more than a call and takes over `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def at_this_level() -> Any:
+    """Lets `raw_apply` serve the innermost `torch.func` transform alone, as PyTorch's own autograd kernels do."""
+    return _allow_single_level() if is_transforming() else contextlib.nullcontext()
+
+
+def differentiation_modes() -> tuple[bool, bool]:
+    """Whether reverse mode and forward mode are on."""
+    return torch.is_grad_enabled(), _are_tangents_enabled()
+
+
+@contextlib.contextmanager
+def differentiating(reverse: bool, forward: bool) -> Iterator[None]:
+    """An `autograd.Function` turns the modes off, which would hide its work from the enclosing transforms."""
+    with torch.set_grad_enabled(reverse), _enable_tangents(forward):
+        yield

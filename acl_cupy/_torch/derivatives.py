@@ -1,0 +1,112 @@
+"""Turns an operator's rules into a node of PyTorch's autograd graph.
+
+`torch.library.register_autograd` would drop a forward-mode tangent without a word, and breaks `torch.func.grad`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .._interop import torch_compat
+
+Function = Callable[..., Any]
+Lengths = Sequence[int | None]  # of the leading arguments that are lists
+
+
+def save_tensors(ctx: Any, *tensors: Any) -> None:
+    """`ctx.save_for_backward`, which also takes tensors made under `torch.inference_mode`."""
+    ctx.save_for_backward(*[_ordinary(each) if each is not None and each.is_inference() else each for each in tensors])
+
+
+def _ordinary(tensor: Any) -> Any:
+    if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg() or torch_compat.is_watched():
+        return tensor.clone()
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _flatten(values: Sequence[Any], lengths: Lengths) -> list[Any]:
+    pairs = itertools.zip_longest(values, lengths)
+    return [each for value, length in pairs for each in ([value] if length is None else value or [None] * length)]
+
+
+def _regroup(values: Iterable[Any], lengths: Lengths) -> tuple[Any, ...]:
+    rest = iter(values)
+    return *[next(rest) if length is None else list(itertools.islice(rest, length)) for length in lengths], *rest
+
+
+class _Grouped:
+    """A `ctx` whose `needs_input_grad` follows the operator's lists."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx, self.needs_input_grad = ctx, _regroup(ctx.needs_input_grad[1:], ctx.lengths)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
+def autograd_node(
+    run: Function,
+    name: str,
+    may_be_lists: int,
+    save: Function | None,
+    backward: Function | None,
+    tangent: Function | None,
+    *,
+    is_dispatched: bool,
+) -> Function:
+    """A differentiable `run`, whose first `may_be_lists` arguments may be lists of tensors.
+
+    If it `is_dispatched`, it is the operator's Autograd kernel, and sees one `torch.func` transform at a time.
+    Otherwise it serves plain reverse mode alone. A node sees only top-level tensors, so lists are flattened.
+    """
+
+    def forward(ctx: Any, call: tuple[Lengths, Any], *flat: Any) -> Any:
+        ctx.lengths, ctx.modes = call
+        arguments = _regroup(flat, ctx.lengths) if may_be_lists else flat
+        if is_dispatched:
+            with torch_compat.differentiating(*ctx.modes), torch_compat.below_autograd():
+                output = run(*arguments)
+            ctx.save_for_forward(*[each if torch.is_tensor(each) else None for each in flat])
+            ctx.others = [None if torch.is_tensor(each) else each for each in flat]
+        else:
+            output = run(*arguments)
+        ctx.set_materialize_grads(False)
+        if save and any(ctx.needs_input_grad):
+            save(ctx, arguments, output)
+        return tuple(output) if isinstance(output, list) else output
+
+    def reverse(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        if backward is None:
+            raise NotImplementedError(f"acl_cupy::{name} has no derivative")
+        found = () if all(each is None for each in gradients) else backward(_Grouped(ctx), *gradients)
+        pairs = itertools.zip_longest(_flatten(found, ctx.lengths), ctx.needs_input_grad[1:])
+        return None, *[gradient if is_wanted else None for gradient, is_wanted in pairs]
+
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        if tangent is None:
+            raise NotImplementedError(f"acl_cupy::{name} has no forward-mode derivative")
+        with torch_compat.differentiating(*ctx.modes):
+            pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+            primals = [other if dual is None else forward_ad.unpack_dual(dual, level=0).primal for dual, other in pairs]
+            result = tangent(_regroup(primals, ctx.lengths), _regroup(tangents, ctx.lengths))
+        return tuple(result) if isinstance(result, list) else result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(reverse), "jvp": staticmethod(jvp)}
+    apply = torch_compat.raw_apply(type(f"acl_cupy_{name}", (torch.autograd.Function,), methods))
+
+    def node(*arguments: Any) -> Any:
+        lengths: Lengths = ()
+        if may_be_lists:
+            lengths = [len(each) if isinstance(each, (list, tuple)) else None for each in arguments[:may_be_lists]]
+            arguments = (*_flatten(arguments, lengths),)
+        if not is_dispatched:
+            return apply((lengths, None), *arguments)
+        with torch_compat.at_this_level():
+            return apply((lengths, torch_compat.differentiation_modes()), *arguments)
+
+    return node
