@@ -94,8 +94,8 @@ def test_the_route_of_cuda_tensors_with_the_emulator_reading_cpu_ones(device, mo
         context.device = tensor.device
         return context
 
-    def launch_now(*arguments):  # the CPU's allocator does not order reuse by stream
-        launch(*arguments)
+    def launch_now(*arguments, **named):  # the CPU's allocator does not order reuse by stream
+        launch(*arguments, **named)
         stream.synchronize()
 
     stream, launch = device.stream(0), device.stream(0).launch
