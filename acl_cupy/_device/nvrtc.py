@@ -14,7 +14,8 @@ from .kernel import KERNEL_DIRECTORY, Variant
 from .protocol import DeviceError
 
 # Without contraction, a kernel rounds where its source says, on every card and on the emulator.
-OPTIONS = ("--std=c++17", "--fmad=false")
+# Line tables let a sanitizer or a profiler name source lines.
+OPTIONS = ("--std=c++17", "--fmad=false", "-lineinfo")
 
 _lock = threading.Lock()  # threads that race on NVRTC's first compilation fail
 
