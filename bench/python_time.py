@@ -141,17 +141,19 @@ class MutedCall:
         self._kernels: set[Any] = set()
         self._answers: dict[object, np.ndarray] = {}
         stream_type = type(machine.stream)
-        launch, read = stream_type.launch, stream_type.read
+        launch, read_later = stream_type.launch, stream_type.read_later
 
         def noting_launch(stream: Any, kernel: Any, /, *arguments: Any, **named: Any) -> None:
             self._kernels.add(kernel)
             launch(stream, kernel, *arguments, **named)
 
-        def noting_read(stream: Any, address: int, shape: Any, dtype: Any) -> np.ndarray:
-            self._answers[shape, dtype] = read(stream, address, shape, dtype)
-            return self._answers[shape, dtype]
+        def noting_read(stream: Any, address: int, shape: Any, dtype: Any) -> Callable[[], np.ndarray]:
+            collect = read_later(stream, address, shape, dtype)
+            stream.synchronize()
+            answer = self._answers[shape, dtype] = collect()
+            return lambda: answer
 
-        with mock.patch.multiple(stream_type, launch=noting_launch, read=noting_read):
+        with mock.patch.multiple(stream_type, launch=noting_launch, read_later=noting_read):
             job.run()
             job.run()  # a first call may take another route
         machine.stream.synchronize()
@@ -163,6 +165,7 @@ class MutedCall:
         names = ["fill", "copy", "synchronize"] + ([] if is_cuda else ["launch"])
         silenced: dict[str, Any] = dict.fromkeys(names, _nothing)
         silenced["read"] = lambda _stream, _address, shape, dtype: self._answers[shape, dtype]
+        silenced["read_later"] = lambda _stream, _address, shape, dtype: lambda: self._answers[shape, dtype]
         with contextlib.ExitStack() as patches:
             patches.enter_context(mock.patch.multiple(type(self.machine.stream), **silenced))
             for kernel in self._kernels if is_cuda else ():  # only the RawKernel goes: packing its arguments counts

@@ -20,19 +20,19 @@ from .protocol import Buffer, Card, Device, DeviceError, Event, Location, Stream
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _SMALL_READ_BYTES = 4096
+_Staging = ctypes.c_char * _SMALL_READ_BYTES
 _PASSED_AS_IS = ("q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
 
 
 def _converter(parameter: Parameter) -> Callable[[Any], Any]:
-    if not parameter.is_struct:
-        return np.dtype(parameter.codes).type
     pack, blob = parameter.pack, np.dtype((np.void, parameter.size))
 
-    def convert(value: Any) -> np.ndarray:
+    def as_blob(value: Any) -> np.ndarray:
         return np.frombuffer(pack(value), blob)  # a one-element array goes by value
 
-    # Loops pass the same addresses again and again. A float cannot be a key, since 0.0 == -0.0.
-    return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=32)(convert)
+    convert: Callable[[Any], Any] = as_blob if parameter.is_struct else np.dtype(parameter.codes).type
+    # Loops pass the same values again and again. A float cannot be a key, since 0.0 == -0.0.
+    return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=256)(convert)
 
 
 def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -44,7 +44,7 @@ def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *argumen
             except (MemoryError, OverflowError, runtime.CUDARuntimeError) as error:
                 if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
                     raise
-                if is_last_try or _is_capturing(cupy.cuda.get_current_stream().ptr):  # a capture forbids freeing
+                if is_last_try or cupy.cuda.get_current_stream().is_capturing():  # a capture forbids freeing
                     if isinstance(error, MemoryError):  # CuPy's own class, which its users catch
                         raise
                     raise MemoryError(f"cannot allocate {wanted}") from None
@@ -55,10 +55,6 @@ def _release_unused() -> None:
     cupy.get_default_memory_pool().free_all_blocks()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
-
-
-def _is_capturing(ptr: int) -> bool:
-    return ptr != 0 and bool(runtime.streamIsCapturing(ptr))
 
 
 class CudaEvent(Event):
@@ -88,14 +84,14 @@ class CudaStream(Stream):
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The default stream is another one on each device, and kernels launch on the current device only."""
-        if runtime.getDevice() == self.ordinal:
+        if self._device.is_alone or runtime.getDevice() == self.ordinal:
             return function(*arguments)
         with cupy.cuda.Device(self.ordinal):
             return function(*arguments)
 
     def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
         arguments = arguments or kernel.in_order(named)
-        if runtime.getDevice() != self.ordinal:
+        if not self._device.is_alone and runtime.getDevice() != self.ordinal:
             self._call(self.launch, kernel, blocks, *arguments)
             return
         function, conversions = kernel.loaded.get(self.ordinal) or self._device.load(kernel, self.ordinal)
@@ -127,25 +123,26 @@ class CudaStream(Stream):
     def synchronize(self) -> None:
         self._call(runtime.streamSynchronize, self.ptr)
 
-    def read(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
-        array = np.empty(shape, dtype)
-        nbytes = array.nbytes
-        if not 0 < nbytes <= _SMALL_READ_BYTES:
-            return super().read(address, shape, dtype)
+    def read_later(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> Callable[[], np.ndarray]:
+        array, spare = np.empty(shape, dtype), self._device.staging
+        if not 0 < array.nbytes <= _SMALL_READ_BYTES:
+            return super().read_later(address, shape, dtype)
         # Straight into page-locked memory: the driver stages a pageable copy, and waits for it by itself.
-        # An interrupted read never returns its buffer, which the copy may still write.
         try:
-            staging = self._device.staging.pop()
+            staging = spare.pop()
         except IndexError:
             staging = self._device.allocate_host(_SMALL_READ_BYTES)
-        self.copy(staging.address, address, nbytes)
-        self.synchronize()
-        ctypes.memmove(array.ctypes.data, staging.address, nbytes)
-        self._device.staging.append(staging)
-        return array
+        self.copy(staging.address, address, array.nbytes)
+
+        def collect() -> np.ndarray:
+            array[...] = np.ndarray(shape, dtype, memoryview(_Staging.from_address(staging.address)))
+            spare.append(staging)  # only now, or an abandoned copy could land in a later read
+            return array
+
+        return collect
 
     def is_capturing(self) -> bool:
-        return _is_capturing(self.ptr)
+        return self.ptr != 0 and bool(runtime.streamIsCapturing(self.ptr))
 
     def temporary(self, nbytes: int) -> Buffer:
         with cupy.cuda.Device(self.ordinal), cupy.cuda.Stream.from_external(self):
@@ -165,6 +162,7 @@ class Cuda(Device):
             Card(runtime.deviceGetAttribute(attribute, ordinal), int(cupy.cuda.Device(ordinal).compute_capability))
             for ordinal in ordinals
         ]
+        self.is_alone = len(ordinals) == 1  # so it is always current, and no call need ask
         self._default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
         self.staging: list[Buffer] = []  # for small reads
         self._lock = threading.Lock()

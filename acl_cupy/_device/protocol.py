@@ -101,10 +101,15 @@ class Stream(ABC):
         self.synchronize()
 
     def read(self, address: int, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        collect = self.read_later(address, shape, dtype)
+        self.synchronize()
+        return collect()
+
+    def read_later(self, address: int, shape: int | tuple[int, ...], dtype: DTypeLike) -> Callable[[], np.ndarray]:
+        """Queues a read. Call the result once, after a wait for this stream. Only a small read is sure not to wait."""
         array = np.empty(shape, dtype)
         self.copy(array.ctypes.data, address, array.nbytes, array)
-        self.synchronize()
-        return array
+        return lambda: array
 
 
 class Device(ABC):

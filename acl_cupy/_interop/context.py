@@ -13,6 +13,8 @@ from .._ops.overlap import overlap, overlaps_itself
 from .._ops.plan import Array, Shape, Spec
 from .._ops.types import BFLOAT16, FLOAT32, FLOAT64
 
+new_array = functools.partial(tuple.__new__, Array)  # skips the constructor that `NamedTuple` writes in Python
+
 
 def type_name(value: object) -> str:
     kind = type(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
@@ -11,14 +10,13 @@ import numpy as np
 
 from .._device import get_device, holding
 from .._device.cuda import allocating
-from .._ops.plan import Array, Spec, array_at, packed_spec
+from .._ops.plan import PACK_BYTES, Array, Shape, Spec, planner, row_major_strides
 from . import foreign
-from .context import Context, spec_of_bytes
+from .context import Context, new_array, spec_of_bytes
 
 _FAILED_ALLOCATION = MemoryError, OverflowError, cupy.cuda.runtime.CUDARuntimeError  # the last with the pool off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
-_array = functools.partial(tuple.__new__, Array)  # skips the constructor that `NamedTuple` writes in Python
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -37,15 +35,29 @@ def ordinal_of(array: Any) -> int:
     return location.ordinal if location else _current_device()  # an empty array may have no address
 
 
+@planner
+def _spec_of(dtype: np.dtype, shape: Shape, byte_strides: Shape, misalignment: int) -> tuple[Spec | None, bool]:
+    """The spec, or None if the elements are not aligned, and whether they are C-contiguous."""
+    size, packed = dtype.itemsize, row_major_strides(shape)
+    axes = zip(shape, byte_strides, packed, strict=True)
+    is_packed = 0 in shape or all(length == 1 or stride == step * size for length, stride, step in axes)
+    if misalignment % (size & -size) or not (is_packed or all(stride % size == 0 for stride in byte_strides)):
+        return None, is_packed
+    strides = packed if is_packed else tuple(stride // size for stride in byte_strides)
+    return Spec(dtype, shape, strides, misalignment), is_packed
+
+
 class CupyContext(Context):
     kind = "a CuPy array"
     on_host = False
     _foreign: tuple[Any, ...] = ()  # each such operand, after the array that shares its memory
 
     def __init__(self, ordinal: int) -> None:
-        self.stream = get_device().stream(ordinal, _current_stream(ordinal).ptr)
-        self._is_capturing = self.stream.is_capturing()
-        self._is_elsewhere = ordinal != _current_device()
+        device: Any = get_device()
+        ptr = _current_stream(ordinal).ptr
+        self.stream = device.stream(ordinal, ptr)
+        self._is_capturing = ptr and self.stream.is_capturing()
+        self._is_elsewhere = not device.is_alone and ordinal != _current_device()
         self._temporaries: list[object] = []
         if holding.held and not self._is_capturing:
             holding.release_finished()
@@ -62,20 +74,16 @@ class CupyContext(Context):
         return array
 
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
-        size, address, strides = array.itemsize, array.data.ptr, array.strides
-        if strides == (size,) and dtype is None and not address % size:  # the commonest operand, at half the cost
-            return array_at(address, array.dtype, array.shape, (1,), array)
-        if address % (size & -size) or not (array.flags.c_contiguous or all(s % size == 0 for s in strides)):
-            as_bytes = cupy.ndarray((*array.shape, size), _BYTE, array.data, (*strides, 1))
-            aligned = cupy.ndarray(array.shape, array.dtype, self._temporary(as_bytes.copy).data)
-            return self.view(aligned, dtype)
-        if dtype is not None and dtype != array.dtype:
+        address = array.data.ptr
+        spec, is_packed = _spec_of(array.dtype, array.shape, array.strides, address % PACK_BYTES)
+        if spec is None:
+            as_bytes = cupy.ndarray((*array.shape, array.itemsize), _BYTE, array.data, (*array.strides, 1))
+            return self.view(cupy.ndarray(array.shape, array.dtype, self._temporary(as_bytes.copy).data), dtype)
+        if dtype is not None and dtype != spec.dtype:
             return self.view(self._temporary(array.astype, dtype, "C"))
-        if array.flags.c_contiguous:
-            return array_at(address, array.dtype, array.shape, packed_spec(array.shape, array.dtype).strides, array)
-        if packed:
+        if packed and not is_packed:
             return self.view(self._temporary(array.copy))
-        return array_at(address, array.dtype, array.shape, tuple([stride // size for stride in strides]), array)
+        return new_array((address, spec, array))
 
     def _allocating(self, function: Any, *arguments: Any) -> Any:
         if not self._is_elsewhere:
@@ -94,10 +102,11 @@ class CupyContext(Context):
         array = self._allocating(cupy.ndarray, spec.shape, spec.dtype)
         if self._is_capturing:
             self._temporaries.append(array.data)  # the caller may keep only some of a call's results
-        return _array((array.data.ptr, spec, array))
+        return new_array((array.data.ptr, spec, array))
 
     def scratch(self, nbytes: int) -> int:
-        return self._temporary(cupy.cuda.alloc, nbytes or 1).ptr
+        self._temporaries.append(memory := self._allocating(cupy.cuda.alloc, nbytes or 1))
+        return memory.ptr
 
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         return self._temporary(cupy.full, (), value, dtype)
@@ -115,7 +124,7 @@ class CupyContext(Context):
         return out
 
     def footprint(self, array: Any) -> Array:
-        return Array(array.data.ptr, spec_of_bytes(array.shape, array.strides, array.itemsize))
+        return new_array((array.data.ptr, spec_of_bytes(array.shape, array.strides, array.itemsize), array))
 
     def _hold_memory(self, result: Any) -> None:
         if self._is_capturing:

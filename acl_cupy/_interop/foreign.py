@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
+
+from .tracing import imported, is_tensor
 
 HOST, CUDA = "host", "cuda"
 _DLPACK_PLACES = {1: HOST, 2: CUDA, 3: HOST, 13: CUDA}  # kDLCPU, kDLCUDA, kDLCUDAHost, kDLCUDAManaged
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
+def is_cupy_array(value: object) -> bool:
     """A module that nobody has imported has no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return isinstance(value, getattr(getattr(imported, "cupy", None), "ndarray", ()))
 
 
 def place_of(array: Any) -> str | None:
     """None for what is not a foreign array, or lies on some other kind of device."""
-    if isinstance(array, np.ndarray) or is_instance(array, "cupy", "ndarray") or is_instance(array, "torch", "Tensor"):
+    if isinstance(array, np.ndarray) or is_cupy_array(array) or is_tensor(array):
         return None
     if hasattr(array, "__dlpack_device__") and hasattr(array, "__dlpack__"):
         return _DLPACK_PLACES.get(int(array.__dlpack_device__()[0]))

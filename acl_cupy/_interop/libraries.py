@@ -2,49 +2,30 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from .._device import get_device
+from .._device.locking import LOCK
 from .._device.selection import INSTALL_CUDA
 from . import foreign
 from .context import Context, type_name
 from .host import NumpyContext
+from .tracing import is_tensor
 
 Opener = Callable[[str, Any], Context]
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 _openers: dict[type, Opener] = {}
 
 
 def context_for(name: str, array: Any) -> Context:
     """A context for the library and device of `array`, which it has yet to accept."""
-    opener = _openers.get(type(array)) or _openers.setdefault(type(array), _opener_for(name, array))
+    if (opener := _openers.get(type(array))) is None:
+        with LOCK:  # a child forked in the middle of an import could never finish it
+            opener = _openers[type(array)] = _opener_for(name, array)
     return opener(name, array)
-
-
-def is_tensor(value: object) -> bool:
-    return foreign.is_instance(value, "torch", "Tensor")
-
-
-def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Makes `torch.compile` break its graph at a call, rather than trace its way into the launch code."""
-    shielded = None
-
-    @functools.wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        nonlocal shielded
-        if "torch._dynamo" not in sys.modules:
-            return function(*arguments, **keywords)
-        shielded = shielded or sys.modules["torch"].compiler.disable(function)
-        return shielded(*arguments, **keywords)
-
-    return call
 
 
 def _require_cuda(name: str) -> None:
@@ -60,7 +41,7 @@ def _opener_for(name: str, array: Any) -> Opener:
         return _open_numpy
     if is_tensor(array):
         return _tensor_opener()
-    if foreign.is_instance(array, "cupy", "ndarray"):
+    if foreign.is_cupy_array(array):
         _require_cuda(name)
         from .cupy_arrays import CupyContext
 

@@ -7,14 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from .._device import Buffer, get_device
-from .._ops.plan import Array, Spec, array_at
-from .context import Context
+from .._ops.plan import PACK_BYTES, Array, Shape, Spec, planner
+from .context import Context, new_array
 from .host import NumpyContext
-
-_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+from .torch_compat import current_stream, empty_strided_on_gpu, needs_derivative, negated_view
 
 
 class OutOfMemoryError(MemoryError, torch.OutOfMemoryError):
@@ -33,15 +31,12 @@ NUMPY_TYPES = {dtype: _numpy_type(dtype) for dtype in vars(torch).values() if is
 TORCH_TYPES = {numpy_type: dtype for dtype, numpy_type in NUMPY_TYPES.items()}
 
 
-def needs_derivative(tensor: torch.Tensor | None) -> bool:
-    if tensor is None:
-        return False
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    # Inside an operator's kernel, autograd has been dealt with and a tangent cannot be asked for.
-    if forward_ad._current_level < 0 or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
-        return False
-    return forward_ad.unpack_dual(tensor).tangent is not None
+_gpu = functools.cache(functools.partial(torch.device, "cuda"))
+
+
+@planner
+def _spec_of(dtype: torch.dtype, shape: torch.Size, strides: Shape, misalignment: int) -> Spec:
+    return Spec(NUMPY_TYPES[dtype], tuple(shape), strides, misalignment)
 
 
 class TensorContext(Context):
@@ -70,7 +65,7 @@ class TensorContext(Context):
     def unflagged(self, array: Any) -> tuple[Any, bool, bool]:
         conjugated, negated = array.is_conj(), array.is_neg()
         array = array.conj() if conjugated else array
-        return torch._neg_view(array) if negated else array, conjugated, negated
+        return negated_view(array) if negated else array, conjugated, negated
 
     def promote(self, *arrays: Any) -> np.dtype:
         try:
@@ -87,7 +82,8 @@ class TensorContext(Context):
         return self._allocating(super().allocate, nbytes)
 
     def footprint(self, array: Any) -> Array:
-        return array_at(array.data_ptr(), NUMPY_TYPES[array.dtype], tuple(array.shape), array.stride(), array)
+        address = array.data_ptr()
+        return new_array((address, _spec_of(array.dtype, array.shape, array.stride(), address % PACK_BYTES), array))
 
     def _allocating(self, function: Any, *arguments: Any, **options: Any) -> Any:
         """CuPy's pool may hold what PyTorch lacks. What then fails raises an error that both kinds of caller catch."""
@@ -165,26 +161,33 @@ class CudaTensorContext(TensorContext):
     on_host = False
 
     def __init__(self, ordinal: int) -> None:
-        self.device = torch.device("cuda", ordinal)
-        # torch.cuda.current_stream(ordinal).cuda_stream, without the Stream object; Triton's launcher does the same.
-        self.stream = get_device().stream(ordinal, torch._C._cuda_getCurrentRawStream(ordinal))
+        device: Any = get_device()
+        self.device, self.stream = _gpu(ordinal), device.stream(ordinal, current_stream(ordinal))
+        self._is_elsewhere = not device.is_alone and ordinal != device.current()
         self._scratch: list[Any] = []
 
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
         if array.data_ptr() % array.itemsize:
             raise ValueError(f"a {array.dtype} tensor must be aligned to {array.itemsize} bytes")
-        tensor = self._plain(array, dtype)
-        if packed:
-            tensor = self._allocating(tensor.contiguous)
-        return array_at(tensor.data_ptr(), NUMPY_TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride(), tensor)
+        if dtype is not None or array.is_conj() or array.is_neg():
+            array = self._plain(array, dtype)
+        return self.footprint(self._allocating(array.contiguous) if packed and not array.is_contiguous() else array)
 
     def empty(self, spec: Spec) -> Array:
-        tensor = self._allocating(torch.empty, spec.shape, dtype=TORCH_TYPES[spec.dtype], device=self.device)
-        return Array(tensor.data_ptr(), spec, tensor)
+        tensor = self._new_tensor(spec.shape, spec.strides, TORCH_TYPES[spec.dtype])
+        return new_array((tensor.data_ptr(), spec, tensor))
 
     def scratch(self, nbytes: int) -> int:
-        self._scratch.append(self._allocating(torch.empty, nbytes or 1, dtype=torch.uint8, device=self.device))
-        return self._scratch[-1].data_ptr()
+        self._scratch.append(tensor := self._new_tensor((nbytes or 1,), (1,), torch.uint8))
+        return tensor.data_ptr()
+
+    def _new_tensor(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> Any:
+        if not self._is_elsewhere and 0 not in shape:  # PyTorch gives an empty tensor other strides than a spec has
+            try:
+                return empty_strided_on_gpu(shape, strides, dtype)
+            except torch.OutOfMemoryError:
+                pass
+        return self._allocating(torch.empty, shape, dtype=dtype, device=self.device)
 
     def deliver(self, result: Array) -> Any:
         return result.owner

@@ -44,6 +44,11 @@ below_autograd = _private("_C._AutoDispatchBelowAutograd")
 negated_view = _private("_neg_view", torch.neg)
 # Without the Stream object, as in Triton's launcher.
 current_stream = _private("_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+# On the current GPU, at a quarter of the cost of `torch.empty`, as in the code that Inductor writes.
+empty_strided_on_gpu = _private(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
 # As stored: the public methods refuse a tensor that is not coalesced.
 coo_indices, coo_values = _private("Tensor._indices"), _private("Tensor._values")
 
