@@ -24,6 +24,7 @@ lint: $(call needs,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(call needs,bench $(GPU_EXTRA) $(if $(CUDA),peers))
 	$(BIN)/python -m bench $(ARGS)

@@ -1,6 +1,9 @@
 import doctest
 import inspect
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -28,3 +31,17 @@ def test_a_page_has_examples_that_run_and_links_that_lead_somewhere(page):
         if "torch" in example:
             pytest.importorskip("torch")
         exec(example, {})
+
+
+def test_the_guide_adds_an_operator_to_a_copy_of_the_project(tmp_path):
+    page = ROOT / "docs/adding-an-operator.md"
+    for folder in ("acl_cupy", "kernels_cu"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    files = re.findall(r"```(?:cuda|py)\n(?://|#) (\S+)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    assert [name for name, _ in files if (tmp_path / name).exists()] == ["acl_cupy/__init__.py"]
+    for name, code in files:
+        with (tmp_path / name).open("a", encoding="utf-8") as file:
+            file.write(code)
+    done = subprocess.run([sys.executable, "-m", "doctest", "-v", page], cwd=tmp_path, capture_output=True, text=True)
+    assert not done.returncode, done.stdout
+    assert "2 passed" in done.stdout

@@ -55,7 +55,7 @@ class Array(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`run(stream, *inputs, *outputs, workspace)` takes addresses, with 0 for what is absent, and only queues work.
+    """`run(stream, *inputs, *outputs, workspace)` only queues work. An array is its address, or 0 if absent.
 
     An output that is not wanted is None. The workspace may hold junk, and may be 0 if `workspace_bytes` is.
     """
