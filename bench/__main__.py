@@ -16,7 +16,8 @@ from .folders import new_folder
 from .machine import Machine, MissingError, require
 from .matrices import find_files
 from .results import Results
-from .suite import SIZES, Workload, workloads
+from .suite import REAL_SIZES, SIZES, Workload, workloads
+from .sweep import Sweep
 from .text import printable
 
 _FAULT, _FAILURE, _INTERRUPTED = 1, 2, 130
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None, name: str = "python -m bench") 
         help="only inputs with all these words: dot, 'csr2csc mesh', headline, files; may be repeated",
     )
     add("--list", action="store_true", help="name the inputs and measure nothing")
+    add("--sweep", action="store_true", help="time the tuning choices and print the winners (default size: short)")
     add("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one)")
     add("--compare", nargs=2, type=Path, metavar=("OLD", "NEW"), help="flag the regressions between two results")
     add("--threshold", type=float, default=10, metavar="PERCENT", help="the smallest regression (default: 10)")
@@ -59,7 +61,7 @@ def _compare(paths: Sequence[Path], percent: float) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     files, machine = find_files(options.paths), Machine()
-    size = options.size or ("full" if machine.is_cuda else "small")
+    size = options.size or (("short" if options.sweep else "full") if machine.is_cuda else "small")
     if size == "tiny":  # which only shows that everything runs
         machine.clock.clearing_bytes = _TOKEN_CLEARING_BYTES
     chosen = [w for w in workloads(machine, SIZES[size], files) if any(map(w.matches, options.only or [""]))]
@@ -72,6 +74,8 @@ def _run(options: argparse.Namespace) -> int:
     results = Results(machine.describe() | vendor.versions(machine), size)
     folder = new_folder(options.out, results.machine.get("card", "emulator"))
     print(f"{results.caption} ({machine.device.reason.rstrip('.')})", file=sys.stderr)
+    if options.sweep:
+        return _sweep(machine, chosen, results, folder)
     with contextlib.suppress(KeyboardInterrupt):  # what has been measured is still reported
         for workload in _with_progress(chosen):
             results.rows += workload.measure()
@@ -81,6 +85,15 @@ def _run(options: argparse.Namespace) -> int:
     if any(row.is_fault for row in results.rows):
         return _FAULT
     return 0 if results.complete else _INTERRUPTED
+
+
+def _sweep(machine: Machine, chosen: list[Workload], results: Results, folder: Path) -> int:
+    sweep = Sweep(machine, SIZES[results.size].samples)
+    sweep.run(chosen, _with_progress)
+    table, source = sweep.table(results.caption), sweep.source(results.on_gpu and results.size in REAL_SIZES)
+    (folder / "sweep.md").write_text(f"{table.markdown()}\n```python\n{source}```\n", encoding="utf-8")
+    print(f"{table.text()}\n{source}\nResults are in {printable(str(folder))}")
+    return _FAULT if sweep.faults else 0
 
 
 def _with_progress(chosen: list[Workload]) -> Iterator[Workload]:

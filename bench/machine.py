@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.metadata
 import os
@@ -101,6 +102,24 @@ class Machine:
             run()
         self.stream.synchronize()
         return max(totals) + (torch.cuda.max_memory_allocated() - before if torch else 0)
+
+    @contextlib.contextmanager
+    def spoiling_new_memory(self) -> Iterator[None]:
+        """What CuPy and PyTorch allocate meanwhile starts as NaNs, whatever their pools last held there."""
+        with contextlib.ExitStack() as spoilers:
+            if self.is_cuda:
+                hook = self.arrays.cuda.MemoryHook()
+                hook.malloc_postprocess = lambda mem_ptr, mem_size, **_: self.stream.fill(mem_ptr, 0xFF, mem_size)
+                spoilers.enter_context(hook)
+            if torch := _cuda_torch():  # its deterministic mode fills what torch.empty gives
+                spoilers.callback(torch.use_deterministic_algorithms, False)
+                torch.use_deterministic_algorithms(True, warn_only=True)
+            yield
+
+    def collect_garbage(self) -> None:
+        """The last input's device memory may hang in a cycle."""
+        if self.is_cuda:
+            gc.collect()
 
     def release_memory(self) -> None:
         """CuPy's and PyTorch's pools cannot use each other's spare blocks."""

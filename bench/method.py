@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -46,6 +45,9 @@ class Case:
     contenders: Contenders
     variant: str = ""  # how the input is held, if not in the usual way
 
+    def name(self, input: str) -> str:
+        return f"{input}, {self.variant}" if self.variant else input
+
     @property
     def is_whole_call(self) -> bool:
         return self.level in ("call", "plan")
@@ -53,12 +55,11 @@ class Case:
 
 def measure_all(machine: Machine, blank: Row, make_cases: Callable[[], Iterator[Case]], samples: int) -> list[Row]:
     """The rows of one input's cases. If the input cannot be made, `blank` says why."""
-    if machine.is_cuda:
-        gc.collect()  # the last input's device memory may hang in a cycle
+    machine.collect_garbage()
     rows: list[Row] = []
     with recording_failure(blank):
         for case in make_cases():
-            rows += measure(machine, case, ", ".join(filter(None, (blank.input, case.variant))), samples)
+            rows += measure(machine, case, case.name(blank.input), samples)
     return rows if blank.status == "ok" else [*rows, blank]
 
 
@@ -66,30 +67,36 @@ def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]
     machine.release_memory()
     blank = Row(case.operator, case.level, input, "", entries=case.entries, floor_bytes=case.floor_bytes)
     rows: list[Row] = []
-    running: list[tuple[Row, Job, list[float]]] = []
+    timers: list[tuple[Row, Callable[[], float]]] = []
     contenders: Contenders = {**case.contenders, COPY: partial(_copy, machine, case.floor_bytes)}
     for name, prepare in contenders.items():
         rows.append(row := replace(blank, contender=name))
         with recording_failure(row):
             job = prepare()
-            _check(job, row, case.tolerance if row.is_ours else _PEER_TOLERANCE)
+            check(job, row, case.tolerance if row.is_ours else _PEER_TOLERANCE)
             if row.status == "ok":
                 _weigh(machine, case, job, row)
-                running.append((row, job, []))
+                from_idle = case.is_whole_call and name != COPY
+                timers.append((row, partial(machine.clock.seconds, job.run, job.on_host, from_idle)))
+    time_in_turns(timers, samples)
+    return rows
 
+
+def time_in_turns(timers: list[tuple[Row, Callable[[], float]]], samples: int) -> None:
+    """Gives each row its times, unless it has failed or fails now."""
+    running = [(row, timer, list[float]()) for row, timer in timers]
     for turn in range(-1, samples):  # the first turn is a warm-up
         # Each turn starts with the next contender, so that none always runs after the same one's pause.
         first = turn % max(len(running), 1)
-        for row, job, times in running[first:] + running[:first]:
+        for row, timer, times in running[first:] + running[:first]:
             if row.status == "ok" and not _has_had_its_share(times):
                 with recording_failure(row):
-                    seconds = machine.clock.seconds(job.run, job.on_host, case.is_whole_call and row.contender != COPY)
+                    seconds = timer()
                     if turn >= 0:
                         times.append(seconds)
     for row, _, times in running:
         if row.status == "ok":
             row.set_times(times)
-    return rows
 
 
 def _has_had_its_share(times: list[float]) -> bool:
@@ -106,7 +113,7 @@ def recording_failure(row: Row) -> Iterator[None]:
         row.status, row.note = "failed", f"{type(error).__name__}: {one_line(error)}"[:_LONGEST_NOTE]
 
 
-def _check(job: Job, row: Row, tolerance: float) -> None:
+def check(job: Job, row: Row, tolerance: float) -> None:
     """Checks the second call too, since the timed ones find their buffers used."""
     if job.error is None:
         return

@@ -41,6 +41,7 @@ SIZES = {
         25,
     ),
 }
+REAL_SIZES = ("short", "full")  # the others are for the emulator and for rehearsals
 FILES, HEADLINE, OTHERS = "files", "headline", "others"
 _ON_MATRICES = ("csrgeam2", "csr2csc")
 _HEADLINE_LOSSES = ("kl_div", "from logits + backward")
@@ -52,6 +53,7 @@ class Workload(NamedTuple):
     operator: str
     input: str
     measure: Callable[[], list[Row]]
+    cases: Callable[[], Iterator[Case]] = lambda: iter(())  # none for the Python times
     part: str = OTHERS
 
     def matches(self, words: str) -> bool:
@@ -64,7 +66,7 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
 
     def workload(operator: str, input: str, cases: Callable[..., Iterator[Case]], *arguments: Any) -> Workload:
         blank, make = Row(operator, "", input, ""), partial(cases, machine, *arguments)
-        return Workload(operator, input, partial(measure_all, machine, blank, make, size.samples))
+        return Workload(operator, input, partial(measure_all, machine, blank, make, size.samples), make)
 
     def generated(count: int) -> list[Workload]:
         return [

@@ -78,7 +78,7 @@ def _spread(figures: list[tuple[float, Row]], lower_is_better: bool) -> Spread:
     return Spread(mean, values[0], figures[0][1].input, values[-1], len(values))
 
 
-def _ratio(over: Row | None, under: Row | None) -> Reading | None:
+def ratio(over: Row | None, under: Row | None) -> Reading | None:
     """Of two times. Its noise is half of each one's interquartile range, added in quadrature."""
     if not (over and under):
         return None
@@ -87,7 +87,7 @@ def _ratio(over: Row | None, under: Row | None) -> Reading | None:
 
 def over_plain_call(cases: Cases, row: Row) -> Reading | None:
     """A variant's time over that of the plain call."""
-    return None if row.case == row.plain_case else _ratio(row, cases.get(row.plain_case, {}).get(OURS))
+    return None if row.case == row.plain_case else ratio(row, cases.get(row.plain_case, {}).get(OURS))
 
 
 class Inputs(NamedTuple):
@@ -113,7 +113,7 @@ def _speed(operator: str, level: str, inputs: Inputs, goal: float, *peers: str, 
     """Over the fastest of the peers that ran."""
 
     def figure(cases: Cases, row: Row) -> Reading | None:
-        return min(filter(None, (_ratio(cases[row.case].get(peer), row) for peer in peers)), default=None)
+        return min(filter(None, (ratio(cases[row.case].get(peer), row) for peer in peers)), default=None)
 
     name = f"{' '.join(filter(None, (operator, inputs.name)))} ({level}): speed over {', '.join(peers)}"
     return Target(name, _rows(operator, level, inputs.selects), figure, goal, on_mean=on_mean)

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         nargs="*",
         metavar="STEP",
         help="smoke, headline, tests, large-tests, sanitizers, benchmark or sweep, or one step of the summary "
-        "(default: all but sweep)",
+        "(default: all, but sweep only in a rehearsal)",
     )
     add("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: in bench/results)")
     add("--minutes", type=float, default=MINUTES, help=f"the time that the chosen steps share (default: {MINUTES:g})")

@@ -86,6 +86,7 @@ def stages(setting: Setting) -> list[Stage]:
         Stage("large-tests", 60, [tests("large-tests", LARGE_TESTS)]),
         *_sanitizers(setting, python, [*pytest, *_SAMPLING, "--no-pool", "-m", _PLAIN, "tests/ops"]),
         Stage("benchmark", 100, [benchmark("benchmark", "--only", "others")]),
+        Stage("sweep", 510, [benchmark("sweep", "--sweep")], by_default=setting.is_rehearsal),
     ]
 
 
