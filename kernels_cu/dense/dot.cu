@@ -37,7 +37,8 @@ DEVICE void add_contiguous(Products (&sum)[1], const X* x, const Y* y, i64 n) {
 template <class X, class Y, class Products>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     dot_kernel(const X* x, const Y* y, void* out, Vectors vectors, u32* ticket, void* partials) {
-  constexpr int N = PACK_SIZE<X, Y>, STRIDED_LOADS = N <= 2 ? LOADS : 2 * LOADS;
+  constexpr int N = PACK_SIZE<X, Y, Half>;  // at most 8, also of single bytes
+  constexpr int STRIDED_LOADS = N <= 2 ? LOADS : 2 * LOADS;
   auto [n, x_stride, y_stride, result] = vectors;
   Products sum[1];
   i64 lowest = x_stride == -1 ? 1 - n : 0;

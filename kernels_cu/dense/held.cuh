@@ -23,20 +23,21 @@ using Unused = Accessor<float, Access::unused>;
 template <class Op, int N> struct Held {
   using T = typename Op::Value;
   static constexpr int COUNT = Op::value_stride ? N : 1;
-  static constexpr bool IN_WORDS = Op::access == Access::aligned && COUNT > 1 && sizeof(T) == 2;
-  using Unit = Choose<IN_WORDS, u32, T>;
-  static constexpr int UNITS = IN_WORDS ? COUNT / 2 : COUNT;
+  static constexpr bool IS_WHOLE = Op::access == Access::aligned && (COUNT == 1 || COUNT * sizeof(T) >= 4);
+  static constexpr int PER_UNIT = IS_WHOLE && COUNT > 1 && sizeof(T) < 4 ? 4 / sizeof(T) : 1, UNITS = COUNT / PER_UNIT;
+  using Unit = Choose<(PER_UNIT > 1), u32, T>;
   Pack<Unit, UNITS> units = {};
 
   DEVICE void load(const void* at) {
-    if constexpr (Op::is_used)
-      units = load_pack<UNITS, Op::access == Access::aligned>(static_cast<const Unit*>(at));
+    if constexpr (Op::is_used) units = load_pack<UNITS, IS_WHOLE>(static_cast<const Unit*>(at));
   }
   DEVICE void share(const Held& first) {
     if constexpr (Op::access == Access::fixed) units = first.units;
   }
   DEVICE Wide<T> operator[](int i) const {
-    if constexpr (IN_WORDS) return widen(T{u16(units.of[i / 2] >> i % 2 * 16)});
-    else return widen(units.of[i % COUNT]);
+    Unit unit = units.of[i % COUNT / PER_UNIT];
+    if constexpr (PER_UNIT == 1) return widen(unit);
+    else if constexpr (is_same<Wide<T>, T>) return T(unit >> i % PER_UNIT * 8 * sizeof(T));
+    else return widen(T{u16(unit >> i % 2 * 16)});
   }
 };

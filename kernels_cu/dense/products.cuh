@@ -32,6 +32,48 @@ template <class X, class Y> struct FloatProducts {
   }
 };
 
+// fp64 would round a 64-bit integer past 2^53, so there its last 11 bits are multiplied and summed apart.
+template <class T> constexpr bool is_long = is_same<T, i64> || is_same<T, u64>;
+template <class T> DEVICE T low_bits(T x) { return (x > 0 ? u64(x) : 0 - u64(x)) >> 53 ? x % 2048 : 0; }
+
+template <class T> struct SplitSum { T high, low; };
+template <class T> DEVICE SplitSum<T> operator+(SplitSum<T> a, SplitSum<T> b) {
+  return {a.high + b.high, a.low + b.low};
+}
+
+template <class X, class Y> struct SplitProducts {
+  FloatProducts<X, Y> high, low;
+
+  // Low bits of 0 are left out, since the other operand may be infinite.
+  DEVICE void add(Wide<X> x, Wide<Y> y) {
+    if constexpr (is_long<X>)
+      if (X bits = low_bits(x)) {
+        x -= bits;
+        add_by_parts(low, bits, y);
+      }
+    add_by_parts(high, x, y);
+  }
+  DEVICE void add_by_parts(FloatProducts<X, Y>& sum, Wide<X> x, Wide<Y> y) {
+    if constexpr (is_long<Y>)
+      if (Y bits = low_bits(y)) {
+        y -= bits;
+        low.add(x, bits);
+      }
+    sum.add(x, y);
+  }
+  DEVICE auto total(DotResult result) const {
+    return SplitSum<decltype(high.total(result))>{high.total(result), low.total(result)};
+  }
+};
+
+// Exact, and wraps at 64 bits. A negative operand is converted modulo 2^64, which gives the same bits.
+struct IntegerProducts {
+  u64 sum = 0;
+
+  template <class X, class Y> DEVICE void add(X x, Y y) { sum += u64(x) * u64(y); }
+  DEVICE u64 total(DotResult) const { return sum; }
+};
+
 // Adds the products of two held packs of N values. With several sums, each takes one place of the pack.
 template <int N, class Products, int SUMS, class Xs, class Ys>
 DEVICE void add_products(Products (&sums)[SUMS], const Xs& xs, const Ys& ys) {
@@ -73,4 +115,14 @@ DEVICE void store_dot(void* out, int index, Complex<double> sum, DotResult resul
 }
 DEVICE void store_dot(void* out, int index, double sum, DotResult result) {
   store_dot(out, index, Complex<double>{sum, 0}, result);
+}
+template <class T> DEVICE void store_dot(void* out, int index, SplitSum<T> sum, DotResult result) {
+  store_dot(out, index, sum.high + sum.low, result);
+}
+DEVICE void store_dot(void* out, int index, u64 sum, DotResult result) {
+  if (result.negates) sum = 0 - sum;
+  if (result.integer_bytes == 8) static_cast<u64*>(out)[index] = sum;
+  else if (result.integer_bytes == 4) static_cast<u32*>(out)[index] = sum;
+  else if (result.integer_bytes == 2) static_cast<u16*>(out)[index] = sum;
+  else static_cast<u8*>(out)[index] = result.is_boolean ? sum != 0 : sum;
 }

@@ -24,7 +24,9 @@ class View:
             .reshape(stored_shape)
             .transpose(np.argsort(order))[(*(slice(None, None, s) for s in steps), ...)]
         )
-        self._stored = np.full(offset + int(np.prod(stored_shape)), np.nan, values.dtype)
+        self._stored = np.full(
+            offset + int(np.prod(stored_shape)), 99 if values.dtype.kind in "iu" else np.nan, values.dtype
+        )
         view = self._select(self._stored)
         view[...] = values
         self._array = DeviceArray(stream, self._stored, guarded=self.is_output)
@@ -38,7 +40,7 @@ class Output(View):
     is_output = True
 
     def __init__(self, stream, shape, dtype, **layout):
-        super().__init__(stream, np.full(shape, 12345, dtype), **layout)
+        super().__init__(stream, np.full(shape, 12345).astype(dtype), **layout)
 
     def get(self):
         stored = self._array.get().copy()

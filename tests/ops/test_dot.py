@@ -20,6 +20,7 @@ PAIRS = [
     (BFLOAT16, FLOAT64),
     (COMPLEX64, COMPLEX64),
     (COMPLEX128, FLOAT32),
+    (np.dtype("i1"), np.dtype("i1")),
 ]
 
 
@@ -67,7 +68,7 @@ def test_every_alignment(stream, x_type, y_type):
                 assert run(stream, x, y, misalign=(x_shift, y_shift)) == exact(x, y)
 
 
-@pytest.mark.parametrize(("x_type", "y_type"), [*PAIRS[3:], (FLOAT32, COMPLEX64)], ids=str)
+@pytest.mark.parametrize(("x_type", "y_type"), [*PAIRS[3:5], (FLOAT32, COMPLEX64)], ids=str)
 def test_conjugation_and_negation(stream, x_type, y_type):
     n = 5 * TUNING.tile(x_type, y_type)
     x, y = integers(n, x_type), integers(n, y_type, 1)

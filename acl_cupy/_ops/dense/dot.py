@@ -14,7 +14,7 @@ from ..plan import PACK_BYTES, Plan, Spec, packed_spec, planner
 from ..sizes import ceil_div
 from ..tuning import Tuning, estimated
 from ..types import C_NAMES
-from .products import SAMPLES, DotResult, Signs, choose_products, spell_products
+from .products import DOT_TYPES, DotResult, Signs, choose_products
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class DotTuning(Tuning):
 
     def tile(self, x_type: np.dtype, y_type: np.dtype) -> int:
         """The elements that a block reads at a time."""
-        return self.threads * self.loads * PACK_BYTES // max(x_type.itemsize, y_type.itemsize)
+        return self.threads * self.loads * PACK_BYTES // max(x_type.itemsize, y_type.itemsize, 2)
 
 
 @struct
@@ -42,7 +42,12 @@ _DOT = Kernel(
     "dot_kernel",
     {"x": Address, "y": Address, "out": Address, "vectors": Vectors, "ticket": Address, "partials": Address},
     "threads",
-    samples=[(C_NAMES[x], C_NAMES[y], spell_products(x, y, has_fast_fp64)) for x, y, has_fast_fp64 in SAMPLES],
+    samples=[  # a type with itself holds the most registers; the slow tests compile every pair
+        *((name, name, f"FloatProducts<{name}, {name}>") for name in [*C_NAMES.values(), "signed char"]),
+        ("Half", "BFloat16", "SparingProducts"),
+        ("Complex<float>", "i64", "SplitProducts<Complex<float>, i64>"),
+        ("short", "u32", "IntegerProducts"),
+    ],
 )
 _PARTIALS = PACK_BYTES  # where they start in the workspace, after the spare ticket
 
@@ -50,7 +55,7 @@ _PARTIALS = PACK_BYTES  # where they start in the workspace, after the spare tic
 @planner
 def _route(card: Card, x_type: np.dtype, y_type: np.dtype, spelled: str) -> tuple[Variant, DotTuning]:
     tuning = DotTuning.on(card)
-    return _DOT.variant(tuning, C_NAMES[x_type], C_NAMES[y_type], spelled), tuning
+    return _DOT.variant(tuning, DOT_TYPES[x_type], DOT_TYPES[y_type], spelled), tuning
 
 
 @planner

@@ -155,7 +155,7 @@ def _launch(
 
     result, out = next((place, spec) for place, spec in enumerate(outputs) if spec)
     visitor, sums, blocks, path, tickets, partials, workspace_bytes = walk.schedule(
-        card, shape, summed, [*inputs, out, None], is_float64
+        card, shape, summed, [*inputs, out, None], is_float64, FLOAT64.itemsize
     )
     kernel, out_type = _SUM.variant(tuning, term, visitor, sums, result), REAL_TYPES[out.dtype]
 

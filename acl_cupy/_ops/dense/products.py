@@ -9,13 +9,12 @@ import numpy as np
 from ..._device import Card
 from ..._device.declarations import Int, struct
 from ..plan import planner
-from ..types import BFLOAT16, C_NAMES, COMPLEX128, FLOAT16
+from ..types import BFLOAT16, C_NAMES, FLOAT16, INTEGER_C_NAMES
 from .reduce import REAL_TYPES
 
 _FAST_FP64 = (80, 90, 100)  # the capabilities with fp64 at half of the fp32 rate; the others have 1/32 or 1/64
 
-# For the compilation test: each type with itself, which holds the most registers, the widest mix, and slow fp64.
-SAMPLES = [*((dtype, dtype, True) for dtype in C_NAMES), (BFLOAT16, COMPLEX128, True), (FLOAT16, BFLOAT16, False)]
+DOT_TYPES = C_NAMES | INTEGER_C_NAMES | {np.dtype(np.bool_): "u8"}
 
 Signs = tuple[bool, bool, bool]  # whether to conjugate x, to conjugate y, and to negate the sum
 
@@ -27,6 +26,8 @@ class DotResult(NamedTuple):
     negates: Int
     is_complex: Int
     part_type: Int  # a value of REAL_TYPES
+    integer_bytes: Int  # of an integer or boolean result
+    is_boolean: Int
 
 
 class Products(NamedTuple):
@@ -35,16 +36,26 @@ class Products(NamedTuple):
     result: DotResult
 
 
-def spell_products(x_type: np.dtype, y_type: np.dtype, has_fast_fp64: bool = True) -> str:
-    if x_type.itemsize == y_type.itemsize == 2 and not has_fast_fp64:
-        return "SparingProducts"
-    return f"FloatProducts<{C_NAMES[x_type]}, {C_NAMES[y_type]}>"
-
-
 @planner
 def choose_products(card: Card, x_type: np.dtype, y_type: np.dtype, result_type: np.dtype, signs: Signs) -> Products:
-    sum_is_complex, is_complex = "c" in (x_type.kind, y_type.kind), result_type.kind == "c"
-    if sum_is_complex and not is_complex:
-        raise TypeError(f"the dot product of {x_type} and {y_type} needs a complex result, not {result_type}")
-    result = DotResult(*signs, is_complex, REAL_TYPES[np.empty(0, result_type).real.dtype])
-    return Products(spell_products(x_type, y_type, card.capability in _FAST_FP64), 16 if sum_is_complex else 8, result)
+    """All three types are keys of DOT_TYPES."""
+    check_result_type(x_type, y_type, result_type)
+    if result_type.kind in "biu":
+        return Products("IntegerProducts", 8, DotResult(*signs, 0, 0, result_type.itemsize, result_type.kind == "b"))
+    result = DotResult(*signs, result_type.kind == "c", REAL_TYPES[np.empty(0, result_type).real.dtype], 0, 0)
+    types, sum_bytes = f"<{DOT_TYPES[x_type]}, {DOT_TYPES[y_type]}>", 16 if "c" in (x_type.kind, y_type.kind) else 8
+    if any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (x_type, y_type)):
+        return Products(f"SplitProducts{types}", 2 * sum_bytes, result)
+    if {x_type, y_type} <= {FLOAT16, BFLOAT16} and card.capability not in _FAST_FP64:
+        return Products("SparingProducts", sum_bytes, result)
+    return Products(f"FloatProducts{types}", sum_bytes, result)
+
+
+def check_result_type(x_type: np.dtype, y_type: np.dtype, result_type: np.dtype, name: str = "dtype") -> None:
+    """A result may be narrower than the operands, but not of a lower kind."""
+    kinds = ["a boolean", "an integer", "a floating-point", "a complex"]
+    *operands, result = ({"b": 0, "i": 1, "u": 1, "c": 3}.get(of.kind, 2) for of in (x_type, y_type, result_type))
+    if result < max(operands):
+        raise TypeError(
+            f"the dot product of {x_type} and {y_type} needs {kinds[max(operands)]} result, but {name} is {result_type}"
+        )

@@ -11,7 +11,6 @@ from ..._device.declarations import I64, U32, U64, Address, Int, pack, struct
 from ..._device.tickets import TICKET_BYTES
 from ..plan import PACK_BYTES, Shape, Workspace
 from ..sizes import ceil_div, round_up
-from ..types import C_NAMES
 from .axes import MOST_AXES, Axis, axes_of, in_memory_order
 from .packing import (
     INPUTS,
@@ -24,11 +23,12 @@ from .packing import (
     spell_visitor,
     with_fixed_inputs,
 )
+from .products import DOT_TYPES
 
 WARP = 32
 AXES = MOST_AXES + 1  # the folded axis may be cut in two
 MOST_ELEMENTS = 2**60
-MOST_SUMS = 4  # fp64 sums per thread
+MOST_SUM_BYTES = 32  # per thread
 CROSSING_RUN = 16  # the side of a block's square where two operands are transposed to each other
 
 _POINT = Axis(1, (0,) * SLOTS, False)
@@ -100,31 +100,38 @@ def source(filename: str) -> Source:
     return Source(filename, WalkTuning, SLOTS=SLOTS, AXES=AXES, MOST_DEPTH=MOST_DEPTH)
 
 
-def schedule(card: Card, shape: Shape, summed: Sequence[bool], specs: Specs, is_float64: bool) -> Schedule:
-    """Every spec broadcasts to `shape`, which has at least one output. A sum has only its first output."""
+def schedule(
+    card: Card, shape: Shape, summed: Sequence[bool], specs: Specs, is_float64: bool, sum_bytes: int = 0
+) -> Schedule:
+    """Every spec broadcasts to `shape`, which has at least one output.
+
+    With `sum_bytes`, the size of a partial sum, it schedules `sum_terms`, which has only the first output.
+    """
     if prod(shape) > MOST_ELEMENTS:
         raise ValueError(f"shape {shape} has more than 2**60 elements")
-    tuning, is_sum = WalkTuning.on(card), sums_anything(shape, summed)
+    tuning, is_sum = WalkTuning.on(card), sum_bytes > 0
     axes, origins, lead = _order_axes(shape, summed, specs, is_sum)
     along_rows, packed_slots = axes[0].summed, range(INPUTS if is_sum else SLOTS)
 
     itemsizes = [spec.dtype.itemsize if spec else 0 for spec in specs]
     moving = [slot for slot in packed_slots if axes[0].strides[slot]]
-    largest = PACK_BYTES // (8 if is_float64 else max(itemsizes[slot] for slot in [lead, *moving]))
-    largest = min(largest, MOST_SUMS) if is_sum and not along_rows else largest
+    largest = PACK_BYTES // max(8 if is_float64 else 2, *(itemsizes[slot] for slot in [lead, *moving]))
+    largest = min(largest, MOST_SUM_BYTES // sum_bytes) if is_sum and not along_rows else largest
     packing = choose_packing(tuning, axes, specs, origins, lead, largest)
     depth = choose_depth(tuning, packing, specs, is_float64)
     packs = axes[0].coarsened(packing.size, axes[0].size // packing.size)
     fold = _fold(tuning, [packs, *axes[1:]], depth, is_sum, packing.is_ragged)
     access = with_fixed_inputs(packing, fold.axis).access
-    accessors = [spec and (C_NAMES[spec.dtype], access[slot]) for slot, spec in zip(packed_slots, specs, strict=False)]
+    accessors = [
+        spec and (DOT_TYPES[spec.dtype], access[slot]) for slot, spec in zip(packed_slots, specs, strict=False)
+    ]
 
     resident = card.multiprocessors * (tuning.float64_blocks if is_float64 else tuning.float32_blocks)
     teams = _choose_teams(tuning, fold, along_rows, resident) if is_sum else Teams()
     groups, sums = ceil_div(_visits(fold.kept) * teams.size, tuning.threads), 1 if along_rows else packing.size
     workspace = Workspace()
     workspace.reserve(resident * TICKET_BYTES)
-    partials = workspace.reserve(resident * (tuning.threads // teams.size) * sums * 8)
+    partials = workspace.reserve(resident * (tuning.threads // teams.size) * sums * sum_bytes)
     return Schedule(
         visitor=spell_visitor(packing.size, depth, *accessors),
         sums=sums,
@@ -165,6 +172,8 @@ def _order_axes(shape: Shape, summed: Sequence[bool], specs: Specs, is_sum: bool
     }
     lead = max(weights, key=weights.__getitem__)
     axes, origins = in_memory_order([_POINT, *axes], lead)
+    if is_sum and not any(axis.summed for axis in axes):
+        axes.append(_POINT._replace(summed=True))
     return axes or [_POINT], origins, lead
 
 
