@@ -1,4 +1,8 @@
-"""The dot products as PyTorch operators."""
+"""The dot products as PyTorch operators.
+
+`acl_cupy::vecdot` is all three functions, with the arguments of `compute`. `acl_cupy::dot` is its case with no axis
+and no dtype, and shares its rules.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,34 @@ from typing import Any
 
 import torch
 
-from .._compute.dot import compute
+from .._compute.dot import TYPE_NAMES, compute
+from .._interop import torch_compat
+from .._ops.dense.dot import check_vectors
+from .._ops.dense.vecdot import check_sizes, vecdot_shape
 from .derivatives import save_tensors
 from .registry import Operator, check_tensor, register
 
 
-def _fake(x: Any, y: Any, conjugate: bool) -> Any:
-    common = torch.result_type(x, y)
-    return x.new_empty((), dtype=common if common.is_floating_point or common.is_complex else torch.get_default_dtype())
+def result_type(x: Any, y: Any, axis: int | None, dtype: Any) -> torch.dtype:
+    common = dtype or torch.result_type(x, y)
+    is_kept = dtype or axis is not None or common.is_floating_point or common.is_complex
+    return common if is_kept else torch.get_default_dtype()
+
+
+def _fake(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None) -> Any:
+    shape = _result_shape((*x.shape,), (*y.shape,), conjugate, axis)
+    return x.new_empty(shape, dtype=result_type(x, y, axis, dtype))
+
+
+def _result_shape(x: tuple[int, ...], y: tuple[int, ...], conjugate: bool, axis: int | None) -> tuple[int, ...]:
+    if axis is not None:
+        return vecdot_shape(x, y, axis)
+    (check_sizes if conjugate else check_vectors)(x, y)
+    return ()
 
 
 def _save(ctx: Any, arguments: Any, output: Any) -> None:
-    x, y, ctx.conjugate = arguments
+    x, y, ctx.conjugate, ctx.axis = (*arguments, None)[:4]
     save_tensors(ctx, x, y)
 
 
@@ -25,24 +45,77 @@ def _backward(ctx: Any, grad: Any) -> tuple[Any, Any]:
     x, y = ctx.saved_tensors
     by_x = by_y = None
     if ctx.needs_input_grad[0]:
-        by_x = grad.conj() * y.to(grad.dtype) if ctx.conjugate else grad * y.to(grad.dtype).conj()
-        by_x = by_x if x.is_complex() else by_x.real
+        by_x = _gradient(x, grad.conj(), y, ctx.axis) if ctx.conjugate else _gradient(x, grad, y.conj(), ctx.axis)
     if ctx.needs_input_grad[1]:
-        by_y = grad * (x if ctx.conjugate else x.conj()).to(grad.dtype)
-        by_y = by_y if y.is_complex() else by_y.real
+        by_y = _gradient(y, grad, x if ctx.conjugate else x.conj(), ctx.axis)
     return by_x, by_y
 
 
+def _gradient(own: Any, grad: Any, other: Any, axis: int | None) -> Any:
+    """`grad * other` in `own`'s shape. Where `own` was broadcast, the sum is a dot product again."""
+    is_integer = not (other.is_floating_point() or other.is_complex())
+    wide = torch.promote_types(own.dtype, torch.float64 if is_integer else other.dtype)
+    wide = torch.promote_types(wide, grad.dtype)
+    if axis is None:
+        gradient = (grad * other.to(wide)).reshape(own.shape)
+    else:
+        shape = own.movedim(axis, -1).shape
+        grad, other = grad.unsqueeze(-1), other.movedim(axis, -1)
+        full = (*grad.shape[:-1], shape[-1])
+        padded = (1,) * (len(full) - len(shape)) + (*shape,)
+        summed = [place for place, size in enumerate(full) if size != padded[place]]
+        if summed:
+            sums = _VECDOT(grad.expand(full), other.expand(full), False, summed[0], wide)
+            gradient = sums.unsqueeze(summed[0]).sum_to_size(shape).movedim(-1, axis)
+        else:
+            gradient = (grad * other.to(wide)).reshape(shape).movedim(-1, axis)
+    return gradient if own.is_complex() else gradient.real
+
+
 def _tangent(arguments: Any, tangents: Any) -> Any:
-    (x, y, conjugate), (dx, dy, _) = arguments, tangents
-    return sum(_DOT(a, b, conjugate) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None)
+    (x, y, *options), (dx, dy, *_) = arguments, tangents
+    return sum(dot(a, b, *options) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None)
 
 
-_DOT = register(
-    Operator("dot(Tensor x, Tensor y, bool conjugate) -> Tensor", compute, _fake, _save, _backward, _tangent)
+def _batch(info: Any, dims: Any, x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None) -> Any:
+    """All samples in one launch."""
+    x, y = (of.unsqueeze(0) if dim is None else of.movedim(dim, 0) for of, dim in zip((x, y), dims, strict=False))
+    rank = len(_result_shape((*x.shape[1:],), (*y.shape[1:],), conjugate, axis)) + 2
+    dtype = result_type(x.new_empty([1] * (x.ndim - 1)), y.new_empty([1] * (y.ndim - 1)), axis, dtype)
+
+    def rows(of: Any) -> Any:
+        of = of.unsqueeze(-1).flatten(1) if axis is None else of.movedim(axis + (axis >= 0), -1)
+        return of[(slice(None), *[None] * (rank - of.ndim))]
+
+    return _VECDOT(rows(x), rows(y), conjugate, -1, dtype), 0
+
+
+_RULES = compute, _fake, _save, _backward, _tangent, _batch
+_DOT = register(Operator("dot(Tensor x, Tensor y, bool conjugate) -> Tensor", *_RULES))
+_VECDOT = register(
+    Operator("vecdot(Tensor x, Tensor y, bool conjugate, int? axis, ScalarType? dtype) -> Tensor", *_RULES)
 )
 
 
-def dot(x: Any, y: Any, conjugate: bool) -> Any:
+def dot(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
     check_tensor("y", y)
-    return _DOT(x, y, conjugate)
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be one of PyTorch's types of {TYPE_NAMES}, but is {dtype!r}")
+    if out is not None:
+        return _into(out, x, y, conjugate, axis, dtype)
+    return _DOT(x, y, conjugate) if axis is None and dtype is None else _VECDOT(x, y, conjugate, axis, dtype)
+
+
+def _into(out: Any, x: Any, y: Any, conjugate: bool, axis: int | None, dtype: Any) -> Any:
+    check_tensor("out", out)
+    tensors = {"x": x, "y": y, "out": out}
+    for name, tensor in tensors.items():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"out cannot be given while {name} requires a gradient; leave it out, or detach {name}")
+    is_traced = torch.compiler.is_compiling() or torch_compat.is_watched()
+    if not is_traced and all(type(of) in (torch.Tensor, torch.nn.Parameter) and not of.is_meta for of in (x, y, out)):
+        return compute(x, y, conjugate, axis, dtype, out)
+    result = _VECDOT(x, y, conjugate, axis, dtype or out.dtype)  # a tracer sees an operator that changes nothing
+    if (out.shape, out.dtype) != (result.shape, result.dtype):
+        raise ValueError("out must have the result's shape and type")
+    return out.copy_(result)

@@ -53,11 +53,55 @@ def test_mixed_and_integer_types_promote(library, x_type, y_type):
     assert result == hosts[0].astype("c16") @ hosts[1].astype("c16")
 
 
+@pytest.mark.parametrize(
+    ("x", "y", "expected"),
+    [
+        (np.int64([2**24 + 1, 1]), np.int64([1, -(2**24)]), 1),
+        (np.int64([2**53 + 1, 1]), np.int64([1, -(2**53)]), 1),
+        (np.int64([70000, 1]), np.float16([2**-10, 0.5]), 68.859375),
+    ],
+)
+def test_no_operand_is_rounded_before_it_is_multiplied(library, x, y, expected):
+    x, y = library.put(x), library.put(y)
+    assert_same_bits(library.get(acl_cupy.dot(x, y)), np.array(expected, library.get((x + y) * 1.0).dtype))
+
+
+def test_dtype_chooses_the_results_type(library):
+    x, y = library.put(np.float32([1, 2**-40])), library.put(np.float32([1, 1]))
+    long, wide, imaginary = (library.put(np.ones(2, dtype)) for dtype in ("i8", "f8", "c8"))
+    for function in (acl_cupy.dot, acl_cupy.vdot, acl_cupy.vecdot):
+        assert_same_bits(library.get(function(x, y, dtype=wide.dtype)), np.float64(1 + 2**-40))
+        assert_same_bits(library.get(function(x, y, dtype=imaginary.dtype)), np.complex64(1))
+        assert_same_bits(library.get(function(long * (2**62 + 1), long * 3, dtype=long.dtype)), np.int64(6 - 2**63))
+
+
+def test_vdot_flattens(library):
+    x, y = library.put(np.float32([[1, 2], [3, 4]])), library.put(np.float32([[1, 10], [100, 1000]]))
+    assert library.get(acl_cupy.vdot(x, y)) == 4321
+    assert library.get(acl_cupy.vdot(x[0, 1], y[1:, 0])) == 200
+    host = np.arange(48, dtype="f4").reshape(2, 4, 6)
+    views = (
+        lambda a: a[0, :, :3],
+        lambda a: a[1, :, 1::2],
+        lambda a: a[1, :3, :4].T,
+        lambda a: a[:, 0],
+        lambda a: a[0, :2],
+    )
+    for first in views:
+        for second in views:
+            result = acl_cupy.vdot(first(library.put(host)), second(library.put(host)))
+            assert library.get(result) == np.vdot(first(host), second(host))
+    assert library.get(acl_cupy.vdot(x[:0], y.T[:, :0])) == 0
+    with pytest.raises(ValueError, match=r"x and y must have the same number of elements, but have shapes \(2, 2\)"):
+        acl_cupy.vdot(x, y[0])
+
+
 def test_lazy_flags_are_kept(library):
     x, y = library.put(np.complex64([1 + 2j, 3 - 1j])), library.put(np.complex64([2j, 1 + 1j]))
     assert library.get(acl_cupy.dot(x.conj(), y)) == 6 + 6j
     assert library.get(acl_cupy.vdot(x.conj(), y)) == 4j
     assert library.get(acl_cupy.vdot(x, y.conj())) == -4j
+    assert library.get(acl_cupy.vecdot(x.conj(), y.conj())) == 6 - 6j
     assert library.get(acl_cupy.dot(x.conj().imag, y.imag)) == -3
     assert library.get(acl_cupy.dot(x.conj().imag, y.conj().imag)) == 3
 
@@ -65,7 +109,7 @@ def test_lazy_flags_are_kept(library):
 @pytest.mark.parametrize("shapes", [((3,), (4,)), ((2, 2), (2, 2)), ((), ()), ((3,), (1,))])
 def test_other_shapes_are_refused(library, shapes):
     with pytest.raises(ValueError, match=r"x and y must be vectors of one length, but have shapes \("):
-        acl_cupy.vdot(*(library.put(np.ones(shape, "f4")) for shape in shapes))
+        acl_cupy.dot(*(library.put(np.ones(shape, "f4")) for shape in shapes))
 
 
 @pytest.mark.parametrize("dtype", ["U1", "O", "m8[s]", "g"])

@@ -10,7 +10,7 @@ import numpy as np
 from ..._device import Card, Kernel, Source, Stream, Variant
 from ..._device.declarations import I64, Address, pack, struct
 from ..._device.tickets import zeroed_tickets
-from ..plan import PACK_BYTES, Plan, Spec, packed_spec, planner
+from ..plan import PACK_BYTES, Plan, Shape, Spec, packed_spec, planner
 from ..sizes import ceil_div
 from ..tuning import Tuning, estimated
 from ..types import C_NAMES
@@ -58,14 +58,18 @@ def _route(card: Card, x_type: np.dtype, y_type: np.dtype, spelled: str) -> tupl
     return _DOT.variant(tuning, DOT_TYPES[x_type], DOT_TYPES[y_type], spelled), tuning
 
 
+def check_vectors(x: Shape, y: Shape) -> None:
+    if len(x) != 1 or x != y:
+        raise ValueError(f"x and y must be vectors of one length, but have shapes {x} and {y}")
+
+
 @planner
 def plan(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: Signs) -> Plan:
     """`run(stream, x, y, out, workspace)` gives the sum of `x * y`, which is 0 for empty vectors.
 
     A complex operand or result need only be aligned as its parts are, and the specs' misalignment is not used.
     """
-    if len(x.shape) != 1 or x.shape != y.shape:
-        raise ValueError(f"x and y must be vectors of one length, but have shapes {x.shape} and {y.shape}")
+    check_vectors(x.shape, y.shape)
     spelled, sum_bytes, result = choose_products(card, x.dtype, y.dtype, result_type, signs)
     kernel, tuning = _route(card, x.dtype, y.dtype, spelled)
     tiles = ceil_div(x.shape[0], tuning.tile(x.dtype, y.dtype))
