@@ -1,6 +1,6 @@
 """Sparse addition, sparse transposes, dot products and KL divergence on NVIDIA GPUs."""
 
-from ._api.dots import dot, vdot
+from ._api.dots import dot, vdot, vecdot
 from ._api.kl_div import kl_div, kl_div_backward
 from ._api.logits import kl_div_from_logits
 from ._compute.sparse import Csr2cscPlan, Csrgeam2Plan, csr2csc, csrgeam2, plan_csr2csc, plan_csrgeam2, transpose
@@ -20,4 +20,5 @@ __all__ = [
     "plan_csrgeam2",
     "transpose",
     "vdot",
+    "vecdot",
 ]
