@@ -56,9 +56,12 @@ def _open_numpy(name: str, array: Any) -> Context:
 def _tensor_opener() -> Opener:
     from .tensors import CpuTensorContext, CudaTensorContext
 
+    has_gpu = get_device().name == "cuda"
+
     def open_tensor(name: str, tensor: Any) -> Context:
         if tensor.is_cuda:
-            _require_cuda(name)
+            if not has_gpu:
+                _require_cuda(name)
             return CudaTensorContext(tensor.get_device())
         if not tensor.is_cpu:
             raise ValueError(f"{name} must be on the CPU or on a CUDA device, but is on {tensor.device}")

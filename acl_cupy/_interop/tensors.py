@@ -167,11 +167,15 @@ class CudaTensorContext(TensorContext):
         self._scratch: list[Any] = []
 
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
-        if array.data_ptr() % array.itemsize:
+        address = array.data_ptr()
+        spec = _spec_of(array.dtype, array.shape, array.stride(), address % PACK_BYTES)
+        if address % spec.dtype.itemsize:
             raise ValueError(f"a {array.dtype} tensor must be aligned to {array.itemsize} bytes")
-        if dtype is not None or array.is_conj() or array.is_neg():
-            array = self._plain(array, dtype)
-        return self.footprint(self._allocating(array.contiguous) if packed and not array.is_contiguous() else array)
+        if array.is_conj() or array.is_neg() or (dtype is not None and dtype != spec.dtype):
+            return self.view(self._plain(array, dtype), packed=packed)
+        if packed and not array.is_contiguous():
+            return self.view(self._allocating(array.contiguous))
+        return new_array((address, spec, array))
 
     def empty(self, spec: Spec) -> Array:
         tensor = self._new_tensor(spec.shape, spec.strides, TORCH_TYPES[spec.dtype])

@@ -9,7 +9,7 @@ import numpy as np
 from .._device import Card
 from .._device.tickets import kept_workspace
 from .._ops.dense import dot
-from .._ops.plan import PACK_BYTES, Plan, Spec, planner
+from .._ops.plan import PACK_BYTES, Array, Plan, Spec, planner
 from .._ops.sizes import round_up
 from .._ops.types import COMPLEX64, FLOAT32
 from ._calls import BLAS, Refusal, entry
@@ -17,7 +17,6 @@ from ._constants import BlasStatus
 from ._handle import Handle
 from ._memory import FLOAT
 from ._operands import Operands
-from ._overlap import View
 from ._streams import queue_for
 from ._values import INT64_MAX, INT64_MIN, integer
 
@@ -71,7 +70,7 @@ def _vector(operands: Operands, name: str, pointer: Any, n: int, increment: Any)
     if step == 1 or n <= 1:
         return operands.reads(name, pointer, 4 * n, FLOAT, nullable=not n), 1
     reach = 4 * (n - 1) * abs(step)
-    address = operands.reads(name, pointer, reach + 4, FLOAT, View((n,), (abs(step),), 0, 4))
+    address = operands.reads(name, pointer, reach + 4, FLOAT, Array(0, Spec(FLOAT32, (n,), (abs(step),))))
     return (address + reach if step < 0 else address), step
 
 

@@ -53,6 +53,21 @@ class Family(Generic[_Result]):
     out_of_memory: _Result
     failed: _Result
 
+    def explained(self) -> str:
+        """The end of each call's docstring."""
+        causes = {
+            "invalid": "a bad argument",
+            "null": "a null argument",
+            "finalized": "a call after `aclFinalize`",
+            "out_of_memory": "too little memory",
+            "failed": "a failure of the device",
+        }
+        meanings: dict[Any, list[str]] = {self.success: ["success"]}
+        for field, cause in causes.items():
+            meanings.setdefault(getattr(self, field), []).append(cause)
+        lines = "".join(f"\n    {status.name} for {', or '.join(texts)}." for status, texts in meanings.items())
+        return f"Returns:\n    A status. Nothing is raised; `aclGetRecentErrMsg()` says why a call failed.{lines}"
+
 
 RUNTIME = Family(
     success=Status.ACL_SUCCESS,
@@ -134,6 +149,7 @@ def entry(
 
         if success is not None:
             function.__annotations__["return"] = "int"  # what help() shows
+            call.__doc__ = f"{inspect.getdoc(function)}\n\n{family.explained()}"
         return call
 
     return decorate

@@ -9,16 +9,16 @@ from typing import Any
 from .._device import get_device
 from .._ops.dense.axes import broadcast_shape
 from .._ops.dense.kl_div import Formula, plan_loss
+from .._ops.overlap import overlaps_itself
 from .._ops.plan import PACK_BYTES, Plan, array_at
 from .._ops.sizes import round_up
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
 from ._objects import Opaque, object_output
 from ._operands import Operands
-from ._overlap import overlaps_itself
 from ._scalars import output
 from ._streams import queue_for
-from ._tensor import FLOATING_TYPES, Tensor
+from ._tensor import FLOATING_TYPES, AclTensor
 from ._values import INT64_MAX, SIZE_MAX, flag, integer, listed
 
 _NAMES = "self", "target", "out"
@@ -30,46 +30,46 @@ class Executor(Opaque):
     description = "an executor"
     ending = "has already run, or one of its tensors has been destroyed"
 
-    def __init__(self, plan: Plan, tensors: tuple[Tensor, ...], ordinal: int | None) -> None:
+    def __init__(self, plan: Plan, tensors: tuple[AclTensor, ...], ordinal: int | None) -> None:
         self.run, self.tensors, self.ordinal = plan.run, tensors, ordinal
         self.workspace_bytes = plan.workspace_bytes and plan.workspace_bytes + PACK_BYTES  # at any alignment
 
 
-def _check_supported(name: str, tensor: Tensor) -> None:
+def _check_supported(name: str, tensor: AclTensor) -> None:
     if tensor.data_type not in FLOATING_TYPES:
         raise Refusal(name, f"have the type {listed(*FLOATING_TYPES)}", f"has {tensor.data_type.name}")
-    if len(tensor.view.shape) > _MOST_AXES:
-        raise Refusal(name, f"have at most {_MOST_AXES} dimensions", f"has {len(tensor.view.shape)}")
+    if len(tensor.view.spec.shape) > _MOST_AXES:
+        raise Refusal(name, f"have at most {_MOST_AXES} dimensions", f"has {len(tensor.view.spec.shape)}")
 
 
-def _loss_shape(input: Tensor, target: Tensor) -> tuple[int, ...]:
+def _loss_shape(input: AclTensor, target: AclTensor) -> tuple[int, ...]:
     try:
-        shape = broadcast_shape(input.view.shape, target.view.shape)
+        shape = broadcast_shape(input.view.spec.shape, target.view.spec.shape)
     except ValueError:
-        arrived = f"has shape {target.view.shape}"
-        raise Refusal("target", f"broadcast with self's shape {input.view.shape}", arrived) from None
+        arrived = f"has shape {target.view.spec.shape}"
+        raise Refusal("target", f"broadcast with self's shape {input.view.spec.shape}", arrived) from None
     if math.prod(shape) > INT64_MAX:
         raise Refusal("target", f"broadcast with self to at most {INT64_MAX} elements", f"gives shape {shape}")
     return shape
 
 
-def _check_out(out: Tensor, shape: tuple[int, ...], reduction: int) -> None:
+def _check_out(out: AclTensor, shape: tuple[int, ...], reduction: int) -> None:
     view = out.view
     if reduction != _NONE:
         if math.prod(view.shape) != 1:
             raise Refusal("out", f"have one element when reduction is {reduction}", f"has shape {view.shape}")
     elif view.shape != shape:
         raise Refusal("out", f"have the broadcast shape {shape}", f"has shape {view.shape}")
-    elif not is_dense(view.shape, view.strides) and overlaps_itself(view):
+    elif not is_dense(view.shape, view.strides) and overlaps_itself(view.spec):
         raise Refusal("out", "not overlap itself", f"has shape {view.shape} and strides {view.strides}")
 
 
-def _declare(operands: Operands, name: str, tensor: Tensor) -> int:
+def _declare(operands: Operands, name: str, tensor: AclTensor) -> int:
     """The address of the tensor's first element, once its data has been checked."""
     if not tensor.nbytes:
         return 0
     view, use = tensor.view, operands.writes if name == "out" else operands.reads
-    return use(name, tensor.data, tensor.nbytes, VOID[view.itemsize], view) + view.offset * view.itemsize
+    return use(name, tensor.data, tensor.nbytes, VOID[view.spec.dtype.itemsize], view) + view.address
 
 
 @entry(NN)
@@ -90,7 +90,11 @@ def aclnnKlDivGetWorkspaceSize(
         workspaceSize: an `acl.Ref`, which gets the bytes of workspace needed.
         executor: an `acl.Ref`, which gets the executor.
     """
-    tensors = self, target, out = Tensor.check("self", self), Tensor.check("target", target), Tensor.check("out", out)
+    tensors = self, target, out = (
+        AclTensor.check("self", self),
+        AclTensor.check("target", target),
+        AclTensor.check("out", out),
+    )
     size_target = output("workspaceSize", workspaceSize, ctypes.c_uint64)
     executor_target = object_output("executor", executor)
     if workspaceSize is executor:
@@ -107,7 +111,7 @@ def aclnnKlDivGetWorkspaceSize(
     stream = device.stream(device.current() if ordinal is None else ordinal)
     operands = Operands(stream.ordinal)
     input, goal, result = [
-        array_at(_declare(operands, name, tensor), FLOATING_TYPES[tensor.data_type], *tensor.view[:2])
+        array_at(_declare(operands, name, tensor), *tensor.view.spec[:3])
         for name, tensor in zip(_NAMES, tensors, strict=True)
     ]
     divisor = math.prod(shape if reduction == _MEAN else input.shape[:1] if reduction == _BATCHMEAN else ())

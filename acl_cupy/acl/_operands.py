@@ -2,44 +2,51 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+import numpy as np
+
+from .._ops.overlap import overlap, reach
+from .._ops.plan import Array, Spec
 from ._calls import Refusal
 from ._memory import HOST, Element, Memory, device_memory, fit, is_null, where
-from ._overlap import View, views_overlap
 from ._streams import Queue
+
+# Their allocators order the reuse of memory on the caller's streams. None knows a stream from `aclrtCreateStream`.
+_STREAM_AWARE_MODULES = frozenset(["cupy", "torch", "torch.nn.parameter"])
 
 
 class Operands:
-    """Declare the inputs, then the outputs; launch; then call `keep_alive`."""
+    """Declare the inputs, then the outputs; launch; then call `keep_alive`.
 
-    __slots__ = ("_arrays", "_must_hold", "_ordinal", "_spans")
+    An operand that uses only some of its `nbytes` says which by `used`, whose address counts from the pointer.
+    """
+
+    __slots__ = ("_arrays", "_ordinal", "_spans")
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
-        self._spans: list[tuple[str, int, int, View | None, int]] = []  # name, start, end, view, room
+        self._spans: list[tuple[str, int, int, Array | None, int]] = []  # name, start, end, used, room
         self._arrays: list[tuple[object, int]] = []
-        self._must_hold = False
 
     def reads(
-        self, name: str, value: Any, nbytes: int, element: Element, view: View | None = None, *, nullable: bool = False
+        self, name: str, value: Any, nbytes: int, element: Element, used: Array | None = None, *, nullable: bool = False
     ) -> int:
-        """The address of an input in device memory. With a `view`, it uses only some of its `nbytes`."""
+        """The address of an input in device memory."""
         if nullable and (value is None or is_null(value)):
             return 0
-        return self.add(name, value, device_memory(name, value), nbytes, element, view, False)
+        return self.add(name, value, device_memory(name, value), nbytes, element, used, False)
 
     def writes(
-        self, name: str, value: Any, nbytes: int, element: Element, view: View | None = None, *, nullable: bool = False
+        self, name: str, value: Any, nbytes: int, element: Element, used: Array | None = None, *, nullable: bool = False
     ) -> int:
         """As `reads`, for an output or a workspace."""
         if nullable and (value is None or is_null(value)):
             return 0
-        return self.add(name, value, device_memory(name, value, writable=True), nbytes, element, view, True)
+        return self.add(name, value, device_memory(name, value, writable=True), nbytes, element, used, True)
 
     def add(
-        self, name: str, value: Any, memory: Memory, nbytes: int, element: Element, view: View | None, is_written: bool
+        self, name: str, value: Any, memory: Memory, nbytes: int, element: Element, used: Array | None, is_written: bool
     ) -> int:
         address = fit(name, memory, nbytes, element)
         _, room, ordinal, dtype = memory
@@ -48,13 +55,12 @@ class Operands:
         if nbytes:
             end = address + nbytes
             if is_written:
-                for span in self._spans:
-                    if span[1] < end and address < span[2]:
-                        _refuse_if_shared(name, address, end, view, *span[:4])
-            self._spans.append((name, address, end, view, room))
+                for other, start, stop, theirs, _ in self._spans:
+                    if start < end and address < stop:
+                        _refuse_overlap(name, _placed(address, end, used), other, _placed(start, stop, theirs))
+            self._spans.append((name, address, end, used, room))
             if dtype is not None:
                 self._arrays.append((value, room))
-                self._must_hold |= not _follows_streams(type(value).__module__)
         return address
 
     def room_at(self, address: int) -> int:
@@ -63,30 +69,18 @@ class Operands:
         return min(limits, default=0)
 
     def keep_alive(self, queue: Queue) -> None:
-        if self._must_hold or (self._arrays and queue.is_created):
-            queue.hold(self._arrays)
+        for array, _ in self._arrays:
+            if queue.is_created or type(array).__module__ not in _STREAM_AWARE_MODULES:
+                queue.hold(self._arrays)
+                return
 
 
-@functools.lru_cache(maxsize=64)
-def _follows_streams(module: str) -> bool:
-    """Whether an array's allocator orders the reuse of its memory on the caller's streams. None knows a created one."""
-    return module.partition(".")[0] in ("cupy", "torch")
+def _refuse_overlap(name: str, mine: Array, other: str, theirs: Array) -> None:
+    if overlap(mine, theirs):
+        spans = [" to ".join(f"{each.address + edge:#x}" for edge in reach(each.spec)) for each in (mine, theirs)]
+        raise Refusal(name, f"not overlap {other}", " meets ".join(spans))
 
 
-def _refuse_if_shared(
-    name: str,
-    start: int,
-    end: int,
-    view: View | None,
-    other: str,
-    other_start: int,
-    other_end: int,
-    theirs: View | None,
-) -> None:
-    if views_overlap(start, view or _bytes(end - start), other_start, theirs or _bytes(other_end - other_start)):
-        places = f"{start:#x} to {end:#x} meets {other_start:#x} to {other_end:#x}"
-        raise Refusal(name, f"not overlap {other}", places)
-
-
-def _bytes(count: int) -> View:
-    return View((count,), (1,), 0, 1)
+def _placed(start: int, end: int, used: Array | None) -> Array:
+    offset, spec, _ = used or Array(0, Spec(np.dtype(np.uint8), (end - start,), (1,)))
+    return Array(start + offset, spec)

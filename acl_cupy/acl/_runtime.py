@@ -19,7 +19,11 @@ from ._values import integer
 
 @entry(RUNTIME, starts_library=True)
 def aclInit(config: str | bytes | os.PathLike | None = None) -> None:
-    """Opens the device. It is needed only after `aclFinalize`, and may be repeated. The `config` file is not read."""
+    """Opens the device. It is needed only after `aclFinalize`, and may be repeated. The `config` file is not read.
+
+    Args:
+        config: `None` or a path.
+    """
     if not isinstance(config, str | bytes | os.PathLike | None):
         raise Refusal("config", "be None or a path", f"is {describe(config)}")
     get_device()
@@ -43,25 +47,47 @@ def _ordinal(deviceId: Any) -> int:
 
 @entry(RUNTIME)
 def aclrtSetDevice(deviceId: int) -> None:
-    """Sets the calling thread's current device, which CuPy and PyTorch share."""
+    """Sets the calling thread's current device, which CuPy and PyTorch share.
+
+    Args:
+        deviceId: from 0 to one less than `aclrtGetDeviceCount` gives.
+
+    Statuses:
+        ACL_ERROR_INVALID_DEVICE if there is no such device.
+    """
     get_device().make_current(_ordinal(deviceId))
 
 
 @entry(RUNTIME)
 def aclrtGetDevice(out: Any) -> None:
-    """Gives the calling thread's current device."""
+    """Gives the calling thread's current device.
+
+    Args:
+        out: an `acl.Ref`, which gets the device's number.
+    """
     output("out", out, ctypes.c_int).value = get_device().current()
 
 
 @entry(RUNTIME)
 def aclrtGetDeviceCount(out: Any) -> None:
-    """Gives the number of devices."""
+    """Gives the number of devices.
+
+    Args:
+        out: an `acl.Ref`, which gets the count. The emulator has one device.
+    """
     output("out", out, ctypes.c_int).value = get_device().count()
 
 
 @entry(RUNTIME)
 def aclrtResetDevice(deviceId: int) -> None:
-    """Waits for the device. It frees nothing, because other libraries in the process use the same context."""
+    """Waits for the device. It frees nothing, because other libraries in the process use the same context.
+
+    Args:
+        deviceId: from 0 to one less than `aclrtGetDeviceCount` gives.
+
+    Statuses:
+        ACL_ERROR_INVALID_DEVICE if there is no such device.
+    """
     synchronize_device(_ordinal(deviceId))
 
 
@@ -73,14 +99,22 @@ def aclrtSynchronizeDevice() -> None:
 
 @entry(RUNTIME)
 def aclrtCreateStream(out: Any) -> None:
-    """Gives a stream on the current device. It orders itself against no other."""
+    """Gives a stream on the current device. It orders itself against no other.
+
+    Args:
+        out: an `acl.Ref`, which gets the stream.
+    """
     target = object_output("out", out)
     create_queue(get_device().current()).store(target)
 
 
 @entry(RUNTIME)
 def aclrtDestroyStream(stream: Any) -> None:
-    """Waits for a stream from `aclrtCreateStream`, and destroys it."""
+    """Waits for a stream from `aclrtCreateStream`, and destroys it.
+
+    Args:
+        stream: the stream. A handle that is set to it needs another before its next call.
+    """
     queue = Queue.check("stream", stream)
     queue.synchronize()
     recycle_slot(queue.stream)
@@ -89,26 +123,43 @@ def aclrtDestroyStream(stream: Any) -> None:
 
 @entry(RUNTIME)
 def aclrtSynchronizeStream(stream: Any) -> None:
-    """Waits for the work queued on the stream."""
+    """Waits for the work queued on the stream.
+
+    Args:
+        stream: from `aclrtCreateStream`, an object with `__cuda_stream__`, or `None` for the default stream.
+    """
     queue_for("stream", stream).synchronize()
 
 
 @entry(RUNTIME)
 def aclrtCreateEvent(out: Any) -> None:
-    """Gives an event on the current device."""
+    """Gives an event on the current device.
+
+    Args:
+        out: an `acl.Ref`, which gets the event.
+    """
     target, device = object_output("out", out), get_device()
     AclEvent(device.create_event(device.current())).store(target)
 
 
 @entry(RUNTIME)
 def aclrtDestroyEvent(event: Any) -> None:
-    """Destroys the event. Waits that are already queued still hold."""
+    """Destroys the event. Waits that are already queued still hold.
+
+    Args:
+        event: from `aclrtCreateEvent`.
+    """
     AclEvent.check("event", event).destroy()
 
 
 @entry(RUNTIME)
 def aclrtRecordEvent(event: Any, stream: Any) -> None:
-    """Marks the end of the work queued on the stream so far."""
+    """Marks the end of the work queued on the stream so far.
+
+    Args:
+        event: from `aclrtCreateEvent`, on the stream's device.
+        stream: from `aclrtCreateStream`, an object with `__cuda_stream__`, or `None` for the default stream.
+    """
     mark, queue = AclEvent.check("event", event), queue_for("stream", stream)
     if mark.event.ordinal != queue.ordinal:
         raise Refusal("event", f"be on device {queue.ordinal}, as stream is", f"is on device {mark.event.ordinal}")
@@ -118,19 +169,36 @@ def aclrtRecordEvent(event: Any, stream: Any) -> None:
 
 @entry(RUNTIME)
 def aclrtSynchronizeEvent(event: Any) -> None:
-    """Waits for the work that the event marks, if any."""
+    """Waits for the work that the event marks, if any.
+
+    Args:
+        event: from `aclrtCreateEvent`.
+    """
     AclEvent.check("event", event).event.synchronize()
 
 
 @entry(RUNTIME)
 def aclrtStreamWaitEvent(stream: Any, event: Any) -> None:
-    """Makes the stream's later work wait for the event, which may be of another device. The host does not wait."""
+    """Makes the stream's later work wait for the event, which may be of another device. The host does not wait.
+
+    Args:
+        stream: from `aclrtCreateStream`, an object with `__cuda_stream__`, or `None` for the default stream.
+        event: from `aclrtCreateEvent`.
+    """
     queue_for("stream", stream).stream.wait_for(AclEvent.check("event", event).event)
 
 
 @entry(RUNTIME)
 def aclrtEventElapsedTime(out: Any, start: Any, end: Any) -> None:
-    """Gives the milliseconds between two events that have been recorded and waited for."""
+    """Gives the milliseconds between two events that have been recorded and waited for.
+
+    Args:
+        out: an `acl.Ref`, which gets the time as a float.
+        start, end: events of one device.
+
+    Statuses:
+        ACL_ERROR_RT_FAILURE until the device has reached both events.
+    """
     target = output("out", out, ctypes.c_float)
     first, last = AclEvent.check("start", start), AclEvent.check("end", end)
     if first.event.ordinal != last.event.ordinal:

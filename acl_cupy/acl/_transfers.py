@@ -20,7 +20,13 @@ _TO_DEVICE = (MemcpyKind.ACL_MEMCPY_HOST_TO_DEVICE, MemcpyKind.ACL_MEMCPY_DEVICE
 
 @entry(RUNTIME)
 def aclrtMalloc(out: Any, size: int, policy: int) -> None:
-    """Gives the address of `size` bytes on the current device. Every policy does the same."""
+    """Gives the address of `size` bytes on the current device. Every policy does the same.
+
+    Args:
+        out: an `acl.Ref`, which gets the address, an `int` that supports arithmetic.
+        size: in bytes. Even 0 gives an address that is not null.
+        policy: ACL_MEM_MALLOC_HUGE_FIRST, ACL_MEM_MALLOC_HUGE_ONLY or ACL_MEM_MALLOC_NORMAL_ONLY.
+    """
     target, device = output("out", out, ctypes.c_size_t), get_device()
     size = integer("size", size, 0, SIZE_MAX)
     constant("policy", policy, MallocPolicy)
@@ -30,20 +36,33 @@ def aclrtMalloc(out: Any, size: int, policy: int) -> None:
 
 @entry(RUNTIME)
 def aclrtFree(pointer: Any) -> None:
-    """Frees memory from `aclrtMalloc`. Work that is already queued may still use it."""
+    """Frees memory from `aclrtMalloc`. Work that is already queued may still use it.
+
+    Args:
+        pointer: the address that it gave. A null or freed one is refused.
+    """
     release("pointer", pointer, on_host=False)
 
 
 @entry(RUNTIME)
 def aclrtMallocHost(out: Any, size: int) -> None:
-    """Gives the address of `size` bytes of page-locked host memory."""
+    """Gives the address of `size` bytes of page-locked host memory.
+
+    Args:
+        out: an `acl.Ref`, which gets the address.
+        size: in bytes.
+    """
     target = output("out", out, ctypes.c_size_t)
     target.value = register(get_device().allocate_host(integer("size", size, 0, SIZE_MAX)), HOST)
 
 
 @entry(RUNTIME)
 def aclrtFreeHost(pointer: Any) -> None:
-    """Frees memory from `aclrtMallocHost`. Work that is already queued may still use it."""
+    """Frees memory from `aclrtMallocHost`. Work that is already queued may still use it.
+
+    Args:
+        pointer: the address that it gave. A null or freed one is refused.
+    """
     release("pointer", pointer, on_host=True)
 
 
@@ -82,13 +101,30 @@ def _copy(dst: Any, dstMax: Any, src: Any, count: Any, kind: Any, queue: Queue |
 
 @entry(RUNTIME)
 def aclrtMemcpy(dst: Any, dstMax: int, src: Any, count: int, kind: int) -> None:
-    """Copies `count` bytes, after the default stream's work, and waits. It does not wait for created streams."""
+    """Copies `count` bytes, after the default stream's work, and waits. It does not wait for created streams.
+
+    Args:
+        dst: where the bytes go: an address, or a contiguous array.
+        dstMax: the bytes that `dst` holds.
+        src: where they come from. It may not overlap `dst`.
+        count: how many bytes, at most `dstMax`.
+        kind: ACL_MEMCPY_HOST_TO_DEVICE or one of its three siblings. It must match the two pointers.
+    """
     _copy(dst, dstMax, src, count, kind, None).synchronize()
 
 
 @entry(RUNTIME)
 def aclrtMemcpyAsync(dst: Any, dstMax: int, src: Any, count: int, kind: int, stream: Any) -> None:
-    """Queues a copy of `count` bytes. Leave host memory alone until the stream has been waited for."""
+    """Queues a copy of `count` bytes. Leave host memory alone until the stream has been waited for.
+
+    Args:
+        dst: where the bytes go: an address, or a contiguous array.
+        dstMax: the bytes that `dst` holds.
+        src: where they come from. It may not overlap `dst`.
+        count: how many bytes, at most `dstMax`.
+        kind: ACL_MEMCPY_HOST_TO_DEVICE or one of its three siblings. It must match the two pointers.
+        stream: from `aclrtCreateStream`, an object with `__cuda_stream__`, or `None` for the default stream.
+    """
     _copy(dst, dstMax, src, count, kind, queue_for("stream", stream))
 
 
@@ -107,11 +143,26 @@ def _fill(pointer: Any, maxCount: Any, byte: Any, count: Any, queue: Queue | Non
 
 @entry(RUNTIME)
 def aclrtMemset(pointer: Any, maxCount: int, byte: int, count: int) -> None:
-    """Fills `count` bytes of device or page-locked memory, after the default stream's work, and waits."""
+    """Fills `count` bytes of device or page-locked memory, after the default stream's work, and waits.
+
+    Args:
+        pointer: an address, or a contiguous device array.
+        maxCount: the bytes that it holds.
+        byte: the value of each byte, from -128 to 255.
+        count: how many bytes, at most `maxCount`.
+    """
     _fill(pointer, maxCount, byte, count, None).synchronize()
 
 
 @entry(RUNTIME)
 def aclrtMemsetAsync(pointer: Any, maxCount: int, byte: int, count: int, stream: Any) -> None:
-    """Queues a fill of `count` bytes of device or page-locked memory."""
+    """Queues a fill of `count` bytes of device or page-locked memory.
+
+    Args:
+        pointer: an address, or a contiguous device array.
+        maxCount: the bytes that it holds.
+        byte: the value of each byte, from -128 to 255.
+        count: how many bytes, at most `maxCount`.
+        stream: from `aclrtCreateStream`, an object with `__cuda_stream__`, or `None` for the default stream.
+    """
     _fill(pointer, maxCount, byte, count, queue_for("stream", stream))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy.acl._overlap import View, overlaps_itself, views_overlap
+from acl_cupy._ops.overlap import overlap, overlaps_itself
+from acl_cupy._ops.plan import array_at
 from tests.properties import for_all
 
 from .operators import BATCHMEAN, MEAN, NONE, SUM, Kl, kl_reference, plan_kl
@@ -135,9 +136,11 @@ def test_a_null_ctypes_pointer_is_null(session):
 
 
 def views(st):
-    axes = st.lists(st.tuples(st.integers(1, 4), st.integers(-7, 7)), max_size=3)
+    axes = st.lists(st.tuples(st.integers(0, 4), st.integers(-7, 7)), max_size=3)
     return st.builds(
-        lambda a, offset, size: View(*(zip(*a, strict=True) if a else ((), ())), offset, size),
+        lambda a, offset, size: array_at(
+            offset * size, np.dtype(f"f{size}"), *(zip(*a, strict=True) if a else ((), ()))
+        ),
         axes,
         st.integers(0, 9),
         st.sampled_from([2, 4]),
@@ -148,8 +151,8 @@ def views(st):
 @for_all(lambda st: (views(st), views(st)), examples=150)
 def test_overlap_is_exact(first, second):
     def touched(v):
-        elements = [v.offset + int(np.dot(index, v.strides)) for index in itertools.product(*map(range, v.shape))]
-        return [element * v.itemsize + byte for element in elements for byte in range(v.itemsize)]
+        elements = [int(np.dot(index, v.strides)) for index in itertools.product(*map(range, v.shape))]
+        return [v.address + e * v.dtype.itemsize + byte for e in elements for byte in range(v.dtype.itemsize)]
 
-    assert views_overlap(4096, first, 4096, second) == bool(set(touched(first)) & set(touched(second)))
-    assert overlaps_itself(first) == (len(set(touched(first))) < len(touched(first)))
+    assert overlap(first, second) == bool(set(touched(first)) & set(touched(second)))
+    assert overlaps_itself(first.spec) == (len(set(touched(first))) < len(touched(first)))
