@@ -70,7 +70,13 @@ template <class X, class Y> struct SplitProducts {
 struct IntegerProducts {
   u64 sum = 0;
 
-  template <class X, class Y> DEVICE void add(X x, Y y) { sum += u64(x) * u64(y); }
+  // Hides that a value was a byte. The compiler would otherwise form dp2a and dp4a, which only a GPU can test.
+  template <class T> static DEVICE u64 extended(T value) {
+    auto promoted = +value;
+    if constexpr (sizeof(T) == 1) asm("" : "+r"(promoted));
+    return promoted;
+  }
+  template <class X, class Y> DEVICE void add(X x, Y y) { sum += extended(x) * extended(y); }
   DEVICE u64 total(DotResult) const { return sum; }
 };
 
