@@ -30,6 +30,9 @@ class Job(NamedTuple):
     workspace_bytes: int | None = None  # if the caller allocates it
     on_host: bool = False
 
+    def seconds(self, machine: Machine, from_idle: bool) -> float:
+        return machine.clock.seconds(self.run, self.on_host, from_idle)
+
 
 Contenders = dict[str, Callable[[], Job]]
 
@@ -77,7 +80,7 @@ def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]
             if row.status == "ok":
                 _weigh(machine, case, job, row)
                 from_idle = case.is_whole_call and name != COPY
-                timers.append((row, partial(machine.clock.seconds, job.run, job.on_host, from_idle)))
+                timers.append((row, partial(job.seconds, machine, from_idle)))
     time_in_turns(timers, samples)
     return rows
 

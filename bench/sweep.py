@@ -112,7 +112,7 @@ class Sweep:
         def timer(record: Tuning | None, job: Job) -> Callable[[], float]:
             def seconds() -> float:
                 with self.machine.device.planning_for(self._card_with(record)):
-                    return self.machine.clock.seconds(job.run, on_host=False, from_idle=False)
+                    return job.seconds(self.machine, from_idle=False)
 
             return seconds
 

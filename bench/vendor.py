@@ -148,7 +148,7 @@ def csr2csc(
     options = bindings.CUSPARSE_ACTION_NUMERIC, bindings.CUSPARSE_INDEX_BASE_ZERO, bindings.CUSPARSE_CSR2CSC_ALG1
     arguments = (*shape, a.nnz, *a.addresses, *result.addresses, _CUDA_R_32F, *options)
     workspace = Buffer(machine, bindings.csr2cscEx2_bufferSize(sizing, *arguments))
-    return Prepared(bound(calls.csr2cscEx2, (handle, *arguments, workspace.address)), workspace)
+    return Prepared(lambda: calls.csr2cscEx2(handle, *arguments, workspace.address), workspace)
 
 
 def dot(machine: Machine, name: str, x: Buffer, y: Buffer, result: Buffer, captured: bool) -> Callable[[], object]:

@@ -35,7 +35,7 @@ def swept(machine, monkeypatch):
             job = Job(lambda: times.get(choice(), 1) / 1000, lambda _: float(choice() in wrong))
             return Workload("sum", "input", None, lambda: iter([Case("sum", "call", 1, 1, 1, 0, {OURS: lambda: job})]))
 
-        monkeypatch.setattr(machine.clock, "seconds", lambda run, **_: run())
+        monkeypatch.setattr(machine.clock, "seconds", lambda run, *_: run())
         (done := sweep.Sweep(machine, samples=3)).run(list(map(workload, inputs)), iter)
         return done
 
