@@ -19,7 +19,7 @@ from .kernel import Variant
 from .protocol import Buffer, Card, Device, DeviceError, Event, Location, Stream
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-_SMALL_READ_BYTES = 4096
+_SMALL_READ_BYTES = 16384
 _Staging = ctypes.c_char * _SMALL_READ_BYTES
 _PASSED_AS_IS = ("q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
 

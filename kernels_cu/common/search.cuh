@@ -4,14 +4,19 @@
 
 #include "common/warp.cuh"
 
+template <class Integer, class Predicate> DEVICE Integer bisect(Integer low, Integer high, Predicate holds) {
+  using Sum = Choose<sizeof(Integer) == 8, u64, u32>;
+  while (low < high) {
+    Integer middle = (Sum(low) + Sum(high)) / 2;
+    if (holds(middle)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
 struct ThreadSearch {
   template <class Predicate> DEVICE int operator()(int low, int high, Predicate holds) const {
-    while (low < high) {
-      int middle = (u32(low) + u32(high)) / 2;
-      if (holds(middle)) low = middle + 1;
-      else high = middle;
-    }
-    return low;
+    return bisect(low, high, holds);
   }
 };
 
