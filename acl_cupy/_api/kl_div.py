@@ -80,7 +80,7 @@ def kl_div_backward(
 def _options(reduction: str, log_target: bool, axis: Axis, zero_target: str) -> Options:
     check_choice("reduction", reduction, ("none", "mean", "sum", "batchmean"))
     check_choice("zero_target", zero_target, ("zero", "nan"))
-    if not isinstance(log_target, (bool, np.bool_)):
+    if not isinstance(log_target, (int, np.bool_, np.integer)) or log_target not in (0, 1):
         raise TypeError(f"log_target must be True or False, but is {log_target!r}")
     if axis is None:
         return reduction, bool(log_target), None, zero_target == "nan"

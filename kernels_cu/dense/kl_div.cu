@@ -27,6 +27,7 @@ template <class Real, bool LOG_TARGET, bool ROUGH_LOG> struct Gradients : Target
     Real p = this->probability(target), weight = grad_output * this->scale, weighted = p * weight;
     Real of_target = (this->log_ratio(input, target) + 1) * (LOG_TARGET ? weighted : weight);
     bool is_ignored = p == this->ignored;
+    if (grad_output == 0) return {};  // the caller dropped this term, which may be NaN
     // A plain target of 0 that is not ignored has no loss, so it has no slope either: `ignored` is then NaN.
     return {is_ignored ? 0 : -weighted, (LOG_TARGET ? is_ignored : p == 0) ? this->ignored : of_target};
   }

@@ -53,6 +53,23 @@ def test_bad_targets_are_not_hidden(kl_div):
     np.testing.assert_allclose(kl_div(-1, t, "none", zero_target="nan"), [NAN, NAN, 0.153426], atol=1e-6)
 
 
+@pytest.mark.parametrize("log_target", [False, True])
+@pytest.mark.parametrize("zero_target", ["zero", "nan"])
+def test_a_term_that_the_caller_dropped_has_no_gradient(gradients, log_target, zero_target):
+    x, t = [[-1, -1, -1], [NAN, -INF, -1]], [[1, 1, 1], [0.5, 0, NAN]]
+    for grad, options in (([[1] * 3, [0] * 3], {"reduction": "none"}), ([1, 0], {"reduction": "sum", "axis": 1})):
+        for gradient in gradients(grad, x, t, log_target=log_target, zero_target=zero_target, **options):
+            assert gradient[0].all()
+            assert gradient[1].tolist() == [0, 0, 0]
+    by_input, _ = gradients([1, 0], x[0], t, "sum", log_target, axis=1, zero_target=zero_target)
+    np.testing.assert_allclose(by_input, [-np.e if log_target else -1] * 3, 1e-6)
+
+
+@pytest.mark.parametrize("log_target", [0, 1, np.int8(1)])
+def test_log_target_may_be_an_integer(kl_div, log_target):
+    assert kl_div(-1, 1, "sum", log_target) == pytest.approx(2 * np.e if log_target else 1)
+
+
 def test_half_precision_is_divided_before_it_is_rounded(kl_div):
     ones = np.ones((512, 512))
     assert_same_bits(kl_div(-ones, ones, "batchmean", dtype="f2"), np.float16(512))
@@ -145,6 +162,7 @@ def test_inputs_are_not_modified(library):
         ({"reduction": 1}, ValueError, "reduction must be one of"),
         ({"zero_target": None}, ValueError, "zero_target must be one of"),
         ({"log_target": "no"}, TypeError, "log_target must be True or False"),
+        ({"log_target": 2}, TypeError, "log_target must be True or False"),
         ({"axis": 2}, ValueError, r"axis must name distinct axes of the shape \(2, 3\), but is \(2,\)"),
         ({"axis": (1, -1)}, ValueError, "axis must name distinct axes"),
         ({"axis": 0.0}, TypeError, "axis must be an integer"),
