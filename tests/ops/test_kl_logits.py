@@ -1,106 +1,42 @@
-import math
-from dataclasses import dataclass
-
-import ml_dtypes
 import numpy as np
 import pytest
 
-from acl_cupy._ops.dense import kl_logits
-from acl_cupy._ops.plan import Array, array_at, packed_spec
+from acl_cupy._ops.dense.logits.tokens import MOST_STRIPE_ENTRIES, TOKEN_AXES, LogitsTuning, blocks_for, share_out
+from acl_cupy._ops.plan import Spec, array_at
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
 from tests.logits_reference import from_logits
-from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.memory import assert_same_bits
+from tests.ops.logits import Uploaded, check, logits, run, upload
 from tests.properties import for_all
 
 INF = np.inf
-TUNING = kl_logits.LogitsTuning()
+TUNING = LogitsTuning()
 
 
-@dataclass
-class Operand:
-    """`view` on the device, with its own strides and its own offset into the array that it was cut from."""
-
-    memory: DeviceArray
-    tensor: Array
-
-
-def upload(stream, view):
-    whole = view if view.base is None else view.base
-    memory = DeviceArray(stream, whole.ravel("K"))
-    strides = tuple(stride // view.itemsize for stride in view.strides)
-    return Operand(
-        memory, array_at(memory.address + view.ctypes.data - whole.ctypes.data, view.dtype, view.shape, strides)
-    )
-
-
-def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=None, wanted=(True, True)):
-    """The result and, given `upstream`, the wanted gradients."""
-    operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, mask)]
-    x, t, mask = (of and of.tensor for of in operands)
-    plan = kl_logits.plan_forward(stream.card, x.spec, t.spec, mask and mask.spec, reduction, upstream is not None)
-    result, saved = run_plan(stream, plan, x.address, t.address, mask.address if mask else 0, 1 / temperature)
-    if upstream is None:
-        return result.get()
-    saved.get()
-    upstream = upload(stream, np.array(upstream, result.dtype))
-    plan = kl_logits.plan_backward(stream.card, x.spec, t.spec, upstream.tensor.spec, *wanted)
-    gradients = run_plan(stream, plan, x.address, t.address, upstream.tensor.address, 1 / temperature, saved.address)
-    return result.get(), *(gradient and gradient.get() for gradient in gradients)
-
-
-def run_plan(stream, plan, *inputs):
-    outputs = [spec and junk(stream, spec.shape, spec.dtype) for spec in plan.outputs]
-    workspace = junk(stream, plan.workspace_bytes, "u1")
-    plan.run(stream, *inputs, *(output.address if output else 0 for output in outputs), workspace.address)
-    workspace.get()
-    return outputs
-
-
-def layout_of(card, tokens, words, transposed=False):
-    spec = packed_spec((1, 1), FLOAT32)._replace(shape=(tokens, words), strides=(1, 9) if transposed else (words, 1))
-    return kl_logits.share_out(card, spec, spec, None, TUNING.forward_words)
-
-
-def check(stream, x, t, reduction="none", temperature=1.0, mask=None, wanted=(True, True), rtol=None):
-    expected = from_logits(x, t, temperature, mask)
-    rtol = rtol or (1e-12 if FLOAT64 in (x.dtype, t.dtype) else 1e-5)
-    live = expected.tokens.size if mask is None else np.broadcast_to(mask, expected.tokens.shape).sum()
-    divisor = max(live, 1) if reduction == "mean" else 1
-    upstream = np.random.default_rng(0).integers(1, 9, expected.tokens.shape) if reduction == "none" else np.array(3)
-    result, *gradients = run(stream, x, t, reduction, temperature, mask, upstream, wanted)
-    np.testing.assert_allclose(
-        result, expected.tokens if reduction == "none" else expected.tokens.sum() / divisor, rtol
-    )
-    for gradient, slopes in zip(gradients, expected[1:], strict=True):
-        if gradient is not None:
-            limits, exact = ml_dtypes.finfo(gradient.dtype), slopes * upstream[..., None] / divisor
-            bound = float(limits.eps) * abs(exact) + rtol * abs(exact).max(-1, keepdims=True)
-            assert (abs(gradient.astype("f8") - exact) <= bound + float(limits.smallest_subnormal)).all()
-
-
-def logits(shape, x_type=FLOAT32, t_type=None, spread=2):
-    rng = np.random.default_rng(math.prod(shape))
-    return [(spread * rng.standard_normal(shape)).astype(dtype) for dtype in (x_type, t_type or x_type)]
+def layout_of(card, tokens, entries, transposed=False):
+    across, along = (1, 9) if transposed else (entries, 1)
+    operands = [Spec(FLOAT32, (tokens,), (across,))] * 2 + [None] * 3
+    return share_out(card, (tokens, entries), operands, [along] * 2, TUNING.forward_entries)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 def test_every_short_length_and_both_sides_of_each_tile(stream, dtype):
-    for words in [*range(2, 36), 63, 64, 65, 511, 513, 1024, 4095, 4096, 4097, 4105]:
-        check(stream, *logits((3, words), dtype), "sum" if words % 2 else "none")
+    for entries in [*range(2, 36), 63, 64, 65, 511, 513, 1024, 4095, 4096, 4097, 4105]:
+        check(stream, *logits((3, entries), dtype), "sum" if entries % 2 else "none")
 
 
 @pytest.mark.parametrize(
-    ("tokens", "words", "multiprocessors", "stripes"),
+    ("tokens", "entries", "multiprocessors", "stripes"),
     [(700, 3, 1, 1), (9000, 2, 1, 1), (70, 300, 1, 1), (5, 2100, 4, 1), (3, 24577, 132, 3), (1, 270_001, 132, 22)],
 )
-def test_many_short_tokens_and_a_few_long_ones(stream, tokens, words, multiprocessors, stripes):
+def test_many_short_tokens_and_a_few_long_ones(stream, tokens, entries, multiprocessors, stripes):
     stream.card = card(multiprocessors)
-    assert layout_of(stream.card, tokens, words).stripes == stripes
+    assert layout_of(stream.card, tokens, entries).stripes == stripes
     mask = np.arange(tokens) % 3 != 1
-    x, t = logits((tokens, words))
+    x, t = logits((tokens, entries))
     x[~mask] = np.nan
-    check(stream, x, t, "mean", 2.0, mask, rtol=1e-4 if words < 4 else None)
+    check(stream, x, t, "mean", 2.0, mask, rtol=1e-4 if entries < 4 else None)
 
 
 @pytest.mark.parametrize(("x_type", "t_type"), [(FLOAT64, FLOAT64), (FLOAT16, FLOAT32), (BFLOAT16, FLOAT64)], ids=str)
@@ -134,9 +70,9 @@ def test_views(stream, take):
 
 
 def test_as_many_token_axes_as_cannot_be_joined(stream):
-    x, t = logits((2,) * kl_logits.TOKEN_AXES + (5,))
-    check(stream, x, t.transpose(*reversed(range(kl_logits.TOKEN_AXES)), -1), rtol=1e-4)
-    x, t = logits((2,) * (kl_logits.TOKEN_AXES + 2))
+    x, t = logits((2,) * TOKEN_AXES + (5,))
+    check(stream, x, t.transpose(*reversed(range(TOKEN_AXES)), -1), rtol=1e-4)
+    x, t = logits((2,) * (TOKEN_AXES + 2))
     with pytest.raises(ValueError, match="token axes"):
         run(stream, x, t.T)
 
@@ -157,9 +93,9 @@ def test_identical_logits_give_exactly_zero(stream, dtype):
 
 
 @pytest.mark.parametrize(("noise", "shift"), [(1e-1, 0), (1e-3, 0), (1e-5, 0), (1e-2, 70)])
-@pytest.mark.parametrize("words", [50, 17001])
-def test_small_divergences_keep_their_digits(stream, noise, shift, words):
-    t, offsets = logits((2, words), spread=1)
+@pytest.mark.parametrize("entries", [50, 17001])
+def test_small_divergences_keep_their_digits(stream, noise, shift, entries):
+    t, offsets = logits((2, entries), spread=1)
     check(stream, t + noise * offsets + shift, t, rtol=1e-4 if shift else 2e-5)
 
 
@@ -178,19 +114,19 @@ def test_rising_logits_move_the_maxima_at_every_tile(stream):
 
 
 @pytest.mark.parametrize("floor", [-INF, np.finfo("f4").min, -1e9])
-@pytest.mark.parametrize("words", [40, 17001])
-def test_masked_vocabularies(stream, floor, words):
-    x, t = logits((3, words))
-    t[:, : words - 7] = floor  # whole tiles and stripes hold nothing else
-    x[1, : words - 7] = -INF
-    x[2, : words // 2 : 2] = floor
+@pytest.mark.parametrize("entries", [40, 17001])
+def test_masked_vocabularies(stream, floor, entries):
+    x, t = logits((3, entries))
+    t[:, : entries - 7] = floor  # whole tiles and stripes hold nothing else
+    x[1, : entries - 7] = -INF
+    x[2, : entries // 2 : 2] = floor
     check(stream, x, t)
     check(stream, x[:, ::-1].copy(), t[:, ::-1].copy())
 
 
-@pytest.mark.parametrize("words", [5, 17001])
-def test_infinite_and_undefined_divergences_are_not_hidden(stream, words):
-    x, t = logits((7, words))
+@pytest.mark.parametrize("entries", [5, 17001])
+def test_infinite_and_undefined_divergences_are_not_hidden(stream, entries):
+    x, t = logits((7, entries))
     x[0, 1] = x[1, :-1] = -INF
     x[2, 3] = t[3, 0] = np.nan
     x[4, 2], t[4, 2] = np.nan, -INF
@@ -228,7 +164,7 @@ def test_offsets_past_32_bits(device, stream, axis):
         pytest.skip("needs 8 GiB of address space on the device")
     for index in range(2):
         stream.write(memory.address + 2 * far * index, np.take(x, index, axis))
-    spread = Operand(memory, array_at(memory.address, BFLOAT16, (2, 2), (1, far) if axis else (far, 1)))
+    spread = Uploaded(memory, array_at(memory.address, BFLOAT16, (2, 2), (1, far) if axis else (far, 1)))
     for pair in zip(run(stream, spread, t, upstream=1), run(stream, x, t, upstream=1), strict=True):
         assert_same_bits(*pair)
 
@@ -250,10 +186,10 @@ def test_the_bits_repeat(stream):
     ),
     examples=200,
 )
-def test_stripes_cover_any_token_exactly(tokens, words, multiprocessors, transposed):
-    split = layout_of(card(multiprocessors), tokens, words, transposed)
-    assert (split.stripes - 1) * split.stripe_words < words <= split.stripes * split.stripe_words
-    assert split.stripe_words <= kl_logits.MOST_STRIPE_WORDS
-    assert 1 <= kl_logits._blocks(card(multiprocessors), tokens * split.stripes, split.group_bits) < 2**16
-    if split.stripes > 1 and words <= kl_logits.MOST_STRIPE_WORDS:
+def test_stripes_cover_any_token_exactly(tokens, entries, multiprocessors, transposed):
+    split = layout_of(card(multiprocessors), tokens, entries, transposed)
+    assert (split.stripes - 1) * split.stripe_entries < entries <= split.stripes * split.stripe_entries
+    assert split.stripe_entries <= MOST_STRIPE_ENTRIES
+    assert 1 <= blocks_for(card(multiprocessors), tokens * split.stripes, split.group_bits) < 2**16
+    if split.stripes > 1 and entries <= MOST_STRIPE_ENTRIES:
         assert tokens * split.stripes <= 10_000 * multiprocessors

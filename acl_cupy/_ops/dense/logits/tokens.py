@@ -1,0 +1,103 @@
+"""The host's side of `tokens.cuh`: how tokens and their entries are shared among the threads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from ...._device import Card
+from ...._device.declarations import I64, Int, constant, struct
+from ...plan import Shape, Spec
+from ...sizes import ceil_div, round_up
+from ...tuning import Tuning, modelled
+from ..axes import axes_of, merged
+
+TOKEN_AXES = constant("TOKEN_AXES", 7)  # that are left when those which continue each other have been joined
+TILE_ENTRIES = 16  # a thread's; a stripe is whole tiles
+MOST_STRIPE_ENTRIES = 2**24  # bounds both the 32-bit indices and the rounding of a thread's sums
+MOST_MARKED_ENTRIES = constant("MOST_MARKED_ENTRIES", 512)  # per thread, where each has a bit of shared memory
+
+
+@dataclass(frozen=True)
+class LogitsTuning(Tuning):
+    threads: int = modelled(256)
+    blocks_per_multiprocessor: int = modelled(3)  # at 80 registers per thread; 64 would spill
+    # Enough entries for a thread to pay for starting and ending a stripe.
+    forward_entries: int = modelled(128, sweep=(64, 128, 256))
+    backward_entries: int = modelled(64, sweep=(32, 64, 128))
+    top_k_entries: int = modelled(256, sweep=(128, 256))
+    least_stripe_tiles: int = modelled(2)  # of a whole block; below this, a second launch costs more than it saves
+    waves: int = modelled(8, sweep=(2, 8))  # times the blocks that fit at once, so that the last leaves little idle
+    transposed_group: int = modelled(4)  # where neighbouring tokens share sectors, a warp takes eight of them
+
+
+@struct
+class TokenOffsets(NamedTuple):
+    x: I64
+    t: I64
+    indices: I64  # the labels, or the top-k indices
+    gate: I64  # the mask in the forward pass, and the divergence's upstream gradient in the backward pass
+    label_gate: I64  # the cross-entropy's upstream gradient
+
+
+@struct
+class TokenAxis(NamedTuple):
+    length: I64
+    strides: TokenOffsets
+
+
+@struct
+class TokenLayout(NamedTuple):
+    tokens: I64
+    entries: I64
+    stripes: I64  # per token; a group of `1 << group_bits` threads takes one at a time
+    stripe_entries: I64
+    group_bits: Int
+    axes: Int
+    axis: Annotated[tuple[TokenAxis, ...], TOKEN_AXES]  # the innermost first
+
+
+def per_token(spec: Spec) -> Spec:
+    """Each token's first entry."""
+    return spec._replace(shape=spec.shape[:-1], strides=spec.strides[:-1])
+
+
+def entry_step(spec: Spec) -> int:
+    return spec.strides[-1] if spec.shape[-1] > 1 else 1
+
+
+def blocks_for(card: Card, jobs: int, group_bits: int) -> int:
+    tuning = LogitsTuning.on(card)
+    most = card.multiprocessors * tuning.blocks_per_multiprocessor * tuning.waves
+    return min(max(ceil_div(jobs << group_bits, tuning.threads), 1), most)
+
+
+def share_out(
+    card: Card,
+    shape: Shape,
+    operands: Sequence[Spec | None],
+    steps: Sequence[int],
+    thread_entries: int,
+    marks: bool = False,
+) -> TokenLayout:
+    """A thread gets `thread_entries` of a stripe, or fewer where there are too few to fill the device.
+
+    `operands` have one value per token, in the order of `TokenOffsets`. `steps` lie between the entries of the first
+    one or two, which the tiles read. With `marks`, a stripe must fit its group's bitmap.
+    """
+    tuning, tokens, entries = LogitsTuning.on(card), math.prod(shape[:-1]), max(shape[-1], 1)
+    joined = merged(reversed(axes_of(shape[:-1], operands)), keeps_order=True) if tokens else []
+    if len(joined) > TOKEN_AXES:
+        raise ValueError(f"the logits have {len(joined)} token axes that cannot be merged; at most {TOKEN_AXES} work")
+    axes = [TokenAxis(axis.size, TokenOffsets(*axis.strides)) for axis in joined]
+    axes += [TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))] * (TOKEN_AXES - len(axes))
+    transposed = any(abs(across) == 1 < abs(along) for across, along in zip(axes[0].strides, steps, strict=False))
+    largest_group = tuning.transposed_group if transposed else tuning.threads
+
+    share = tokens * entries // (card.multiprocessors * tuning.blocks_per_multiprocessor * tuning.threads)
+    thread_entries = min(thread_entries, max(share, TILE_ENTRIES))
+    bits = min(max(entries // thread_entries, 1), largest_group).bit_length() - 1
+    wanted = max(share // tuning.waves, thread_entries, tuning.least_stripe_tiles * TILE_ENTRIES) << bits
+    stripes = max(entries // wanted, ceil_div(entries, MOST_MARKED_ENTRIES << bits if marks else MOST_STRIPE_ENTRIES))
+    length = round_up(ceil_div(entries, stripes), TILE_ENTRIES << bits)
+    return TokenLayout(tokens, shape[-1], ceil_div(entries, length), length, bits, max(len(joined), 1), (*axes,))

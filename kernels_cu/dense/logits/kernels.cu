@@ -1,0 +1,236 @@
+// The losses from logits, and their gradients. Each pass reads the logits once; tally.cuh says what a policy is.
+#include "dense/logits/jensen_shannon.cuh"
+#include "dense/logits/labels.cuh"
+#include "dense/logits/top_k.cuh"
+
+// Arithmetic in fp64 needs more registers, and so does a variant that is HEAVY.
+template <class Policy, bool HEAVY = false>
+constexpr int RESIDENT_BLOCKS = HEAVY || is_same<typename Policy::Real, double> ? 2 : BLOCKS_PER_MULTIPROCESSOR;
+
+// The sums of the terms over the tokens that are kept, and their number.
+template <int TERMS> struct TermTotals {
+  double of[TERMS], count;
+
+  DEVICE TermTotals operator+(TermTotals more) const {
+    UNROLL for (int k = 0; k < TERMS; k++) more.of[k] += of[k];
+    more.count += count;
+    return more;
+  }
+};
+
+template <class Policy> struct ForwardStorage {
+  typename Policy::State::Storage tally;
+  TermTotals<Policy::TERMS> totals[THREADS];  // each thread's own, kept out of the registers
+  GridSumStorage<TermTotals<Policy::TERMS>, THREADS> grid;
+};
+
+struct LossOutputs { LOSS_OUTPUTS_FIELDS; };
+
+// A state whose first number is -inf, which no top is, stands for a masked token.
+template <class Policy> DEVICE typename Policy::Number& first_number(void* states, i64 index) {
+  return *reinterpret_cast<typename Policy::Number*>(static_cast<typename Policy::State*>(states) + index);
+}
+
+// Where a launch's tallies go: out as they are, if `outputs.states` is given, or else on to the results.
+template <class Policy> struct TallySink {
+  using Real = typename Policy::Real;
+
+  LossCall call;
+  const LossOutputs& outputs;
+  ForwardStorage<Policy>& storage;
+
+  DEVICE void start() const { storage.totals[threadIdx.x] = {}; }
+
+  DEVICE void store(i64 place, Real divergence, Real cross_entropy) const {
+    if (outputs.divergence) static_cast<Real*>(outputs.divergence)[place] = divergence;
+    if (Policy::TERMS > 1) static_cast<Real*>(outputs.cross_entropy)[place] = cross_entropy;
+  }
+
+  // For results, `job` is a token.
+  DEVICE void take(const Policy& policy, i64 job, bool is_kept, typename Policy::State tally) const {
+    if (outputs.states) {
+      static_cast<typename Policy::State*>(outputs.states)[job] = tally;
+      if (!is_kept) first_number<Policy>(outputs.states, job) = -infinity<typename Policy::Number>();
+      return;
+    }
+    typename Policy::Saved saved{};
+    LossTerms<Real> terms = is_kept ? policy.finish(tally, job, saved) : LossTerms<Real>{};
+    if (call.inputs.saved) call.saved<Policy>(job) = saved;
+    if (outputs.reduction == NONE) return store(job, terms.divergence, terms.cross_entropy);
+    TermTotals<Policy::TERMS>& totals = storage.totals[threadIdx.x];
+    totals.of[0] += terms.divergence;
+    if constexpr (Policy::TERMS > 1) totals.of[1] += terms.cross_entropy;
+    totals.count += is_kept;
+  }
+
+  // All threads call it, once.
+  DEVICE void finish(i64 tokens) const {
+    if (outputs.states) return;
+    TermTotals<Policy::TERMS> totals = storage.totals[threadIdx.x];
+    bool reduces = outputs.reduction != NONE;
+    if (reduces ? !grid_sum(totals, outputs.ticket, outputs.partials, storage.grid) : blockIdx.x || threadIdx.x) return;
+    double divisor = outputs.reduction == MEAN ? max(totals.count, 1.0) : 1.0;
+    if (reduces) store(0, totals.of[0] / divisor, totals.of[Policy::TERMS - 1] / divisor);
+    if (call.inputs.saved) call.saved_weight<Policy>(tokens) = 1 / divisor;
+  }
+};
+
+// Tallies each stripe.
+template <class Policy, class Reader>
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy>)
+    logits_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
+  using Real = typename Policy::Real;
+  __shared__ ForwardStorage<Policy> storage;
+  LossCall call{inputs, options};
+  Policy policy(call, call.inverse_temperature());
+  TallySink<Policy> sink{call, outputs, storage};
+  Group group(layout.group_bits);
+  sink.start();
+  group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
+    TokenStripe stripe(layout, exists ? job : 0);
+    if (exists && policy.keeps(stripe)) stripe.open(call.counted_entries());
+    Reader reader(call, stripe);
+    typename Policy::State tally = tally_stripe(policy, reader, stripe, group, storage.tally);
+    if (!exists || group.member) return;
+    if (inputs.witness && job < layout.tokens)
+      static_cast<Witness<Real>*>(inputs.witness)[job] = stripe.length ? reader.template witness<Real>(stripe) : Witness<Real>{};
+    sink.take(policy, job, stripe.is_live, tally);
+  });
+  sink.finish(layout.tokens);
+}
+
+// Merges the `parts` tallies of each token, which are its stripes' or its shards', in an order that is fixed.
+template <class Policy>
+__global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
+    LossInputs inputs, LossOptions options, void* states, i64 tokens, i64 parts, int group_bits, LossOutputs outputs) {
+  using State = typename Policy::State;
+  __shared__ ForwardStorage<Policy> storage;
+  LossCall call{inputs, options};
+  Policy policy(call, call.inverse_temperature());
+  TallySink<Policy> sink{call, outputs, storage};
+  Group group(group_bits);
+  sink.start();
+  group.for_each_job(tokens, [&](i64 token, bool exists) {
+    bool is_kept = exists && first_number<Policy>(states, token) != -infinity<typename Policy::Number>();
+    State tally;
+    for (i64 part = group.member; is_kept && part < parts; part += group.size)
+      merge(policy, tally, static_cast<const State*>(states)[part * tokens + token]);
+    merge_group(policy, tally, group, storage.tally);
+    if (exists && group.member == 0) sink.take(policy, token, is_kept, tally);
+  });
+  sink.finish(tokens);
+}
+
+struct GradientArrays { GRADIENT_ARRAYS_FIELDS; };
+
+// One stripe of the gradients that are wanted. They are C-contiguous, and start at a multiple of PACK_BYTES.
+template <class Reader, bool WANTS_X, bool WANTS_T> struct GradientStripe {
+  using X = typename Reader::X;
+  using T = typename Reader::T;
+
+  X* of_x;
+  T* of_t;
+
+  DEVICE GradientStripe after(i64 entries) const {
+    return {WANTS_X ? of_x + entries : nullptr, WANTS_T ? of_t + entries : nullptr};
+  }
+
+  DEVICE int entries_before_pack() const {
+    return WANTS_X ? values_before_pack<Reader::N>(of_x) : values_before_pack<Reader::N>(of_t);
+  }
+
+  template <class Real, int N> DEVICE void store(const LogitRun<Real, N>& run) const {
+    if constexpr (WANTS_X) store_run(of_x + run.start, run.x);
+    if constexpr (WANTS_T) store_run(of_t + run.start, run.t);
+  }
+
+  template <class Stored, class Real, int N> DEVICE static void store_run(Stored* at, const Real (&values)[N]) {
+    Pack<Stored, N> pack;
+    UNROLL for (int i = 0; i < N; i++) pack.of[i] = narrow<Stored>(values[i]);
+    store_pack<true>(at, pack);
+  }
+
+  // As a visitor of tiles, it clears them.
+  template <int N> DEVICE void operator()(RunStarts<N, 1> starts) const {
+    store(LogitRun<float, N>{{}, {}, starts.of[0]});
+  }
+
+  DEVICE void clear(int length, Group group) const {
+    for_each_tile<Reader::N, 1, 1>(length, entries_before_pack(), group, *this);
+  }
+};
+
+// The whole tile is loaded before any gradient is stored, so the gradients may take the logits' place.
+template <class Policy, class Reader, class Out> struct DifferentiateTile {
+  using Real = typename Policy::Real;
+
+  const Policy& policy;
+  const Reader& reader;
+  typename Policy::Slopes slopes;
+  Out out;
+  double& stretch;
+
+  template <int N, int DEPTH> DEVICE void operator()(RunStarts<N, DEPTH> starts) const {
+    LogitTile<Real, N, DEPTH> tile = reader.template load<Real>(starts);
+    Real tile_stretch = 0;
+    UNROLL for (int run = 0; run < DEPTH; run++) {
+      // Only fp64 skips a repeated run: elsewhere the branch would hold back the loads for more than it saves.
+      if (is_same<Real, double> && run > 0 && run >= starts.count) break;
+      LogitRun<Real, N>& own = tile.run[run];
+      policy.hide(own);
+      UNROLL for (int i = 0; i < N; i++) {
+        EntrySlopes<Real> entry = slopes.at(own.x[i], own.t[i], own.start + i);
+        own.x[i] = reader.through_cap(entry.x, own.x[i], reader.call.options.softcap);
+        own.t[i] = reader.through_cap(entry.t, own.t[i], reader.call.options.target_softcap);
+        if (run < starts.count) tile_stretch += entry.stretch;
+      }
+      out.store(own);
+    }
+    stretch += tile_stretch;
+  }
+};
+
+template <class Real> DEVICE Real upstream_at(const void* array, i64 offset) {
+  return array ? static_cast<const Real*>(array)[offset] : 0;
+}
+
+// A top-k teacher's gradient is not a stripe's: it is cleared beforehand, and `arrays.t` says whether it is wanted.
+template <class Policy, class Reader, bool WANTS_X, bool WANTS_T, bool WANTS_TEMPERATURE>
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy, WANTS_TEMPERATURE>)
+    logits_backward_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, GradientArrays arrays) {
+  using Real = typename Policy::Real;
+  using Out = GradientStripe<Reader, WANTS_X, WANTS_T>;
+  __shared__ typename Policy::State::Storage storage;
+  __shared__ GridSumStorage<double, THREADS> grid;
+  LossCall call{inputs, options};
+  double inverse = call.inverse_temperature(), stretch = 0;
+  Policy policy(call, inverse);
+  Real weight = call.saved_weight<Policy>(layout.tokens), cooled_weight = weight * Real(inverse);
+  Group group(layout.group_bits);
+  group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
+    TokenStripe stripe(layout, exists ? job : 0);
+    typename Policy::Saved saved = call.saved<Policy>(stripe.token);
+    LossTerms<Real> upstream{upstream_at<Real>(arrays.of_divergence, stripe.offsets.gate)};
+    if (Policy::TERMS > 1) upstream.cross_entropy = upstream_at<Real>(arrays.of_cross_entropy, stripe.offsets.label_gate);
+    if (exists && !saved.is_masked() && (upstream.divergence != 0 || upstream.cross_entropy != 0))
+      stripe.open(call.counted_entries());
+    Reader reader(call, stripe);
+    upstream = {upstream.divergence * cooled_weight, upstream.cross_entropy * weight};
+    if (inputs.witness && stripe.length &&
+        !(reader.template witness<Real>(stripe) == static_cast<const Witness<Real>*>(inputs.witness)[stripe.token]))
+      upstream.divergence = not_a_number<Real>();
+
+    if constexpr (Reader::HAS_TEACHER) policy.begin(stripe);
+    else policy.mark(stripe, group, storage);
+    Out out = Out{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)}.after(
+        stripe.token * layout.entries + stripe.first);
+    int head = WANTS_X || WANTS_T ? out.entries_before_pack() : reader.entries_before_pack();
+    DifferentiateTile<Policy, Reader, Out> differentiate{policy, reader, policy.slopes(saved, upstream), out, stretch};
+    for_each_tile<Reader::N, Reader::DEPTH>(stripe.length, head, group, differentiate);
+    if (exists && stripe.length < stripe.width) out.after(stripe.length).clear(stripe.width - stripe.length, group);
+    if constexpr (!Reader::HAS_TEACHER)
+      stretch += policy.differentiate_head(reader, stripe, group, upstream.divergence, out.of_x, arrays.t);
+  });
+  if constexpr (WANTS_TEMPERATURE)
+    if (grid_sum(stretch, arrays.ticket, arrays.partials, grid)) *static_cast<Real*>(arrays.temperature) = -stretch * inverse;
+}

@@ -1,0 +1,91 @@
+// Reads a stripe of the student's logits x and the teacher's t, a tile at a time.
+#pragma once
+
+#include "common/pack.cuh"
+#include "dense/logits/call.cuh"
+
+// How an operand's runs move: in one load, as neighbours that are not aligned, or a stride apart.
+enum class Access { packed, shifted, strided };
+
+struct NoLogits {};  // the type of a top-k teacher, which the tiles leave out
+
+template <class Real, int N> struct LogitRun {
+  Real x[N], t[N];
+  int start;
+};
+
+template <class Real, int N, int DEPTH> struct LogitTile { LogitRun<Real, N> run[DEPTH]; };
+
+// One logit of each operand, by which the backward pass sees that it reads what the forward pass did.
+template <class Real> struct Witness {
+  Real x, t;
+
+  DEVICE static bool same(Real a, Real b) { return a == b || (a != a && b != b); }
+  DEVICE bool operator==(Witness other) const { return same(x, other.x) && same(t, other.t); }
+};
+
+// A cap of 0 is none.
+template <class Real> DEVICE Real soft_capped(Real logit, Real cap) { return cap == 0 ? logit : cap * tanh(logit / cap); }
+
+template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, bool CAPPED> struct LogitReader {
+  using X = Student;
+  using T = Teacher;
+  static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
+  static constexpr int N = PACK_SIZE<X, T>;
+  // Loads of each operand in flight: as many as the registers hold once the entries are widened.
+  static constexpr int DEPTH = N == 4 || !HAS_TEACHER ? 4 : 2;
+
+  LossCall call;
+  const X* x;  // at the stripe's first entry
+  const T* t;
+
+  DEVICE LogitReader(LossCall call, const TokenStripe& stripe) : call(call) {
+    x = static_cast<const X*>(call.inputs.x) + stripe.offsets.x + stripe.first * x_step();
+    t = HAS_TEACHER ? static_cast<const T*>(call.inputs.t) + stripe.offsets.t + stripe.first * t_step() : nullptr;
+  }
+
+  DEVICE i64 x_step() const { return X_ACCESS == Access::strided ? call.options.x_step : 1; }
+  DEVICE i64 t_step() const { return T_ACCESS == Access::strided ? call.options.t_step : 1; }
+  DEVICE int entries_before_pack() const { return X_ACCESS == Access::packed ? values_before_pack<N>(x) : 0; }
+
+  template <class Real, int M, int RUNS> DEVICE LogitTile<Real, M, RUNS> load(RunStarts<M, RUNS> starts) const {
+    LogitTile<Real, M, RUNS> tile{};
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      tile.run[run].start = starts.of[run];
+      load_run<X_ACCESS>(x + starts.of[run] * x_step(), x_step(), tile.run[run].x);
+      if constexpr (HAS_TEACHER) load_run<T_ACCESS>(t + starts.of[run] * t_step(), t_step(), tile.run[run].t);
+    }
+    if constexpr (CAPPED) {
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        UNROLL for (int i = 0; i < M; i++) {
+          tile.run[run].x[i] = soft_capped(tile.run[run].x[i], Real(call.options.softcap));
+          tile.run[run].t[i] = soft_capped(tile.run[run].t[i], Real(call.options.target_softcap));
+        }
+      }
+    }
+    return tile;
+  }
+
+  // The gradient by a logit, from that by the logit once it is capped.
+  template <class Real> DEVICE static Real through_cap(Real slope, Real capped, double limit) {
+    Real cap = limit;
+    return !CAPPED || cap == 0 ? slope : slope * ((cap - capped) * (cap + capped) * (1 / (cap * cap)));
+  }
+
+  // The token's first entries. It must have one that counts.
+  template <class Real> DEVICE Witness<Real> witness(const TokenStripe& stripe) const {
+    Real of_x = widen(x[-stripe.first * x_step()]);
+    if constexpr (HAS_TEACHER) return {of_x, widen(t[-stripe.first * t_step()])};
+    else return {of_x, Real(call.teacher_logprob(stripe, 0))};
+  }
+
+  template <Access ACCESS, class Stored, class Real, int M>
+  DEVICE static void load_run(const Stored* at, i64 step, Real (&values)[M]) {
+    if constexpr (ACCESS == Access::packed) {
+      Pack<Stored, M> pack = load_pack<M, true>(at);
+      UNROLL for (int i = 0; i < M; i++) values[i] = widen(pack.of[i]);
+    } else {
+      UNROLL for (int i = 0; i < M; i++) values[i] = widen(at[i * step]);
+    }
+  }
+};

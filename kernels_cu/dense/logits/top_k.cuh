@@ -1,0 +1,230 @@
+// KL divergence from a teacher that is k log-probabilities per token, on the index set S.
+//
+// The student's entries fall in two. The head, on S, is gathered and tallied against the teacher in fp64, as a KL
+// divergence K between the two distributions within S. The tail is every other entry: the tiles hide S by a bitmap, so
+// 1 - Q is summed and not subtracted. With P and Q the teacher's and the student's mass on S, the three losses are
+//
+//     drop:  P (K + log P - log Q)        renormalize:  K - log Q        bucket:  P K + KL((P, 1 - P) || (Q, 1 - Q)).
+#pragma once
+
+#include "dense/logits/kl.cuh"
+
+enum class TailRule : int { drop, bucket, renormalize };  // in the order of `TAILS` in Python
+
+template <class Real> struct StudentTop {
+  Real x;
+
+  DEVICE static StudentTop lowest() { return {LOWEST<Real>}; }
+  DEVICE static StudentTop of(Real x, Real) { return {x}; }
+  DEVICE StudentTop higher(StudentTop other) const { return {max(x, other.x)}; }
+};
+
+template <class Real> struct Tail : TallyPolicy<Real, StudentTop<Real>, Real> {
+  using Tops = StudentTop<Real>;
+  using TallyPolicy<Real, Tops, Real>::TallyPolicy;
+
+  u32* marks;  // a bit for each entry of the stripe, set on S
+
+  template <int N> DEVICE void hide(LogitRun<Real, N>& run) const {
+    const u32* words = marks + u32(run.start) / 32;
+    u32 bits = (u64(words[1]) << 32 | words[0]) >> u32(run.start) % 32;
+    UNROLL for (int i = 0; i < N; i++) run.x[i] = pick(bits & 1 << i, -infinity<Real>(), run.x[i]);
+  }
+
+  template <int N> DEVICE void add(Real& sum, Tops top, const LogitRun<Real, N>& run) const {
+    UNROLL for (int i = 0; i < N; i++) sum += this->temperature.weight(run.x[i] - top.x);
+  }
+
+  DEVICE Real rebased(Real sum, Tops from, Tops to) const { return sum * this->temperature.weight(from.x - to.x); }
+};
+
+// One of a token's k pairs.
+struct TeacherPair {
+  double logprob;
+  u64 place;  // in the stripe; anything past its length, if the entry is not there
+  bool is_bad;
+
+  DEVICE TeacherPair(LossCall call, const TokenStripe& stripe, int j) : logprob(call.teacher_logprob(stripe, j)) {
+    Vocabulary vocabulary = call.vocabulary();
+    i64 index = call.index(stripe, j);
+    bool is_padding = index == -1 || logprob == -infinity<double>();
+    is_bad = !is_padding && !vocabulary.holds(index);
+    place = is_padding || is_bad ? ~0ull >> 1 : index - vocabulary.first - stripe.first;
+  }
+
+  DEVICE bool is_in(const TokenStripe& stripe) const { return place < u64(stripe.length); }
+};
+
+template <class Wide> struct TopK {
+  using Real = Wide;
+  using Number = double;
+  using Head = Kl<double, true, false>;
+  static constexpr int TERMS = 1;
+  static constexpr int MARK_WORDS = MOST_MARKED_ENTRIES / 32 + 2;  // per thread; a run's second word may lie past the end
+
+  struct State {
+    Head::State head;
+    Tail<double>::State tail;
+
+    struct Storage {
+      Head::State::Storage head;
+      Tail<double>::State::Storage tail;
+      typename Tail<Real>::State::Storage tiles;
+      u32 marks[THREADS * MARK_WORDS];
+    };
+  };
+
+  // Each rule is the sum over S of w log(w / q), where w is p or p / P, plus the bucket's R log(R / (1 - Q)).
+  struct Saved {
+    double total_weight;   // the sum of all w and R; 0 for a masked token
+    double log_scale;      // log(w / p)
+    double log_normaliser; // of the student
+    double tail_top, per_tail_weight;
+    double teacher_offset;  // the derivative by a log-probability is w (log(w / q) - this)
+
+    DEVICE bool is_masked() const { return total_weight == 0; }
+  };
+
+  LossCall call;
+  double inverse;
+  Tail<Real> tiles;
+
+  DEVICE TopK(LossCall call, double inverse) : call(call), inverse(inverse), tiles(call, inverse) {}
+  DEVICE Head head() const { return {call, 1}; }  // its student's logits are already divided by the temperature
+  DEVICE Tail<double> tail() const { return {call, inverse}; }
+  DEVICE bool keeps(const TokenStripe& stripe) const { return call.mask_keeps(stripe); }
+  template <class Run> DEVICE void hide(Run& run) const { tiles.hide(run); }
+
+  template <class Visit> DEVICE void for_each_pair(const TokenStripe& stripe, Group group, Visit visit) const {
+    ROLLED for (int j = group.member; stripe.is_live && j < call.options.k; j += group.size)
+      visit(TeacherPair(call, stripe, j), j);
+  }
+
+  // All threads call it. It has its own barriers, before and after.
+  DEVICE void mark(const TokenStripe& stripe, Group group, typename State::Storage& storage) {
+    u32* marks = tiles.marks = storage.marks + (threadIdx.x - group.member) * MARK_WORDS;
+    __syncthreads();
+    for (int word = group.member; word < stripe.length / 32 + 2; word += group.size) marks[word] = 0;
+    __syncthreads();
+    for_each_pair(stripe, group, [&](TeacherPair pair, int) {
+      if (pair.is_in(stripe)) atomicOr(marks + pair.place / 32, 1u << pair.place % 32);
+    });
+    __syncthreads();
+  }
+
+  template <class Reader> DEVICE double scaled_logit(const Reader& reader, TeacherPair pair) const {
+    return widen(reader.x[i64(pair.place) * reader.x_step()]) * inverse;
+  }
+
+  // All threads call it. The tops come first, so that a thread with no pair takes no exponential in fp64.
+  template <class Reader>
+  DEVICE Head::State tally_head(const Reader& reader, const TokenStripe& stripe, Group group,
+                                Head::State::Storage& storage) const {
+    Head::State tally;
+    for_each_pair(stripe, group, [&](TeacherPair pair, int) {
+      if (pair.is_in(stripe)) tally.tops = tally.tops.higher({scaled_logit(reader, pair), pair.logprob});
+    });
+    __syncwarp();
+    tally.tops = group.reduce(tally.tops, storage.tops, Higher{});
+    for_each_pair(stripe, group, [&](TeacherPair pair, int) {
+      if (pair.is_bad) tally.sums.b = not_a_number<double>();
+      if (!pair.is_in(stripe)) return;
+      head().add(tally.sums, tally.tops, LogitRun<double, 1>{{scaled_logit(reader, pair)}, {pair.logprob}});
+    });
+    __syncwarp();
+    tally.sums = group.reduce(tally.sums, storage.sums, Plus{});
+    return tally;
+  }
+
+  // w (exp(d) - 1 - d), where d = log(q / w).
+  DEVICE static double excess(double w, double log_w, double log_q) {
+    double d = log_q - log_w;
+    return w == 0 ? exp(log_q) : is_small_gap(d) ? w * small_excess(d) : exp(log_q) - w - w * d;
+  }
+
+  DEVICE LossTerms<Real> finish(State tally, i64 token, Saved& saved) const {
+    KlSums<double> sums = tally.head.sums;
+    Head::Saved unused;
+    double within = sums.a == 0 || sums.b == 0 ? 0 : head().finish(tally.head, token, unused).divergence;
+    double log_p = tally.head.tops.t + log(sums.b), p = exp(log_p);
+    double log_head = tally.head.tops.x + log(sums.a), log_tail = tally.tail.tops.x * inverse + log(tally.tail.sums);
+    double odds = log_tail - log_head, rest = log1p(exp(-fabs(odds)));
+    double log_q = -max(odds, 0.0) - rest, log_tail_q = min(odds, 0.0) - rest;
+
+    double value = p == 0 ? 0 * rest : p * (within + log_p - log_q), bucket = 0;
+    saved = {p, 0, max(log_head, log_tail) + rest, tally.tail.tops.x, 0, -1};
+    TailRule rule = TailRule(call.options.tail);
+    if (rule == TailRule::renormalize && sums.b != 0) {
+      value = within - log_q + 0 * log_p;
+      saved.total_weight = 1;
+      saved.log_scale = -log_p;
+      saved.teacher_offset = value;
+    } else if (rule == TailRule::bucket && p < 1 - (tally.tail.sums == 0 ? 0x1p-20 : 0)) {
+      // Where the student has no tail, a teacher's that is below float32's rounding is taken to be none either.
+      bucket = -expm1(log_p);
+      value = p * within + excess(p, log_p, log_q) + excess(bucket, log(bucket), log_tail_q);
+      saved.total_weight = 1;
+      saved.teacher_offset = log(bucket) - log_tail_q;
+    }
+    if (rule != TailRule::drop && value < 0) value = 0;
+    if (value != value) saved.total_weight = saved.log_scale = value;
+    saved.per_tail_weight = (saved.total_weight * exp(log_tail_q) - bucket) / max(tally.tail.sums, 1.0);
+    return {Real(value)};
+  }
+
+  // The tail's; `differentiate_head` then writes over the zeros that it leaves on S.
+  struct Slopes {
+    Temperature<Real> temperature;
+    Real top, per_weight, origin;
+
+    DEVICE EntrySlopes<Real> at(Real x, Real, int) const {
+      return EntrySlopes<Real>::of(temperature.weight(x - top) * per_weight, 0, x - origin, 0);
+    }
+  };
+
+  DEVICE Real origin(Saved saved) const { return saved.log_normaliser / inverse; }
+
+  DEVICE Slopes slopes(Saved saved, LossTerms<Real> upstream) const {
+    return {tiles.temperature, Real(saved.tail_top), Real(saved.per_tail_weight * upstream.divergence), origin(saved)};
+  }
+
+  // All threads call it; its barrier puts these writes after the tiles'. It returns this thread's part of the stretch.
+  // Either gradient may be null: `of_x` is the stripe's, and `of_t` the whole array.
+  template <class Reader, class X>
+  DEVICE double differentiate_head(const Reader& reader, const TokenStripe& stripe, Group group, double scale, X* of_x,
+                                   void* of_t) const {
+    __syncthreads();
+    double stretch = 0;
+    for_each_pair(stripe, group, [&](TeacherPair pair, int j) {
+      if (!pair.is_in(stripe)) return;
+      Saved saved = call.saved<TopK>(stripe.token);
+      double logit = scaled_logit(reader, pair), log_q = logit - saved.log_normaliser;
+      double log_w = pair.logprob + saved.log_scale, w = exp(log_w), slope = scale * (saved.total_weight * exp(log_q) - w);
+      if (slope != 0) stretch += slope * (logit / inverse - origin(saved));
+      if (of_x) of_x[pair.place] = narrow<X>(slope);
+      double by_logprob = w == 0 ? 0 : scale / inverse * w * (log_w - log_q - saved.teacher_offset);
+      if (of_t) store_rounded(of_t, stripe.token * call.options.k + j, RealType(call.options.t_type), by_logprob);
+    });
+    return stretch;
+  }
+};
+
+template <class Real> DEVICE void merge(const TopK<Real>& policy, typename TopK<Real>::State& tally, typename TopK<Real>::State part) {
+  merge(policy.head(), tally.head, part.head);
+  merge(policy.tail(), tally.tail, part.tail);
+}
+
+template <class Real>
+DEVICE void merge_group(const TopK<Real>& policy, typename TopK<Real>::State& tally, Group group,
+                        typename TopK<Real>::State::Storage& storage) {
+  merge_group(policy.head(), tally.head, group, storage.head);
+  merge_group(policy.tail(), tally.tail, group, storage.tail);
+}
+
+template <class Real, class Reader>
+DEVICE typename TopK<Real>::State tally_stripe(TopK<Real>& policy, const Reader& reader, const TokenStripe& stripe,
+                                               Group group, typename TopK<Real>::State::Storage& storage) {
+  policy.mark(stripe, group, storage);
+  auto tail = tally_stripe(policy.tiles, reader, stripe, group, storage.tiles);
+  return {policy.tally_head(reader, stripe, group, storage.head), {{tail.tops.x}, tail.sums}};
+}
