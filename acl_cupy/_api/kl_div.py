@@ -12,30 +12,39 @@ import numpy as np
 from .._compute.kl_checks import check_choice
 from .._compute.kl_div import Options, backward, forward
 from .._interop import is_tensor
+from .dots import Dense
 
-Axis = int | Sequence[int] | None
+AxisOption = int | Sequence[int] | None
 
 
 def kl_div(
-    input: Any,
-    target: Any,
+    input: Dense,
+    target: Dense,
     reduction: str = "mean",
     log_target: bool = False,
     *,
-    axis: Axis = None,
+    axis: AxisOption = None,
     zero_target: str = "zero",
     dtype: Any = None,
-) -> Any:
+) -> Dense:
     """The terms `target * (log(target) - input)`, reduced, as in `torch.nn.functional.kl_div`.
 
-    `input` holds log-probabilities, and `target` probabilities or, with `log_target`, their logarithms. The two
-    broadcast, and each may be float16, bfloat16, float32 or float64. PyTorch can differentiate the result by both.
-
     Args:
-        reduction: "none", "sum", "mean", or "batchmean", which is the sum over `input.shape[0]`.
+        input: log-probabilities, as a NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64.
+        target: probabilities, from the same library and device, in any of those types. The two broadcast.
+        reduction: "none", "sum", "mean", or "batchmean", which is the sum divided by `input.shape[0]`.
+        log_target: whether `target` holds logarithms, which makes each term `exp(target) * (target - input)`.
         axis: the axis or axes to reduce; by default, all.
         zero_target: a target of probability 0 contributes 0 under "zero", whatever the input, and NaN under "nan".
         dtype: the result's type; by default, the promoted type, or at least float32 under autocast.
+
+    Returns:
+        An array of the broadcast shape without the reduced axes, which for NumPy is a scalar at rank 0. PyTorch can
+        differentiate it by both operands.
+
+    Raises:
+        TypeError: an operand's library or type is wrong, or that of `log_target`, `axis` or `dtype`.
+        ValueError: the shapes do not broadcast, the devices differ, or `reduction`, `axis` or `zero_target` is unknown.
 
     >>> import acl_cupy, numpy as np
     >>> input, target = np.log([[0.25, 0.75], [0.5, 0.5]]), np.array([[0.5, 0.5], [1.0, 0.0]])
@@ -44,25 +53,36 @@ def kl_div(
     """
     options = _options(reduction, log_target, axis, zero_target)
     if is_tensor(input):
-        from .._torch.operators import kl_div
+        from .._torch.kl_div import kl_div
 
         return kl_div(input, target, options, dtype)
     return forward(input, target, *options, dtype)
 
 
 def kl_div_backward(
-    grad_output: Any,
-    input: Any,
-    target: Any,
+    grad_output: Dense | float,
+    input: Dense,
+    target: Dense,
     reduction: str = "mean",
     log_target: bool = False,
     *,
-    axis: Axis = None,
+    axis: AxisOption = None,
     zero_target: str = "zero",
-) -> tuple[Any, Any]:
-    """The gradients of `kl_div` by `input` and by `target`, each of its argument's shape and type.
+) -> tuple[Dense, Dense]:
+    """The gradients of `kl_div`, for callers who have no autograd.
 
-    `grad_output` is the gradient of `kl_div`'s result: an array of that shape, or one number.
+    Args:
+        grad_output: the gradient of `kl_div`'s result: an array of that shape, or one number. Where it is 0, a term
+            adds nothing to either gradient, even if it is NaN.
+        input, target, reduction, log_target, axis, zero_target: as they were for `kl_div`.
+
+    Returns:
+        The gradients by `input` and by `target`, each of its operand's shape and type, and summed over the axes along
+        which that operand was broadcast.
+
+    Raises:
+        TypeError: as for `kl_div`, or `grad_output` is neither a number nor an array like the others.
+        ValueError: as for `kl_div`, or `grad_output` has another shape.
 
     >>> import acl_cupy, numpy as np
     >>> by_input, by_target = acl_cupy.kl_div_backward(1, np.log([0.25, 0.75]), np.log([0.5, 0.5]), "sum", True)
@@ -71,13 +91,13 @@ def kl_div_backward(
     """
     options = _options(reduction, log_target, axis, zero_target)
     if is_tensor(input):
-        from .._torch.operators import kl_div_backward
+        from .._torch.kl_div import kl_div_backward
 
         return kl_div_backward(grad_output, input, target, options)
     return backward(grad_output, input, target, *options, True, True)
 
 
-def _options(reduction: str, log_target: bool, axis: Axis, zero_target: str) -> Options:
+def _options(reduction: str, log_target: bool, axis: AxisOption, zero_target: str) -> Options:
     check_choice("reduction", reduction, ("none", "mean", "sum", "batchmean"))
     check_choice("zero_target", zero_target, ("zero", "nan"))
     if not isinstance(log_target, (int, np.bool_, np.integer)) or log_target not in (0, 1):
