@@ -1,38 +1,28 @@
-"""Opens matrix files with SciPy's readers.
-
-SciPy's Matrix Market reader ignores whatever follows the digits that it understands, so it takes 1,5 for 1, and some
-unfinished files crash it. It is therefore handed only text that has been tidied and screened here.
-"""
-
-from __future__ import annotations
+"""Reads matrix files as streams. SciPy's Matrix Market reader is not used: it takes 1,5 for 1, and can crash."""
 
 import bz2
-import codecs
+import contextlib
 import gzip
 import io
+import json
 import os
 import re
-from pathlib import Path
+import warnings
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
-import scipy.io
 import scipy.sparse
 
 from .._ops.sizes import INT32_MAX
 from .text import one_line
 
 SUFFIXES = (".mtx", ".mtx.gz", ".mtx.bz2", ".npz")
-
-_DECOMPRESSORS = {b"\x1f\x8b": gzip.decompress, b"BZh": bz2.decompress}
-_ZIP_MAGIC, _TAR_MAGIC, _TAR_MAGIC_OFFSET = b"PK", b"ustar", 257
-_BANNER = b"%%MatrixMarket"
-_END_OF_FILE, _NO_BREAK_SPACE = b"\x1a", b"\xc2\xa0"
-_COMMENTS_AND_SIZES = re.compile(rb"(?:[ \t]*(?:%.*)?\n)*.*\n")
-_INDEX, _INTEGER = rb"-?\d+", rb"-?\d+(?:\.0*)?"
-_REAL = rb"-?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE]-?\d+)?|(?i:inf(?:inity)?|nan))"
-_VALUES = {"pattern": [], "integer": [_INTEGER], "unsigned-integer": [_INTEGER], "complex": [_REAL, _REAL]}
-_FORTRAN_EXPONENTS = bytes.maketrans(b"dD", b"eE")
+_SPARE_TEXT, _TEXT_PER_ENTRY, _SPARE_ENTRIES = 2**22, 1024, 2**20  # limits, so that no small file fills memory
+_FIELDS = {"complex": "(2,)f8", "pattern": "(0,)f8", "integer": "i8", "unsigned-integer": "u8"}  # or a real's "f8"
+_MIRRORS: dict[str, Any] = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
+_BANNER = rf"(coordinate|array)\s+(real|double|float|{'|'.join(_FIELDS)})\s+(general|{'|'.join(_MIRRORS)})\b"
+_SPELLINGS = str.maketrans("dD\N{MINUS SIGN}\x1a", "ee- ")  # Fortran's exponents, and the mark that ends a DOS file
 
 
 class MatrixFileError(ValueError):
@@ -42,93 +32,99 @@ class MatrixFileError(ValueError):
 def load_matrix(path: str | os.PathLike[str]) -> scipy.sparse.csr_array:
     """The file's matrix, with sorted rows and duplicates summed. Its first bytes decide the format, not its name."""
     try:
-        content = Path(path).read_bytes()
-        for magic, decompress in _DECOMPRESSORS.items():
-            if content.startswith(magic):
-                content = decompress(content)
-        stored = _read_npz(content) if content.startswith(_ZIP_MAGIC) else _read_matrix_market(content)
-        if max(stored.shape) > INT32_MAX:
-            raise ValueError(f"its shape is {stored.shape}, and the limit is {INT32_MAX:,} rows or columns")
-        matrix = scipy.sparse.csr_array(stored)
-        matrix.sum_duplicates()
-    except MemoryError:
-        raise MatrixFileError(f"{path}: the matrix does not fit in memory") from None
+        with open(path, "rb") as file:
+            stream: Any = gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+            stream = bz2.BZ2File(stream) if stream.peek(3).startswith(b"BZh") else stream
+            _require(stream.peek(512)[257:262] != b"ustar", "this is a tar archive: unpack it and name the .mtx file")
+            if stream.peek(2).startswith(b"PK"):
+                stored = _read_npz(stream if file.seekable() else io.BytesIO(stream.read()))
+            else:
+                with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "replace") as text:
+                    stored = _read_matrix_market(text)
+        (matrix := scipy.sparse.csr_array(stored)).sum_duplicates()
     except Exception as error:  # the readers and decompressors raise many kinds for a damaged file
-        raise MatrixFileError(f"{path}: {getattr(error, 'strerror', None) or one_line(error)}") from error
+        cause = "the matrix does not fit in memory" if isinstance(error, MemoryError) else one_line(error)
+        raise MatrixFileError(f"{path}: {getattr(error, 'strerror', None) or cause}") from error
     return matrix
 
 
-def _read_npz(content: bytes) -> Any:
-    with np.load(io.BytesIO(content)) as archive:
-        if "format" not in archive:
-            raise ValueError("this archive was not written by scipy.sparse.save_npz")
-    matrix = scipy.sparse.load_npz(io.BytesIO(content))
-    if matrix.ndim != 2:
-        raise ValueError(f"expected a matrix, but its shape is {matrix.shape}")
-    if hasattr(matrix, "indptr"):  # SciPy's conversions trust these arrays
-        if (np.diff(matrix.indptr) < 0).any():
-            raise ValueError("its index pointers decrease")
+def _require(holds: object, cause: str) -> None:
+    if not holds:
+        raise ValueError(cause)
+
+
+def _most_entries(shape: tuple[int, ...]) -> int:
+    _require(len(shape) == 2, f"expected a matrix, but its shape is {shape}")
+    _require(max(shape) <= INT32_MAX, f"its shape is {shape}, and the limit is {INT32_MAX:,} rows or columns")
+    return shape[0] * shape[1] + max(shape) + _SPARE_ENTRIES
+
+
+def _read_npz(stream: Any) -> Any:
+    with np.load(stream) as archive:
+        sizes = {member.filename: member.file_size for member in archive.zip.infolist()}
+        _require(sizes.get("shape.npy", 1024) < 1024, "this archive was not written by scipy.sparse.save_npz")
+        shape = tuple(archive["shape"].tolist())
+    _require(max(sizes.values()) <= 16 * _most_entries(shape), f"its arrays are far too large for its shape, {shape}")
+    stream.seek(0)
+    if hasattr(matrix := scipy.sparse.load_npz(stream), "indptr"):  # SciPy's conversions trust these arrays
+        _require((np.diff(matrix.indptr) >= 0).all(), "its index pointers decrease")
         matrix.check_format(full_check=True)
     return matrix
 
 
-def _read_matrix_market(content: bytes) -> Any:
-    header, body = _tidy(content)
-    rows, columns, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(header))
-    if symmetry != "general" and rows != columns:
-        raise ValueError(f"a {symmetry} matrix must be square, but this one is {rows} x {columns}")
-    sparse = layout == "coordinate"
-    if not sparse and symmetry != "general":
-        entries = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
-    words = [_INDEX] * (2 * sparse) + _VALUES.get(field, [_REAL])
-    _screen(body, words, entries, first_line=header.count(b"\n") + 1, kind=f"{layout} {field}")
-    if not entries:
-        return scipy.sparse.coo_array((rows, columns), dtype=complex if field == "complex" else float)
-    matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(header + body), spmatrix=False))
-    if sparse and symmetry != "general":
-        _refuse_mirrored_entries(matrix, entries, symmetry)
-    return matrix
+def _read_matrix_market(text: io.TextIOWrapper) -> Any:
+    chunk = text.read(_SPARE_TEXT) + text.readline(_SPARE_TEXT)
+    if not (banner := re.match(rf"(?i)\s*%%?MatrixMarket\s+matrix\s+{_BANNER}", chunk)):
+        raise ValueError(f"neither a Matrix Market file nor a SciPy .npz file: it starts with {chunk[:60]!r}")
+    layout, field, symmetry = map(str.lower, banner.groups())
+    is_sparse, is_skew = layout == "coordinate", symmetry == "skew-symmetric"
+    sizes = re.search(r"(?m)^[^\S\n]*([^%\s][^%\n]*).*", chunk)  # the first line that is not blank or a comment
+    if not sizes or len(counts := sizes[1].split()) != 2 + is_sparse or not all(map(str.isdecimal, counts)):
+        raise ValueError("the line of sizes after the header is missing from the first 4 MiB, or is not whole numbers")
+    m, n = shape = int(counts[0]), int(counts[1])
+    _require(m == n or symmetry == "general", f"a {symmetry} matrix must be square, but this one is {m} x {n}")
+    declared = int(counts[2]) if is_sparse else m * n if symmetry == "general" else n * (n + 1) // 2 - n * is_skew
+    most, parts, found, length = min(declared, _most_entries(shape)), [], 0, 0
+    line, chunk = 1 + chunk.count("\n", 0, sizes.end()), chunk[sizes.end() :] or "\n"
+    while chunk:
+        parts.append(_entries(chunk, line, shape if is_sparse else (), f"{layout} {field}"))
+        line, found, length = line + chunk.count("\n"), found + parts[-1].size, length + len(chunk)
+        _require(found <= most, f"it holds more than {most:,} entries, the most that its header allows")
+        _require(length <= _SPARE_TEXT + _TEXT_PER_ENTRY * found, "its text passes the limit, 4 MiB + 1 KiB per entry")
+        chunk = text.read(_SPARE_TEXT) + text.readline(_SPARE_TEXT)
+    _require(found == declared, f"its header declares {declared:,} entries, but it holds {found:,}")
+    places, values = (np.concatenate([part[name] for part in parts]) for name in ("place", "value"))
+    values = np.ones(found) if field == "pattern" else values.view(complex)[:, 0] if field == "complex" else values
+    if not is_sparse:  # it lists the columns, or their lower parts
+        columns, rows = np.divmod(np.arange(found), m or 1) if symmetry == "general" else np.triu_indices(n, is_skew)
+        places, values = np.c_[rows, columns][values != 0] + 1, values[values != 0]
+    rows, columns = places = places.T.astype(np.int32) - 1
+    if symmetry != "general":
+        keys, mirrored = places.max(axis=0) * np.int64(n) + places.min(axis=0), rows != columns
+        for key in np.intersect1d(keys[rows < columns], keys[rows > columns]):  # its value would be doubled
+            raise ValueError(f"it is {symmetry}, yet lists both ({key // n + 1}, {key % n + 1}) and its mirror image")
+        places, values = np.c_[places, places[::-1, mirrored]], np.r_[values, _MIRRORS[symmetry](values[mirrored])]
+    return scipy.sparse.coo_array((values, tuple(places)), shape)
 
 
-def _tidy(content: bytes) -> tuple[bytes, bytes]:
-    """The header and the entries, spelled as SciPy wants them, with every line ended and in its place."""
-    if content.startswith(_TAR_MAGIC, _TAR_MAGIC_OFFSET):
-        raise ValueError("this is a tar archive: unpack it and name the .mtx file inside")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16").encode()
-    content = content.removeprefix(codecs.BOM_UTF8).rstrip(_END_OF_FILE).replace(_NO_BREAK_SPACE, b" ")
-    content = re.sub(rb"\r+\n?", b"\n", content) + b"\n"
-    banner = re.match(rb"(\s*)%%?MatrixMarket(.*\n)", content, re.IGNORECASE)
-    if not banner:
-        raise ValueError(f"neither a Matrix Market file, which starts with {_BANNER.decode()}, nor a SciPy .npz file")
-    sizes = _COMMENTS_AND_SIZES.match(content, banner.end())
-    if not sizes or not re.fullmatch(rb"\s*\d+(?:\s+\d+){1,2}\s*", size_line := sizes[0][:-1].rpartition(b"\n")[2]):
-        raise ValueError("the line of sizes after the header is missing, or is not whole numbers with spaces between")
-    comments = b"%\n" * (banner[1].count(b"\n") + sizes[0].count(b"\n") - 1)
-    body = content[sizes.end() :]
-    if b"%" in body:
-        body = re.sub(rb"%.*", b"", body)
-    header = b"%s%s%s%s\n" % (_BANNER, banner[2].lower(), comments, size_line)
-    return header, re.sub(rb"\+(?<![^\seE]\+)(?=[\d.iI])", b"", body.translate(_FORTRAN_EXPONENTS))
+def _entries(text: str, line: int, shape: tuple[int, ...], kind: str) -> np.ndarray:
+    """The entries in whole lines, of which the first has that number. A bad line is found by halving the text."""
+    record = np.dtype([("place", "f8", (len(shape),)), ("value", _FIELDS.get(kind.split()[1], "f8"))])
+    lines = io.StringIO(text.translate(_SPELLINGS))
+    exact: Any = {-1: _integer} if "integer" in kind else None
+    hint = " (a decimal mark must be a point, and a separator a space)" if "," in text else ""
+    cause = f"is not an entry of a file declared as {kind}{hint}"
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):  # NumPy warns of blank text
+        places = (entries := np.loadtxt(lines, record, "%", converters=exact, ndmin=1))["place"]
+        if ((places >= 1) & (places <= shape) & (places == places.round())).all():
+            return entries
+        cause = f"is at no place in a matrix of shape {shape}: the format counts from 1"
+    half = text.rfind("\n", 0, len(text) // 2) + 1 or text.find("\n", 0, -1) + 1
+    _require(half, f"line {line}: {text.strip()[:60]!r} {cause}")
+    _entries(text[:half], line, shape, kind)
+    return _entries(text[half:], line + text.count("\n", 0, half), shape, kind)
 
 
-def _screen(body: bytes, words: list[bytes], entries: int, first_line: int, kind: str) -> None:
-    """Refuses a line that is neither blank nor `words`, and another number of lines than the header declares."""
-    body = b"\n" + body  # a search is much faster for a pattern that starts with a literal
-    if bad := re.search(rb"\n(?![ \t]*(?:%s[ \t]*)?\n)(.+)" % rb"[ \t]+".join(words), body):
-        line, text = first_line + body.count(b"\n", 0, bad.start()), bad[1][:60].decode(errors="replace")
-        hint = " (a decimal mark must be a point, and a separator a space)" if "," in text else ""
-        raise ValueError(f"line {line}: {text!r} is not an entry of a file declared as {kind}{hint}")
-    found = body.count(b"\n") - 1 - len(re.findall(rb"\n[ \t]*(?=\n)", body))
-    if found != entries:
-        raise ValueError(f"its header declares {entries:,} entries, but it holds {found:,}")
-
-
-def _refuse_mirrored_entries(matrix: Any, entries: int, symmetry: str) -> None:
-    """SciPy appends each entry's mirror image, which doubles the values of a file that already lists both."""
-    rows, columns = (index[:entries].astype(np.int64) for index in matrix.coords)
-    keys = np.maximum(rows, columns) * matrix.shape[0] + np.minimum(rows, columns)
-    above, below = keys[rows < columns], keys[rows > columns]
-    if above.size and (both := np.intersect1d(above, below)).size:
-        row, column = (index + 1 for index in divmod(int(both[0]), matrix.shape[0]))
-        raise ValueError(f"it is {symmetry}, yet lists both ({row}, {column}) and its mirror image: declare it general")
+def _integer(spelling: str) -> int:
+    _require((number := Decimal(spelling)).adjusted() < 20 and number == int(number), "not an integer of 64 bits")
+    return int(number)

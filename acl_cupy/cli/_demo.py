@@ -16,7 +16,7 @@ from .._support.references import expected_sum, relative_error, sparse_error, wi
 
 ROWS, ENTRIES = 100_000, 1_000_000
 VECTOR_LENGTH = 4_000_000
-TOKENS, WORDS = 64, 50_257
+TOKENS, VOCABULARY = 64, 50_257
 _SPECIFIED_ERROR = 1e-5
 
 
@@ -44,11 +44,11 @@ def check_operators() -> Iterator[Check]:
         result, expected = getattr(acl_cupy, name)(*operands), getattr(np, name)(*map(widened, operands))
         yield _check_scalar(name, f"{operands[0].size:,} {operands[0].dtype}", result, expected)
 
-    student, teacher = random.standard_normal((2, TOKENS, WORDS), np.float32)
+    student, teacher = random.standard_normal((2, TOKENS, VOCABULARY), np.float32)
     log_student, teacher = scipy.special.log_softmax(student, axis=1), scipy.special.softmax(teacher, axis=1)
     expected = (widened(teacher) * (np.log(widened(teacher)) - log_student)).sum() / TOKENS
     result = acl_cupy.kl_div(log_student, teacher, reduction="batchmean")
-    yield _check_scalar("kl_div: batchmean", f"{TOKENS:,} x {WORDS:,} {teacher.dtype}", result, expected)
+    yield _check_scalar("kl_div: batchmean", f"{TOKENS:,} x {VOCABULARY:,} {teacher.dtype}", result, expected)
 
 
 def check_matrix(a: Any) -> Iterator[Check]:
@@ -69,7 +69,8 @@ def _summary(matrix: Any) -> str:
 
 def _check_sum(operation: str, a: Any, b: Any, alpha: float = 1, beta: float = 1) -> Check:
     result = acl_cupy.csrgeam2(a, b, alpha, beta)
-    error = sparse_error(result, expected_sum(a, b, alpha, beta))
+    with np.errstate(over="ignore"):  # a sum past the type's range is rightly infinite
+        error = sparse_error(result, expected_sum(a, b, alpha, beta).astype(result.dtype))
     return Check(operation, _summary(a), f"{result.nnz:,} entries", error, 4 * float(np.finfo(result.dtype).eps))
 
 

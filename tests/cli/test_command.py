@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import acl_cupy
 from acl_cupy._device.cache import cache_directory
@@ -14,7 +15,7 @@ from tests.processes import ROOT
 
 @pytest.fixture
 def small_demo(monkeypatch):
-    for name, size in {"ROWS": 100, "ENTRIES": 1000, "VECTOR_LENGTH": 1000, "TOKENS": 2, "WORDS": 301}.items():
+    for name, size in {"ROWS": 100, "ENTRIES": 1000, "VECTOR_LENGTH": 1000, "TOKENS": 2, "VOCABULARY": 301}.items():
         monkeypatch.setattr(_demo, name, size)
 
 
@@ -84,6 +85,12 @@ def test_demo_of_a_file(tmp_path, capsys, kind, lines, checks):
     shown = capsys.readouterr().out
     assert shown.count(" ok\n") == checks
     assert ("not square" in shown) == (checks == 1)
+
+
+@pytest.mark.parametrize("value", [np.float32(3e38), np.float64(-1e308), np.complex64(3e38 + 1j)], ids=str)
+def test_a_sum_that_overflows_agrees_with_scipys(tmp_path, value):
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_array([[value]]))
+    assert main(["demo", str(tmp_path / "a.npz")]) == 0
 
 
 @pytest.mark.portable

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import tarfile
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -63,6 +64,11 @@ SPELLINGS = {
     "Fortran exponent": PLAIN.replace("e+02", "D+02").encode(),
     "plus sign": PLAIN.replace("1.5", "+1.5").encode(),
     "duplicates": PLAIN.replace("2 3 3\n1 3 1.5e+02", "2 3 4\n1 3 100\n1 3 50").encode(),
+    "the field float": PLAIN.replace("real", "float").encode(),
+    "indices as floats": PLAIN.replace("1 3 1.5", "1.0e+00 3. 1.5").encode(),
+    "typeset minus": PLAIN.replace("-", "\N{MINUS SIGN}").encode(),
+    "DOS end of file": PLAIN.encode() + b"\x1a",
+    "gzipped npz": gzip.compress(npz(scipy.sparse.save_npz, STORED)),
     "npz of COO": npz(scipy.sparse.save_npz, STORED),
     "npz of CSC": npz(scipy.sparse.save_npz, scipy.sparse.csc_matrix(STORED)),
 }
@@ -80,6 +86,8 @@ def test_every_spelling_gives_the_same_arrays(load, name):
     [
         (market("coordinate pattern general", "1 2 1", "1 2"), [[0, 1]]),
         (market("coordinate integer general", "1 2 2", "1 1 -7", "1 2 3.0"), [[-7, 3]]),
+        (market("coordinate integer general", "1 2 2", "1 1 1e+16", f"1 2 {2**63 - 1}"), [[10**16, 2**63 - 1]]),
+        (market("coordinate float general", "1 1 1", "1 1 0.5"), [[0.5]]),
         (market("coordinate complex general", "1 1 1", "1 1 2 -3"), [[2 - 3j]]),
         (market("coordinate real general", "1 3 3", "1 1 -Inf", "1 2 NaN", "1 3 1e-2"), [[-np.inf, np.nan, 0.01]]),
         (market("coordinate real symmetric", "2 2 2", "1 1 1", "2 1 5"), [[1, 5], [5, 0]]),
@@ -97,7 +105,7 @@ def test_contents(load, content, dense):
     np.testing.assert_array_equal(load(content).toarray(), dense)
 
 
-REAL = "coordinate real general"
+REAL, ONES = "coordinate real general", ["1 1 1"] * 1000
 REFUSALS = {
     "neither a Matrix Market file": b"1,2,3\n",
     "nor a SciPy .npz file": b"",
@@ -109,7 +117,13 @@ REFUSALS = {
     "line 3: .*x00.* is not an entry": market(REAL, "1 1 1", "1 1 1\0"),
     "declares 99,999,999,999 entries, but it holds 1": market(REAL, "1 1 99999999999", "1 1 1"),
     "declares 3 entries, but it holds 1": market("array real symmetric", "2 2", "1"),
-    "Line 4: Row index out of bounds": market(REAL, "% counted from 0", "1 1 1", "0 0 1"),
+    "line 4: '0 0 1' is at no place .* the format counts from 1": market(REAL, "% counted from 0", "1 1 1", "0 0 1"),
+    "line 3: '1 2 1' is at no place": market(REAL, "1 1 1", "1 2 1"),
+    "line 3: '1.5 1 1' is at no place": market(REAL, "2 2 1", "1.5 1 1"),
+    r"line 1003: '1 1 2\.5e\+00 end' is not": market(REAL, "1 1 2001", *ONES, "1 1 2.5e+00 end", *ONES),
+    "line 3: '1 1 1e19' is not an entry": market("coordinate integer general", "1 1 1", "1 1 1e19"),
+    "more than 1 entries": market(REAL, "1 1 1", "1 1 1", "1 1 1"),
+    "starts with '%%MatrixMarket matrix coordinate quaternion": market("coordinate quaternion general", "1 1 0"),
     "must be square": market("array real symmetric", "1 2", "1"),
     "lists both \\(2, 1\\) and its mirror": market("coordinate real symmetric", "2 2 2", "1 2 5", "2 1 5"),
     "limit is 2,147,483,647": market(REAL, "1 4294967304 1", "1 4294967297 1"),
@@ -126,6 +140,37 @@ REFUSALS = {
 def test_a_refusal_is_one_line_with_the_file_and_the_cause(load, cause):
     with pytest.raises(MatrixFileError, match=rf"\A.*my matrix\.mtx: .*{cause}.*\Z"):
         load(REFUSALS[cause])
+
+
+BOMBS = {
+    "neither a Matrix Market": lambda: bz2.compress(bytes(2**20)) * 2000,
+    "first 4 MiB": lambda: gzip.compress(market(REAL)) + gzip.compress(b"%\n" * 2**19) * 2000,
+    "passes the limit": lambda: gzip.compress(market(REAL, "2 2 1")) + gzip.compress(b"%%%999s\n" % b"" * 2**10) * 2000,
+    "more than 4 entries": lambda: (
+        gzip.compress(market(REAL, "2 2 4")) + gzip.compress(b"1 1 %99d\n" % 1 * 2**13) * 2000
+    ),
+    "too large for its shape": lambda: npz(np.savez_compressed, format="csr", shape=(2, 2), data=np.zeros(2**22)),
+}
+
+
+@pytest.mark.parametrize("cause", BOMBS)
+def test_a_small_file_cannot_fill_memory(load, cause):
+    content = BOMBS[cause]()
+    tracemalloc.start()
+    try:
+        with pytest.raises(MatrixFileError, match=cause):
+            load(content)
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_file_of_many_pieces(load, monkeypatch):
+    monkeypatch.setattr("acl_cupy._support.files._SPARE_TEXT", 100)
+    lines = [f"1 {column} {column}" for column in range(1, 1001)]
+    assert load(market(REAL, "1 1000 1000", *lines)).data.tolist() == list(range(1, 1001))
+    with pytest.raises(MatrixFileError, match="line 1003: 'end' is not"):
+        load(market(REAL, "1 1000 1000", *lines, "end"))
 
 
 def test_a_path_that_is_no_file(tmp_path):
