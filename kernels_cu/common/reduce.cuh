@@ -83,7 +83,3 @@ DEVICE bool grid_sum(T& value, u32* ticket, void* partials, GridSumStorage<T, BL
   Sharers<T> grid{gridDim.x, blockIdx.x, ticket, static_cast<T*>(partials)};
   return sum_shared(value, WholeBlock<T, BLOCK>{storage.totals}, grid, storage.is_last) && threadIdx.x == 0;
 }
-
-template <class T, int BLOCK> DEVICE bool grid_sum(T& value, void* scratch, GridSumStorage<T, BLOCK>& storage) {
-  return grid_sum(value, static_cast<u32*>(scratch), static_cast<char*>(scratch) + 16, storage);
-}

@@ -2,8 +2,6 @@
 #include "dense/held.cuh"
 #include "dense/products.cuh"
 
-struct Vectors { VECTORS_FIELDS; };
-
 // Adds `count` packs of N, whose starts are a stride apart. The blocks take tiles of DEPTH packs per thread in turn.
 template <int N, int DEPTH, Access X_ACCESS, Access Y_ACCESS, class Products, class X, class Y>
 DEVICE void add_packs(Products (&sum)[1], const X* x, i64 x_stride, const Y* y, i64 y_stride, i64 count) {
@@ -36,10 +34,10 @@ DEVICE void add_contiguous(Products (&sum)[1], const X* x, const Y* y, i64 n) {
 
 template <class X, class Y, class Products>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
-    dot_kernel(const X* x, const Y* y, void* out, Vectors vectors, u32* ticket, void* partials) {
+    dot_kernel(i64 n, const X* x, i64 x_stride, const Y* y, i64 y_stride, DotResult result, void* out, u32* ticket,
+               void* partials) {
   constexpr int N = PACK_SIZE<X, Y, Half>;  // at most 8, also of single bytes
   constexpr int STRIDED_LOADS = N <= 2 ? LOADS : 2 * LOADS;
-  auto [n, x_stride, y_stride, result] = vectors;
   Products sum[1];
   i64 lowest = x_stride == -1 ? 1 - n : 0;
   if (x_stride == y_stride && (x_stride == 1 || x_stride == -1) && is_pack_aligned<1>(x))

@@ -95,7 +95,7 @@ struct Visitor {
 
  private:
   static DEVICE Cursor in_part(Cursor cursor, int part, const Walk& walk) {
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part ? walk.parts[part][slot] : 0;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part * walk.part_strides[slot];
     return cursor;
   }
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from ..._device import Card, Kernel, Source, Stream, Variant
-from ..._device.declarations import I64, Address, pack, struct
+from ..._device.declarations import I64, Address
 from ..._device.tickets import zeroed_tickets
 from ..plan import PACK_BYTES, Plan, Shape, Spec, packed_spec, planner
 from ..sizes import ceil_div
 from ..tuning import Tuning, estimated
 from ..types import C_NAMES
-from .products import DOT_TYPES, DotResult, Signs, choose_products
+from .products import DOT_TYPES, DotResult, Products, Signs, choose_products
 
 
 @dataclass(frozen=True)
@@ -29,18 +28,11 @@ class DotTuning(Tuning):
         return self.threads * self.loads * PACK_BYTES // max(x_type.itemsize, y_type.itemsize, 2)
 
 
-@struct
-class Vectors(NamedTuple):
-    length: I64
-    x_stride: I64
-    y_stride: I64
-    result: DotResult
-
-
 _DOT = Kernel(
     Source("dense/dot.cu", DotTuning),
     "dot_kernel",
-    {"x": Address, "y": Address, "out": Address, "vectors": Vectors, "ticket": Address, "partials": Address},
+    {"n": I64, "x": Address, "x_stride": I64, "y": Address, "y_stride": I64}
+    | {"result": DotResult, "out": Address, "ticket": Address, "partials": Address},
     "threads",
     samples=[  # a type with itself holds the most registers; the slow tests compile every pair
         *((name, name, f"FloatProducts<{name}, {name}>") for name in [*C_NAMES.values(), "signed char"]),
@@ -50,12 +42,14 @@ _DOT = Kernel(
     ],
 )
 _PARTIALS = PACK_BYTES  # where they start in the workspace, after the spare ticket
+_Route = tuple[Variant, DotTuning, int, Products, tuple[Spec]]  # all of a plan that does not depend on the length
 
 
 @planner
-def _route(card: Card, x_type: np.dtype, y_type: np.dtype, spelled: str) -> tuple[Variant, DotTuning]:
-    tuning = DotTuning.on(card)
-    return _DOT.variant(tuning, DOT_TYPES[x_type], DOT_TYPES[y_type], spelled), tuning
+def _route(card: Card, x_type: np.dtype, y_type: np.dtype, result_type: np.dtype, signs: Signs) -> _Route:
+    tuning, products = DotTuning.on(card), choose_products(card, x_type, y_type, result_type, signs)
+    kernel = _DOT.variant(tuning, DOT_TYPES[x_type], DOT_TYPES[y_type], products.spelled)
+    return kernel, tuning, tuning.tile(x_type, y_type), products, (packed_spec((), result_type),)
 
 
 def check_vectors(x: Shape, y: Shape) -> None:
@@ -70,16 +64,15 @@ def plan(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: Signs) -> P
     A complex operand or result need only be aligned as its parts are, and the specs' misalignment is not used.
     """
     check_vectors(x.shape, y.shape)
-    spelled, sum_bytes, result = choose_products(card, x.dtype, y.dtype, result_type, signs)
-    kernel, tuning = _route(card, x.dtype, y.dtype, spelled)
-    tiles = ceil_div(x.shape[0], tuning.tile(x.dtype, y.dtype))
-    blocks = (
-        1 if tiles <= tuning.one_block_tiles else min(tiles, card.multiprocessors * tuning.blocks_per_multiprocessor)
-    )
-    vectors = pack(Vectors(x.shape[0], x.strides[0], y.strides[0], result))
+    kernel, tuning, tile, (_, sum_bytes, result), outputs = _route(card, x.dtype, y.dtype, result_type, signs)
+    (n,), (x_stride,), (y_stride,) = x.shape, x.strides, y.strides
+    is_shared = n > tuning.one_block_tiles * tile
+    blocks = min(ceil_div(n, tile), card.multiprocessors * tuning.blocks_per_multiprocessor) if is_shared else 1
 
     def run(stream: Stream, x: int, y: int, out: int, workspace: int) -> None:
-        ticket = zeroed_tickets(stream, workspace) if blocks > 1 else 0
-        stream.launch(kernel, blocks, x=x, y=y, out=out, vectors=vectors, ticket=ticket, partials=workspace + _PARTIALS)
+        stream.launch(
+            kernel, blocks, n=n, x=x, x_stride=x_stride, y=y, y_stride=y_stride, result=result, out=out,
+            ticket=zeroed_tickets(stream, workspace) if is_shared else 0, partials=workspace + _PARTIALS,
+        )  # fmt: skip
 
-    return Plan((packed_spec((), result_type),), _PARTIALS + blocks * sum_bytes if blocks > 1 else 0, run)
+    return Plan(outputs, _PARTIALS + blocks * sum_bytes if is_shared else 0, run)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._device import Card
-from ..._device.declarations import Int, struct
+from ..._device.declarations import Int, pack, struct
 from ..plan import planner
 from ..types import BFLOAT16, C_NAMES, FLOAT16, INTEGER_C_NAMES
 from .reduce import REAL_TYPES
@@ -33,7 +33,7 @@ class DotResult(NamedTuple):
 class Products(NamedTuple):
     spelled: str  # the kernel's template argument
     sum_bytes: int
-    result: DotResult
+    result: bytes  # a `DotResult`
 
 
 @planner
@@ -41,8 +41,9 @@ def choose_products(card: Card, x_type: np.dtype, y_type: np.dtype, result_type:
     """All three types are keys of DOT_TYPES."""
     check_result_type(x_type, y_type, result_type)
     if result_type.kind in "biu":
-        return Products("IntegerProducts", 8, DotResult(*signs, 0, 0, result_type.itemsize, result_type.kind == "b"))
-    result = DotResult(*signs, result_type.kind == "c", REAL_TYPES[np.empty(0, result_type).real.dtype], 0, 0)
+        result = pack(DotResult(*signs, 0, 0, result_type.itemsize, result_type.kind == "b"))
+        return Products("IntegerProducts", 8, result)
+    result = pack(DotResult(*signs, result_type.kind == "c", REAL_TYPES[np.empty(0, result_type).real.dtype], 0, 0))
     types, sum_bytes = f"<{DOT_TYPES[x_type]}, {DOT_TYPES[y_type]}>", 16 if "c" in (x_type.kind, y_type.kind) else 8
     if any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (x_type, y_type)):
         return Products(f"SplitProducts{types}", 2 * sum_bytes, result)

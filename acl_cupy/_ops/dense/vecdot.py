@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from ..._device import Card, Kernel, Stream
-from ..._device.declarations import Address, pack
+from ..._device.declarations import Address
 from ..._device.tickets import zeroed_tickets
 from ..plan import Plan, Shape, Spec, packed_spec, planner, row_major_strides
 from . import dot, walk
@@ -102,12 +102,12 @@ def _plan_walk(card: Card, shape: Shape, x: Spec, y: Spec, out: Spec, signs: Sig
     visitor, sums, blocks, path, tickets, partials, workspace_bytes = walk.schedule(
         card, shape, summed, [x, y, None, padded, None], is_float64, sum_bytes
     )
-    kernel, finish = _VECDOT.variant(WalkTuning.on(card), spelled, visitor, sums, is_float64), pack(result)
+    kernel = _VECDOT.variant(WalkTuning.on(card), spelled, visitor, sums, is_float64)
 
     def run(stream: Stream, x: int, y: int, out: int, workspace: int) -> None:
         cleared = tickets and zeroed_tickets(stream, workspace, tickets)
         stream.launch(
-            kernel, blocks, x=x, y=y, result=finish, out=out, walk=path, tickets=cleared, partials=workspace + partials
+            kernel, blocks, x=x, y=y, result=result, out=out, walk=path, tickets=cleared, partials=workspace + partials
         )
 
     return Plan((out,), workspace_bytes, run)

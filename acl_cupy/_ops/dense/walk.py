@@ -14,7 +14,6 @@ from ..sizes import ceil_div, round_up
 from .axes import MOST_AXES, Axis, axes_of, in_memory_order
 from .packing import (
     INPUTS,
-    MOST_DEPTH,
     SLOTS,
     Specs,
     WalkTuning,
@@ -52,7 +51,7 @@ class Walk(NamedTuple):
     width: I64  # packs in a part
     last_fold: I64  # where the folded axis ends, in `last_part`
     ragged_length: I64  # the folded axis in values if its ends need peeling, otherwise 0
-    parts: Annotated[tuple[BytesPerSlot, ...], MOST_DEPTH]  # where each starts
+    part_strides: BytesPerSlot
     last_part: Int
     kept_rank: Int
     summed_rank: Int
@@ -97,7 +96,7 @@ class Schedule(NamedTuple):
 
 
 def source(filename: str) -> Source:
-    return Source(filename, WalkTuning, SLOTS=SLOTS, AXES=AXES, MOST_DEPTH=MOST_DEPTH)
+    return Source(filename, WalkTuning, SLOTS=SLOTS, AXES=AXES)
 
 
 def schedule(
@@ -239,7 +238,7 @@ def _walk(fold: Fold, teams: Teams, origins: list[int], ragged_length: int, item
         return [WalkAxis(a.size, *division_by(max(a.size, 1)), step, in_bytes(a.strides)) for a, step in digits]
 
     last_part, last_fold = divmod(fold.axis.size - 1, fold.width)
-    parts = tuple([in_bytes(fold.axis.strides, min(part, last_part) * fold.width) for part in range(MOST_DEPTH)])
+    parts = in_bytes(fold.axis.strides, fold.width if last_part > 0 else 0)
     counts = _visits(fold.kept), _visits(fold.summed), fold.width, last_fold, ragged_length
     spare = declared([Digit(_POINT)]) * (AXES - len(fold.kept) - len(fold.summed))
     axes = *declared(fold.kept), *spare, *declared(fold.summed[::-1])
