@@ -124,8 +124,10 @@ def _leaves(c_type: Any, offset: int) -> Iterator[tuple[int, str]]:
 
 def _flattened(value: tuple[Any, ...], into: list[Any]) -> list[Any]:
     for member in value:
-        if isinstance(member, tuple):
-            _flattened(member, into)
-        else:
+        if not isinstance(member, tuple):
             into.append(member)
+        elif type(member) is tuple and not isinstance(member[0], tuple):  # an array of scalars
+            into += member
+        else:
+            _flattened(member, into)
     return into
