@@ -30,11 +30,12 @@ class Pattern(NamedTuple):
 
 
 def _from_sorted(places: np.ndarray, shape: tuple[int, int]) -> Pattern:
-    """From rising values of row * n + column, less their repeats."""
-    columns = np.delete(places, np.flatnonzero(places[1:] == places[:-1]))
-    rows, _ = np.divmod(columns, max(shape[1], 1), out=(places[: columns.size], columns))
-    pointers = np.concatenate([[0], np.bincount(rows, minlength=shape[0]).cumsum()])
-    return Pattern(pointers, columns.astype(np.int32), shape)
+    """From rising values of row * n + column, less their repeats. New pages are dear, so `places` is overwritten."""
+    repeats, columns = np.flatnonzero(places[1:] == places[:-1]), np.empty(places.size, np.int32)
+    rows, _ = np.divmod(places, max(shape[1], 1), out=(places, columns), casting="unsafe")
+    lengths = np.bincount(rows, minlength=shape[0])
+    np.subtract.at(lengths, rows[repeats], 1)
+    return Pattern(np.concatenate([[0], lengths.cumsum()]), np.delete(columns, repeats), shape)
 
 
 def _from_places(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Pattern:
@@ -47,10 +48,11 @@ def _from_diagonals(offsets: np.ndarray, present: np.ndarray) -> Pattern:
     columns = np.add.outer(np.arange(n, dtype=np.int32), offsets.astype(np.int32))
     present &= columns.view(np.uint32) < n
     pointers = np.concatenate([[0], present.sum(axis=1, dtype=np.uint8).cumsum(dtype=np.int64)])
-    return Pattern(pointers, np.compress(present.ravel(), columns), (n, n))
+    return Pattern(pointers, columns.take(np.flatnonzero(present)), (n, n))
 
 
-def _mesh(size: int, _: Generator) -> Pattern:
+@functools.lru_cache(maxsize=1)  # both operands of a sum have it
+def _mesh(size: int) -> Pattern:
     """A 27-point stencil on a cube."""
     side, steps = max(round((size ** (1 / 3) + 2) / 3), 2), np.array([-1, 0, 1])
     line = np.isin(np.add.outer(np.arange(side), steps), range(side))
@@ -61,7 +63,8 @@ def _mesh(size: int, _: Generator) -> Pattern:
 def _banded(size: int, random: Generator) -> Pattern:
     """Half of the places in a band, so that two operands overlap in part."""
     n = max(size // _HALF_BAND, 2 * _HALF_BAND)
-    present = random.random((n, 2 * _HALF_BAND), np.float32) < size / (n * 2 * _HALF_BAND)
+    draws = np.frombuffer(random.bytes(n * 2 * _HALF_BAND), np.uint8).reshape(n, -1)
+    present = draws < round(256 * size / draws.size)
     return _from_diagonals(np.arange(-_HALF_BAND, _HALF_BAND), present)
 
 
@@ -70,8 +73,9 @@ def _scattered(entries: int, shape: tuple[int, int], random: Generator, shares: 
     draws = random.standard_exponential(entries + 1)
     np.cumsum(draws, out=draws)
     edges = np.concatenate([[0], np.cumsum(shares)]) * (draws[-1] / np.sum(shares))
-    places = np.interp(draws[:-1], edges, np.linspace(0, math.prod(shape), edges.size))
-    return _from_sorted(places.astype(np.int64), shape)
+    places = draws.view(np.int64)[:-1]
+    places[:] = np.interp(draws[:-1], edges, np.linspace(0, math.prod(shape), edges.size))
+    return _from_sorted(places, shape)
 
 
 def _square(size: int) -> tuple[int, int]:
@@ -92,7 +96,7 @@ def _power_law_columns(size: int, random: Generator) -> Pattern:
 
 
 FAMILIES: dict[str, Callable[[int, Generator], Pattern]] = {
-    "mesh": _mesh,
+    "mesh": lambda size, _: _mesh(size),
     "banded": _banded,
     "uniform": lambda size, random: _scattered(size, _square(size), random),
     "power-law rows": _power_law_rows,

@@ -48,7 +48,8 @@ class Evidence:
             markdown_table(["step", "verdict", ">seconds", "last line"], rows),
         ]
         if late := [name for name in self.unmet() if self.outcomes[name].verdict == UNFINISHED]:
-            parts.append(f"To give the unfinished steps more time: `python -m bench.gpu_check {' '.join(late)}`")
+            again = " ".join(["python -m bench.gpu_check", *["--rehearse"] * is_rehearsal, *late])
+            parts.append(f"To give the unfinished steps more time: `{again}`")
         return "\n\n".join(parts) + "\n"
 
     def save(self) -> None:
