@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 from collections.abc import Callable
@@ -52,9 +53,13 @@ def replayed(machine: Machine, job: Job, *outputs: Buffer) -> Job:
     gc.disable()  # freeing a buffer waits for the device, which would spoil the capture
     try:
         job.run()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # it would only say that the capture is spoilt
+            stream.end_capture()
+        raise
     finally:
         gc.enable()
-        graph = stream.end_capture()
+    graph = stream.end_capture()
     for output in outputs:
         output.spoil()
 

@@ -22,10 +22,12 @@ _POLL_SECONDS, _SAVE_SECONDS = 0.05, 3.0
 
 def run_stages(plan: Sequence[Stage], evidence: Evidence, seconds: float) -> None:
     """Runs every step that can run, whatever became of the others."""
-    outcomes, deadline, shares = evidence.outcomes, time.monotonic(), sum(stage.share for stage in plan)
+    outcomes, end, shares = evidence.outcomes, time.monotonic() + seconds, [stage.share for stage in plan]
     try:
-        for stage in plan:
-            deadline += seconds * stage.share / shares
+        for index, stage in enumerate(plan):
+            # It gets what earlier stages left over. If one was slow to stop, all the later ones pay for that alike.
+            pace = min(seconds / sum(shares), (end - time.monotonic()) / sum(shares[index:]))
+            deadline = end - pace * sum(shares[index + 1 :])
             ready = [step for step in stage.steps if not step.needs or outcomes[step.needs].verdict == PASSED]
             outcomes |= {
                 s.name: Outcome(NOT_RUN, f"the step {s.needs} did not pass") for s in stage.steps if s not in ready

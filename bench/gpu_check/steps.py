@@ -21,7 +21,7 @@ TEST_STEPS = {
     "array-tests": ["-m", _ON_DEVICE, "tests/arrays"],
     "other-tests": ["-m", _ON_DEVICE, "tests", "--ignore", "tests/ops", "--ignore", "tests/arrays"],
 }
-LARGE_TESTS = ["-m", "gpu and slow", "tests"]  # one at a time, since one may fill the card
+LARGE_TESTS = ["-m", "gpu and slow", "-vv", "tests"]  # one at a time, since one may fill the card
 
 _SANITIZER_FOUND_ERRORS = 86
 _SANITIZER_FOUND_NOTHING = r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards"
@@ -29,7 +29,7 @@ _TESTS_RAN = r"\d+ passed"
 _USUAL_TOOLKIT = "/usr/local/cuda"
 _SAMPLING = ["-p", "bench.gpu_check.sampling"]
 _REHEARSED_TESTS = 2  # for each step
-_SMALLEST_GPU_PROGRAM = "import cupy; cupy.ones(1).get()"
+_SMALLEST_GPU_PROGRAM = "import cupy; cupy.cuda.alloc(1).memset(0, 1); cupy.cuda.Device().synchronize()"
 
 
 class Setting(NamedTuple):
@@ -60,6 +60,7 @@ class Stage(NamedTuple):
 def stages(setting: Setting) -> list[Stage]:
     python = [setting.python, "-u"]
     pytest = [*python, "-m", "pytest", "-p", "no:cacheprovider", "-q", "-ra", "--tb=short", "--durations=10"]
+    pytest.append("--continue-on-collection-errors")
     if setting.is_rehearsal:
         pytest += [*_SAMPLING, "--sample", str(_REHEARSED_TESTS)]
     workers = (os.cpu_count() or 1) // (len(TEST_STEPS) - 1) if setting.has_xdist and not setting.is_rehearsal else 0
@@ -109,7 +110,7 @@ def _sanitizers(setting: Setting, python: list[str], kernel_tests: list[str]) ->
     probe = Step("sanitizer", [*sanitizer, *python, "-c", _SMALLEST_GPU_PROGRAM], [_SANITIZER_FOUND_NOTHING])
     proofs = [_TESTS_RAN, _SANITIZER_FOUND_NOTHING]
     steps = [Step(tool, [*sanitizer, "--tool", tool, *kernel_tests], proofs, probe.name) for tool in TOOLS]
-    return [Stage("sanitizers", 10, [probe]), Stage("sanitizers", 60, steps)]
+    return [Stage("sanitizers", 15, [probe]), Stage("sanitizers", 55, steps)]
 
 
 def chosen(plan: Sequence[Stage], names: Sequence[str]) -> list[Stage]:

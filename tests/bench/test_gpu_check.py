@@ -184,6 +184,13 @@ def test_steps_that_run_out_of_time_are_stopped(tmp_path, monkeypatch):
     assert run_alone(tmp_path, plan, 60) == ["UNFINISHED", "passed"]
 
 
+def test_a_step_that_is_slow_to_stop_does_not_take_the_next_ones_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "GRACE_SECONDS", 1.5)
+    stubborn = Step("stubborn", ["sh", "-c", "trap '' INT; sleep 600"])
+    plan = [Stage("", 0.2, [stubborn]), *(Stage("", share, [Step(f"{share}", ["true"])]) for share in (1.4, 58))]
+    assert run_alone(tmp_path, plan, 60) == ["UNFINISHED", "passed", "passed"]
+
+
 def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(evidence, "_MOST_LOG_BYTES", 100)
     run_alone(tmp_path, [Stage("loud", 1, [Step("loud", ["seq", "10000"])])], 60)

@@ -147,3 +147,11 @@ def test_a_sum_is_replayed_whole(machine):
     job = total.on_buffers(total.ours, captured=True)
     assert job.error(None) == math.inf
     assert job.error(job.run()) == 0
+
+
+@pytest.mark.cuda
+def test_a_call_that_cannot_be_captured_leaves_the_stream_usable(machine):
+    stream = graphs.capturing_stream(machine)
+    with pytest.raises(RuntimeError, match="cudaErrorStreamCaptureUnsupported"):
+        graphs.replayed(machine, Job(stream.synchronize, None))
+    assert not stream.is_capturing()
