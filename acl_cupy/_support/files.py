@@ -80,7 +80,8 @@ def _read_matrix_market(text: io.TextIOWrapper) -> Any:
     is_sparse, is_skew = layout == "coordinate", symmetry == "skew-symmetric"
     sizes = re.search(r"(?m)^[^\S\n]*([^%\s][^%\n]*).*", chunk)  # the first line that is not blank or a comment
     if not sizes or len(counts := sizes[1].split()) != 2 + is_sparse or not all(map(str.isdecimal, counts)):
-        raise ValueError("the line of sizes after the header is missing from the first 4 MiB, or is not whole numbers")
+        cause = f"is {sizes[0][:60]!r}, not {2 + is_sparse} counts" if sizes else "is missing from the first 4 MiB"
+        raise ValueError(f"the line of sizes after the header {cause}")
     m, n = shape = int(counts[0]), int(counts[1])
     _require(m == n or symmetry == "general", f"a {symmetry} matrix must be square, but this one is {m} x {n}")
     declared = int(counts[2]) if is_sparse else m * n if symmetry == "general" else n * (n + 1) // 2 - n * is_skew

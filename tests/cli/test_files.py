@@ -124,6 +124,7 @@ REFUSALS = {
     "line 3: '1 1 1e19' is not an entry": market("coordinate integer general", "1 1 1", "1 1 1e19"),
     "more than 1 entries": market(REAL, "1 1 1", "1 1 1", "1 1 1"),
     "starts with '%%MatrixMarket matrix coordinate quaternion": market("coordinate quaternion general", "1 1 0"),
+    "sizes after the header is '2,2,1', not 3 counts": market(REAL, "2,2,1"),
     "must be square": market("array real symmetric", "1 2", "1"),
     "lists both \\(2, 1\\) and its mirror": market("coordinate real symmetric", "2 2 2", "1 2 5", "2 1 5"),
     "limit is 2,147,483,647": market(REAL, "1 4294967304 1", "1 4294967297 1"),
