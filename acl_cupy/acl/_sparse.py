@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from functools import cached_property
 from typing import Any
 
 from .._device import Buffer, get_device
+from .._device.locking import cached_property
 from .._ops.sparse import csrgeam2
 from ._calls import SPARSE, entry
 from ._constants import IndexBase, MatrixType, PointerMode, SparseStatus

@@ -9,12 +9,12 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .. import cache
 from ..kernel import KERNEL_DIRECTORY, Variant
+from ..locking import cached_property
 from ..protocol import DeviceError
 
 _HERE = Path(__file__).resolve().parent
