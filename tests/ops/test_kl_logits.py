@@ -44,6 +44,29 @@ def test_other_types(stream, x_type, t_type):
     check(stream, *logits((2, 17001), x_type, t_type), "mean", 0.7)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "entries", "take", "walk"),
+    [
+        (BFLOAT16, 10, np.s_[:], "FixedLength<2, 8, 5, 0>"),
+        (BFLOAT16, 43, np.s_[:], "FixedLength<4, 4, 10, 3>"),
+        pytest.param(FLOAT32, 24, np.s_[:, 1:22], "FixedLength<4, 4, 4, 5>", marks=pytest.mark.slow),
+        pytest.param(FLOAT64, 14, np.s_[:, ::2], "FixedLength<2, 2, 3, 1>", marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, monkeypatch, dtype, entries, take, walk):
+    stream.card, launch, kernels = card(1), stream.launch, []
+    monkeypatch.setattr(
+        stream, "launch", lambda kernel, *rest, **named: launch(kernels.append(kernel) or kernel, *rest, **named)
+    )
+    mask = np.arange(3 * TUNING.threads + 5) % 7 > 0
+    x, t = logits((len(mask), entries), dtype)
+    x[~mask] = np.nan
+    check(stream, x[take], t[take], "mean", 2.0, mask)
+    assert walk in kernels[0].expression
+    assert "FixedLength" in kernels[1].expression
+
+
 @pytest.mark.parametrize("wanted", [(True, False), (False, True)])
 def test_one_gradient_alone(stream, wanted):
     check(stream, *logits((4, 101)), mask=np.array([True, False, True, True]), wanted=wanted)

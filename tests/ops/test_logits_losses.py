@@ -72,6 +72,14 @@ def test_transposed_logits_and_teachers(stream, loss):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [LABELLED, Loss(beta=0.5, ignore_index=-100)], ids=name)
+def test_many_tokens_of_a_short_vocabulary(stream, loss):
+    stream.card = card(1)
+    x, t = logits((800, 21), BFLOAT16)
+    check(stream, x, t, "mean", 2.0, wanted=ALL, **teacher_for(loss, t)[1])
+
+
 @pytest.mark.parametrize("loss", [Loss(), BUCKET, slow(JS), slow(LABELLED)], ids=name)
 @pytest.mark.parametrize(("size", "widths"), [(37, (40, 44)), (100, (20000, 20000))])
 def test_padding_is_not_read_and_has_no_gradient(stream, loss, size, widths):

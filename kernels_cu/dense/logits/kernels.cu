@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy>)
   LossCall call{inputs, options};
   Policy policy(call, call.inverse_temperature());
   TallySink<Policy> sink{call, outputs, storage};
-  Group group(layout.group_bits);
+  Group group(Reader::Walk::HAS_GROUPS ? layout.group_bits : 0);
   sink.start();
   group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
     TokenStripe stripe(layout, exists ? job : 0);
@@ -156,7 +156,7 @@ template <class Reader, bool WANTS_X, bool WANTS_T> struct GradientStripe {
   }
 
   DEVICE void clear(int length, Group group) const {
-    for_each_tile<Reader::N, 1, 1>(length, entries_before_pack(), group, *this);
+    AnyLength<Reader::N, 1, 1>::for_each_tile(length, entries_before_pack(), group, *this);
   }
 };
 
@@ -170,7 +170,7 @@ template <class Policy, class Reader, class Out> struct DifferentiateTile {
   Out out;
   double& stretch;
 
-  template <int N, int DEPTH> DEVICE void operator()(RunStarts<N, DEPTH> starts) const {
+  template <int N, int DEPTH, bool OPENS> DEVICE void operator()(RunStarts<N, DEPTH, OPENS> starts) const {
     LogitTile<Real, N, DEPTH> tile = reader.template load<Real>(starts);
     Real tile_stretch = 0;
     UNROLL for (int run = 0; run < DEPTH; run++) {
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy, WANTS_TEMPERA
   double inverse = call.inverse_temperature(), stretch = 0;
   Policy policy(call, inverse);
   Real weight = call.saved_weight<Policy>(layout.tokens), cooled_weight = weight * Real(inverse);
-  Group group(layout.group_bits);
+  Group group(Reader::Walk::HAS_GROUPS ? layout.group_bits : 0);
   group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
     TokenStripe stripe(layout, exists ? job : 0);
     typename Policy::Saved saved = call.saved<Policy>(stripe.token);
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy, WANTS_TEMPERA
         stripe.token * layout.entries + stripe.first);
     int head = WANTS_X || WANTS_T ? out.entries_before_pack() : reader.entries_before_pack();
     DifferentiateTile<Policy, Reader, Out> differentiate{policy, reader, policy.slopes(saved, upstream), out, stretch};
-    for_each_tile<Reader::N, Reader::DEPTH>(stripe.length, head, group, differentiate);
+    Reader::Walk::for_each_tile(stripe.length, head, group, differentiate);
     if (exists && stripe.length < stripe.width) out.after(stripe.length).clear(stripe.width - stripe.length, group);
     if constexpr (!Reader::HAS_TEACHER)
       stretch += policy.differentiate_head(reader, stripe, group, upstream.divergence, out.of_x, arrays.t);

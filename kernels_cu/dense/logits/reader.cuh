@@ -27,13 +27,12 @@ template <class Real> struct Witness {
 // A cap of 0 is none.
 template <class Real> DEVICE Real soft_capped(Real logit, Real cap) { return cap == 0 ? logit : cap * tanh(logit / cap); }
 
-template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, bool CAPPED> struct LogitReader {
+template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, class OwnWalk, bool CAPPED> struct LogitReader {
   using X = Student;
   using T = Teacher;
+  using Walk = OwnWalk;
   static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
-  static constexpr int N = PACK_SIZE<X, T>;
-  // Loads of each operand in flight: as many as the registers hold once the entries are widened.
-  static constexpr int DEPTH = N == 4 || !HAS_TEACHER ? 4 : 2;
+  static constexpr int N = Walk::N;
 
   LossCall call;
   const X* x;  // at the stripe's first entry
@@ -48,7 +47,8 @@ template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, bool C
   DEVICE i64 t_step() const { return T_ACCESS == Access::strided ? call.options.t_step : 1; }
   DEVICE int entries_before_pack() const { return X_ACCESS == Access::packed ? values_before_pack<N>(x) : 0; }
 
-  template <class Real, int M, int RUNS> DEVICE LogitTile<Real, M, RUNS> load(RunStarts<M, RUNS> starts) const {
+  template <class Real, int M, int RUNS, bool OPENS>
+  DEVICE LogitTile<Real, M, RUNS> load(RunStarts<M, RUNS, OPENS> starts) const {
     LogitTile<Real, M, RUNS> tile{};
     UNROLL for (int run = 0; run < RUNS; run++) {
       tile.run[run].start = starts.of[run];

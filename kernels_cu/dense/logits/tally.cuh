@@ -125,14 +125,14 @@ template <class Policy, class Reader> struct AddTile {
   const Reader& reader;
   typename Policy::State& tally;
 
-  template <int N, int DEPTH> DEVICE void operator()(RunStarts<N, DEPTH> starts) const {
+  template <int N, int DEPTH, bool OPENS> DEVICE void operator()(RunStarts<N, DEPTH, OPENS> starts) const {
     auto tile = reader.template load<typename Policy::Real>(starts);
     UNROLL for (int run = 0; run < DEPTH; run++) policy.hide(tile.run[run]);
     if constexpr (!Policy::KNOWS_TOPS) {
       typename Policy::Tops tops = tally.tops;
       UNROLL for (int run = 0; run < DEPTH; run++)
         UNROLL for (int i = 0; i < N; i++) tops = tops.higher(tops.of(tile.run[run].x[i], tile.run[run].t[i]));
-      tally.sums = policy.rebased(tally.sums, tally.tops, tops);
+      if (!OPENS) tally.sums = policy.rebased(tally.sums, tally.tops, tops);
       tally.tops = tops;
     }
     typename Policy::Sums sums{};  // apart from the tally, which then rounds once per tile
@@ -150,7 +150,7 @@ DEVICE typename Policy::State tally_stripe(Policy& policy, const Reader& reader,
                                            typename Policy::State::Storage& storage) {
   typename Policy::State tally = policy.begin(stripe);
   AddTile<Policy, Reader> add{policy, reader, tally};
-  for_each_tile<Reader::N, Reader::DEPTH>(stripe.length, reader.entries_before_pack(), group, add);
+  Reader::Walk::for_each_tile(stripe.length, reader.entries_before_pack(), group, add);
   merge_group(policy, tally, group, storage);
   return tally;
 }

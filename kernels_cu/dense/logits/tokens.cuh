@@ -75,25 +75,54 @@ struct Group {
 };
 
 // A tile's place: DEPTH runs of N consecutive entries. Only the first `count` are new; the rest repeat the first, so
-// all can be loaded.
-template <int N, int DEPTH> struct RunStarts { int of[DEPTH], count; };
+// all can be loaded. OPENS says that the thread has had no tile of this stripe before.
+template <int N, int DEPTH, bool OPENS = false> struct RunStarts { int of[DEPTH], count; };
 
-template <int N, int DEPTH, class Visit, class Start>
-DEVICE void walk_runs(int runs, Group group, Visit visit, Start start_of) {
-  ROLLED for (int first = group.member; first < runs; first += DEPTH * group.size) {
-    RunStarts<N, DEPTH> starts;
-    starts.count = ((runs - first - 1) >> group.bits) + 1;
-    UNROLL for (int run = 0; run < DEPTH; run++)
-      starts.of[run] = start_of(run < starts.count ? first + run * group.size : first);
-    visit(starts);
+// A walk calls `visit(starts)` for this thread's tiles of `length` entries. They are runs of N from entry `head` on,
+// which is below N, and the single entries on either side of those.
+template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
+  static constexpr int N = RUN;
+  static constexpr bool HAS_GROUPS = true;
+
+  template <class Visit> DEVICE static void for_each_tile(int length, int head, Group group, Visit visit) {
+    int runs = length >= 2 * N ? (length - head) / N : 0, body = runs * N;
+    share<N, DEPTH>(runs, group, visit, [&](int run) { return head + run * N; });
+    share<1, SINGLES_IN_FLIGHT>(length - body, group, visit, [&](int i) { return i < head ? i : i + body; });
   }
-}
 
-// Calls `visit(starts)` for this thread's tiles of `length` entries: runs of N from entry `head` on, and then the
-// single entries on either side of those.
-template <int N, int DEPTH, int SINGLES_IN_FLIGHT = N == 2 ? 2 : 4, class Visit>
-DEVICE void for_each_tile(int length, int head, Group group, Visit visit) {
-  int runs = length >= 2 * N ? (length - head) / N : 0, body = runs * N;
-  walk_runs<N, DEPTH>(runs, group, visit, [&](int run) { return head + run * N; });
-  walk_runs<1, SINGLES_IN_FLIGHT>(length - body, group, visit, [&](int i) { return i < head ? i : i + body; });
-}
+  template <int M, int RUNS, class Visit, class Start>
+  DEVICE static void share(int runs, Group group, Visit visit, Start start_of) {
+    ROLLED for (int first = group.member; first < runs; first += RUNS * group.size) {
+      RunStarts<M, RUNS> starts;
+      starts.count = ((runs - first - 1) >> group.bits) + 1;
+      UNROLL for (int run = 0; run < RUNS; run++)
+        starts.of[run] = start_of(run < starts.count ? first + run * group.size : first);
+      visit(starts);
+    }
+  }
+};
+
+// For a short vocabulary: a thread takes a whole token, or none of it. Every token is cut alike, whatever its `head`,
+// so the lanes never part and no run is repeated.
+template <int RUN, int DEPTH, int RUNS, int SINGLES> struct FixedLength {
+  static constexpr int N = RUN;
+  static constexpr bool HAS_GROUPS = false;
+
+  template <class Visit> DEVICE static void for_each_tile(int length, int head, Group, Visit visit) {
+    constexpr int ODD_RUNS = RUNS ? (RUNS - 1) % DEPTH + 1 : 0;
+    if (length == 0) return;
+    if constexpr (SINGLES > 0) {
+      RunStarts<1, SINGLES, true> starts{{}, SINGLES};
+      UNROLL for (int i = 0; i < SINGLES; i++) starts.of[i] = i < N - 1 && i < head ? i : i + RUNS * N;
+      visit(starts);
+    }
+    if constexpr (ODD_RUNS > 0) visit(runs_from<ODD_RUNS, SINGLES == 0>(SINGLES ? head : 0));
+    ROLLED for (int run = ODD_RUNS; run < RUNS; run += DEPTH) visit(runs_from<DEPTH, false>((SINGLES ? head : 0) + run * N));
+  }
+
+  template <int COUNT, bool OPENS> DEVICE static RunStarts<N, COUNT, OPENS> runs_from(int start) {
+    RunStarts<N, COUNT, OPENS> starts{{}, COUNT};
+    UNROLL for (int run = 0; run < COUNT; run++) starts.of[run] = start + run * N;
+    return starts;
+  }
+};

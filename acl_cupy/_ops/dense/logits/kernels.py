@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from ...._device import Kernel, Source
 from ...._device.declarations import I64, Address, Double, Int, struct
-from .tokens import LogitsTuning, TokenLayout
+from .tokens import LogitsTuning, TokenLayout, any_length, fixed_length
 
 REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 FLOAT_COEFFICIENTS, DOUBLE_COEFFICIENTS = 9, 15
@@ -90,8 +90,8 @@ class GradientArrays(NamedTuple):
     partials: Address
 
 
-def reader(x: str, t: str, x_access: str = "packed", t_access: str = "packed", capped: bool = False) -> str:
-    return f"LogitReader<{x}, {t}, Access::{x_access}, Access::{t_access}, {str(capped).lower()}>"
+def reader(x: str, t: str, walk: str, x_access: str = "packed", t_access: str = "packed", capped: bool = False) -> str:
+    return f"LogitReader<{x}, {t}, Access::{x_access}, Access::{t_access}, {walk}, {str(capped).lower()}>"
 
 
 _SOURCE = Source("dense/logits/kernels.cu", LogitsTuning, NONE=REDUCTIONS["none"], MEAN=REDUCTIONS["mean"])
@@ -103,10 +103,13 @@ FORWARD = Kernel(
     {**_CALL, "layout": TokenLayout, "outputs": LossOutputs},
     "threads",
     samples=[
-        ("Labelled<Kl<float, false, false>>", reader("BFloat16", "BFloat16", "packed", "shifted")),
-        ("Labelled<Normalisers<double>>", reader("Half", "double", "strided", "strided", capped=True)),
-        ("Mixture<float, false, true>", reader("BFloat16", "BFloat16")),
-        ("TopK<float>", reader("BFloat16", "NoLogits")),
+        ("Labelled<Kl<float, false, false>>", reader("BFloat16", "BFloat16", any_length(8, 2), "packed", "shifted")),
+        (
+            "Labelled<Normalisers<double>>",
+            reader("Half", "double", any_length(2, 2), "strided", "strided", capped=True),
+        ),
+        ("Mixture<float, false, true>", reader("BFloat16", "BFloat16", fixed_length(33, 8, [33])[1])),
+        ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
     ],
 )
 MERGE = Kernel(
@@ -122,8 +125,14 @@ BACKWARD = Kernel(
     {**_CALL, "layout": TokenLayout, "arrays": GradientArrays},
     "threads",
     samples=[
-        ("Kl<float, false, false>", reader("BFloat16", "BFloat16"), True, True, True),
-        ("Labelled<Mixture<float, true, false>>", reader("float", "float", capped=True), True, False, False),
-        ("TopK<float>", reader("BFloat16", "NoLogits"), True, False, True),
+        ("Kl<float, false, false>", reader("BFloat16", "BFloat16", any_length(8, 2)), True, True, True),
+        (
+            "Labelled<Mixture<float, true, false>>",
+            reader("float", "float", any_length(4, 2), capped=True),
+            True,
+            False,
+            False,
+        ),
+        ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1)), True, False, True),
     ],
 )

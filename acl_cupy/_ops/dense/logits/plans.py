@@ -21,7 +21,7 @@ from ..reduce import REAL_TYPES
 from . import kernels, losses
 from .kernels import GradientArrays, IntegerType, LossInputs, LossOptions, LossOutputs, MixtureSeries
 from .losses import Loss
-from .tokens import LogitsTuning, TokenLayout, blocks_for, entry_step, per_token, share_out
+from .tokens import LogitsTuning, TokenLayout, any_length, blocks_for, entry_step, fixed_length, per_token, share_out
 
 # A shard's first entry and the width of all shards together; or that the device holds those two; or that neither is
 # known, which will do for a loss that numbers no entries. None is a whole vocabulary.
@@ -39,6 +39,12 @@ class LossSpecs(NamedTuple):
     mask: Spec | None
     temperature: np.dtype | None  # if it is on the device
     shard: Shard
+
+
+class _Shares(NamedTuple):
+    layout: TokenLayout
+    blocks: int
+    reader: str  # the CUDA type
 
 
 def _integer_type(spec: Spec | None) -> IntegerType:
@@ -107,40 +113,49 @@ class _Traversal:
             )
         return first, size, counted
 
-    def layout(self, entries: int, gates: tuple[Spec | None, Spec | None], thread_entries: int) -> TokenLayout:
-        x, t, indices = self.specs[:3]
-        operands = per_token(x), per_token(t), per_token(indices) if indices and self.loss.tail else indices, *gates
-        steps, is_top_k = [entry_step(spec) for spec in self.logits], bool(self.loss.tail)
-        thread_entries = self.tuning.top_k_entries if is_top_k else thread_entries
-        return share_out(self.card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
+    def share(self, anchor: Spec, entries: int, gates: tuple[Spec | None, Spec | None], thread_entries: int) -> _Shares:
+        """For a launch over that many entries per token, whose runs are aligned in `anchor`."""
+        tuning, (x, t, indices), is_top_k = self.tuning, self.specs[:3], bool(self.loss.tail)
+        operands = per_token(x), per_token(t), per_token(indices) if indices and is_top_k else indices, *gates
+        steps = [entry_step(spec) for spec in self.logits]
+        thread_entries = tuning.top_k_entries if is_top_k else thread_entries
+        layout = share_out(self.card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
+        run = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
+        if self._is_short(layout):
+            run, walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
+            blocks = blocks_for(self.card, layout.tokens, 0, waves=1)  # a block's end costs as much as a token does
+        else:
+            walk = any_length(run, len(self.logits))
+            blocks = blocks_for(self.card, layout.tokens * layout.stripes, layout.group_bits)
+        names = C_NAMES[x.dtype], "NoLogits" if is_top_k else C_NAMES[t.dtype]
+        accesses = [self._access(spec, anchor, run) for spec in (x, self.logits[-1])]
+        capped = bool(self.loss.softcap or self.loss.target_softcap) and not is_top_k
+        return _Shares(layout, blocks, kernels.reader(*names, walk, accesses[0], accesses[1], capped))
 
-    def reader(self, anchor: Spec) -> str:
-        """The runs are aligned in `anchor`."""
-        pack = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
+    def _is_short(self, layout: TokenLayout) -> bool:
+        """Whether the size is known here, and there are tokens enough to be worth a kernel of its own."""
+        is_known = layout.entries == self.counted and self.specs.shard != "on device" and not self.loss.tail
+        is_whole = layout.stripes == 1 and layout.group_bits == 0 and 0 < layout.entries <= self.tuning.short_entries
+        return is_known and is_whole and layout.tokens >= self.card.multiprocessors * self.tuning.threads
 
-        def phases(spec: Spec) -> list[int]:
-            strides = broadcast_strides(per_token(spec), len(self.tokens))
-            return [place % pack for place in (spec.misalignment // spec.dtype.itemsize, *strides)]
+    def _places(self, spec: Spec) -> list[int]:
+        return [spec.misalignment // spec.dtype.itemsize, *broadcast_strides(per_token(spec), len(self.tokens))]
 
-        def access(spec: Spec) -> str:
-            if entry_step(spec) != 1:
-                return "strided"
-            return "packed" if entry_step(anchor) == 1 and phases(spec) == phases(anchor) else "shifted"
-
-        x, t = self.specs[:2]
-        if self.loss.tail:
-            return kernels.reader(C_NAMES[x.dtype], "NoLogits", access(x))
-        capped = bool(self.loss.softcap or self.loss.target_softcap)
-        return kernels.reader(C_NAMES[x.dtype], C_NAMES[t.dtype], access(x), access(t), capped)
+    def _access(self, spec: Spec, anchor: Spec, run: int) -> str:
+        if entry_step(spec) != 1:
+            return "strided"
+        pairs = zip(self._places(spec), self._places(anchor), strict=True)
+        return "packed" if entry_step(anchor) == 1 and all((a - b) % run == 0 for a, b in pairs) else "shifted"
 
     def tally(self, stage: str, reduction: str, workspace: Workspace) -> _Launch:
         """One pass over the logits: `launch(stream, inputs, divergence, cross_entropy, states, workspace)`."""
         card, loss, options = self.card, self.loss, self.options
-        layout = self.layout(self.counted, (self.specs.mask, None), self.tuning.forward_entries)
+        layout, blocks, reader = self.share(
+            self.specs.x, self.counted, (self.specs.mask, None), self.tuning.forward_entries
+        )
         policy = losses.policy(loss, self.real, stage, self.is_fine)
-        kernel = kernels.FORWARD.variant(self.tuning, policy, self.reader(self.specs.x))
+        kernel = kernels.FORWARD.variant(self.tuning, policy, reader)
         jobs, packed = layout.tokens * layout.stripes, pack(layout)
-        blocks = blocks_for(card, jobs, layout.group_bits)
         if layout.stripes == 1:
             outputs = _outputs(reduction, blocks, workspace)
 
@@ -298,9 +313,9 @@ def plan_backward(
 
     def plan_launch(wants_x: bool, wants_t: bool, wants_temperature: bool) -> _Launch:
         anchor = of_x if wants_x else of_t if wants_t else x
-        layout = call.layout(anchor.shape[-1], upstreams, call.tuning.backward_entries)
-        blocks, packed = blocks_for(card, layout.tokens * layout.stripes, layout.group_bits), pack(layout)
-        kernel = kernels.BACKWARD.variant(call.tuning, policy, call.reader(anchor), wants_x, wants_t, wants_temperature)
+        layout, blocks, reader = call.share(anchor, anchor.shape[-1], upstreams, call.tuning.backward_entries)
+        packed = pack(layout)
+        kernel = kernels.BACKWARD.variant(call.tuning, policy, reader, wants_x, wants_t, wants_temperature)
         grid_sum = _grid_sum(blocks, wants_temperature, workspace)
 
         def launch(stream: Stream, inputs: LossInputs, arrays: list[int], work: int) -> None:

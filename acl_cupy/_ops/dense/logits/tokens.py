@@ -28,6 +28,7 @@ class LogitsTuning(Tuning):
     top_k_entries: int = modelled(256, sweep=(128, 256))
     least_stripe_tiles: int = modelled(2)  # of a whole block; below this, a second launch costs more than it saves
     waves: int = modelled(8, sweep=(2, 8))  # times the blocks that fit at once, so that the last leaves little idle
+    short_entries: int = modelled(96, sweep=(0, 48, 96))  # up to here, kernels are compiled for the vocabulary's size
     transposed_group: int = modelled(4)  # where neighbouring tokens share sectors, a warp takes eight of them
 
 
@@ -66,10 +67,28 @@ def entry_step(spec: Spec) -> int:
     return spec.strides[-1] if spec.shape[-1] > 1 else 1
 
 
-def blocks_for(card: Card, jobs: int, group_bits: int) -> int:
+def blocks_for(card: Card, jobs: int, group_bits: int, waves: int | None = None) -> int:
     tuning = LogitsTuning.on(card)
-    most = card.multiprocessors * tuning.blocks_per_multiprocessor * tuning.waves
+    most = card.multiprocessors * tuning.blocks_per_multiprocessor * (waves or tuning.waves)
     return min(max(ceil_div(jobs << group_bits, tuning.threads), 1), most)
+
+
+def any_length(run: int, operands: int) -> str:
+    """The walk that has as many loads in flight as the registers hold, once the entries are widened."""
+    return f"AnyLength<{run}, {4 if run == 4 or operands == 1 else 2}, {2 if run == 2 else 4}>"
+
+
+def fixed_length(entries: int, longest_run: int, places: Sequence[int]) -> tuple[int, str]:
+    """The run that takes a token in the fewest loads, and its walk. Tokens start at sums of multiples of `places`."""
+
+    def cut(run: int) -> tuple[int, int]:
+        longest_head = 0 if all(place % run == 0 for place in places) else run - 1
+        runs = max(entries - longest_head, 0) // run
+        return runs, entries - runs * run
+
+    run = min((run for run in (1, 2, 4, 8) if run <= longest_run), key=lambda run: sum(cut(run)))
+    runs, singles = cut(run)
+    return run, f"FixedLength<{run}, {max(min(TILE_ENTRIES, longest_run**2) // run, 1)}, {runs}, {singles}>"
 
 
 def share_out(
