@@ -12,7 +12,9 @@ from .._ops.plan import Plan
 from .._ops.sizes import INT32_MAX
 from .._ops.sparse import contents
 from .._ops.sparse.csr import Csr
-from .._ops.sparse.csrgeam2 import FILL, Path, Scalar, plan_count, plan_fill
+from .._ops.sparse.csrgeam2 import plan_count, plan_fill
+from .._ops.sparse.factors import Factor, factor, factor_at
+from .._ops.types import FLOAT32
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
 from ._contents import check_pattern
@@ -54,10 +56,10 @@ class _Sum(Operands):
         indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
         return Csr(pointers, indices, nnz, base)
 
-    def scalar(self, name: str, value: Any) -> Scalar:
+    def scalar(self, name: str, value: Any) -> Factor:
         if self.scalars_on_device:
-            return Scalar(self.reads(name, value, 4, FLOAT))
-        return Scalar(0, host_float(name, value))
+            return factor_at(self.reads(name, value, 4, FLOAT), FLOAT32)
+        return factor(host_float(name, value))
 
     def workspace_for(self, plan: Plan, given: int) -> int:
         own = self.context.merge_scratch.address  # allocated by the first call, whatever its size
@@ -73,7 +75,7 @@ class _Sum(Operands):
         pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
         plan = plan_count(stream.card, self.m, a.entries + b.entries)
         scratch = stream.temporary(max(plan.workspace_bytes, contents.SCRATCH_BYTES))
-        plan.run(stream, Path(a, b, self.m), pointers.address, c.base, total.address, scratch.address)
+        plan.run(stream, a, b, pointers.address, c.base, total.address, scratch.address)
         nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
         if fault := contents.find_difference(stream, c.pointers, pointers.address, self.m + 1, scratch.address):
             expected = "be what aclsparseXcsrgeam2Nnz gives for these operands"
@@ -142,7 +144,7 @@ def aclsparseXcsrgeam2Nnz(
     elif contents.checks_apply(stream):
         call.check_operands(stream, a, b)
     plan = plan_count(stream.card, call.m, a.entries + b.entries)
-    plan.run(stream, Path(a, b, call.m), pointers, base, total, call.workspace_for(plan, workspace))
+    plan.run(stream, a, b, pointers, base, total, call.workspace_for(plan, workspace))
     if target is None:
         call.keep_alive(queue)
     else:
@@ -183,7 +185,6 @@ def aclsparseScsrgeam2(
     if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)
-    plan = plan_fill(stream.card, call.m, a.entries + b.entries, FILL, "float")
-    terms = {"values_a": values_a, "values_b": values_b, "values_c": values, "alpha_at": alpha, "beta_at": beta}
-    plan.run(stream, Path(a, b, call.m), c, call.workspace_for(plan, workspace), **terms)
+    plan = plan_fill(stream.card, call.m, a.entries + b.entries)
+    plan.run(stream, a, b, c, values_a, values_b, values, alpha, beta, call.workspace_for(plan, workspace))
     call.keep_alive(queue)

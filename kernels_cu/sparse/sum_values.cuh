@@ -1,32 +1,42 @@
-// What the planned and the unplanned sparse sum share: where an output's terms come from, and how they combine.
+// The arithmetic of every sparse sum. Nothing is fused, so the bits are NumPy's, and swapping two terms changes none.
 #pragma once
 
-#include "common/numbers.cuh"
-#include "common/warp.cuh"
+#include "common/pack.cuh"
 
-// The terms of 32 consecutive outputs, a lane each.
-struct alignas(16) Sources {
-  u32 from_a, from_b;       // a bit an output: whether the operand has an entry there
-  Offset first_a, first_b;  // the first such entries
+struct Boolean { u8 byte; };
 
-  DEVICE bool has_a() const { return from_a >> lane_id() & 1; }
-  DEVICE bool has_b() const { return from_b >> lane_id() & 1; }
-  DEVICE Offset a() const { return u32(first_a) + __popc(from_a & lanes_below()); }
-  DEVICE Offset b() const { return u32(first_b) + __popc(from_b & lanes_below()); }
-};
+template <class T> constexpr bool is_complex = false;
+template <class Real> constexpr bool is_complex<Complex<Real>> = true;
+template <class T> constexpr bool is_half = is_same<T, Half> || is_same<T, BFloat16>;
+template <class T> constexpr bool is_floating = is_half<T> || is_same<T, float> || is_same<T, double> || is_complex<T>;
 
-// alpha or beta: a number, or the device address of one.
-struct Scalar {
-  SCALAR_FIELDS;
+// Rounds once, and wraps integers. A complex value that becomes real loses its imaginary part.
+template <class To, class From> DEVICE To convert(From x) {
+  if constexpr (is_same<From, Boolean>) return convert<To>(u8(x.byte != 0));
+  else if constexpr (is_complex<From> && is_complex<To>) return narrow<To>(x);
+  else if constexpr (is_complex<From>) return convert<To>(x.re);
+  else if constexpr (is_complex<To>) return {convert<decltype(To::re)>(x), 0};
+  else if constexpr (is_same<To, Boolean>) return {widen(x) != 0};
+  else if constexpr (is_half<To> && !is_floating<From>) return narrow<To>(double(x));
+  else return narrow<To>(widen(x));
+}
 
-  template <class W> DEVICE W as() const {
-    if (address) return *static_cast<const W*>(address);
-    if constexpr (is_same<W, float> || is_same<W, double>) return W(re);
-    else return narrow<W>(Complex<double>{re, im});
-  }
-};
+// Adding it changes no value, not even the sign of a zero.
+template <class W> DEVICE W nothing() {
+  if constexpr (is_complex<W>) return {-0.0, -0.0};
+  else if constexpr (is_floating<W>) return -0.0;
+  else return {};
+}
 
-template <class Real> DEVICE Real scale(Real by, Real x) { return by * x; }
+template <class W> DEVICE W add(W a, W b) {
+  if constexpr (is_floating<W>) return a + b;
+  else return convert<W>(convert<u64>(a) + convert<u64>(b));
+}
+
+template <class W> DEVICE W scale(W by, W x) {
+  if constexpr (is_floating<W>) return by * x;
+  else return convert<W>(convert<u64>(by) * convert<u64>(x));
+}
 
 // A real factor scales each part alone, so an infinite part does not meet a zero.
 template <class Real> DEVICE Complex<Real> scale(Complex<Real> by, Complex<Real> x) {
@@ -34,8 +44,28 @@ template <class Real> DEVICE Complex<Real> scale(Complex<Real> by, Complex<Real>
   return {by.re * x.re - by.im * x.im, by.re * x.im + by.im * x.re};
 }
 
-// An absent term is left out, not multiplied by zero. Nothing is fused, so swapping A and B changes no bit.
-template <class T, class W> DEVICE T combine(W alpha, bool has_a, W a, W beta, bool has_b, W b) {
-  a = scale(alpha, a), b = scale(beta, b);
-  return narrow<T>(has_a && has_b ? a + b : has_a ? a : b);
-}
+struct Factor {
+  FACTOR_FIELDS;
+
+  template <class W> DEVICE W as() const {
+    W value = address ? read<W>() : is_floating<W> ? convert<W>(Complex<double>{re, im}) : convert<W>(integer);
+    if constexpr (is_complex<W>) value.im = conjugated ? -value.im : value.im;
+    return value;
+  }
+
+ private:
+  template <class W> DEVICE W read() const {
+    if constexpr (is_floating<W>) {
+      if (kind == 'f') return read_by_size<W, Half, float, double>();
+      if (kind == 'c') return read_by_size<W, Complex<float>, Complex<double>>();
+      if (kind == 'V') return read_by_size<W, BFloat16>();
+    }
+    return kind == 'i' ? read_by_size<W, signed char, short, int, i64>() : read_by_size<W, u8, u16, u32, u64>();
+  }
+
+  template <class W, class T, class... Larger> DEVICE W read_by_size() const {
+    if constexpr (sizeof...(Larger) > 0)
+      if (size > int(sizeof(T))) return read_by_size<W, Larger...>();
+    return convert<W>(load_value(static_cast<const T*>(address)));
+  }
+};

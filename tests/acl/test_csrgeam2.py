@@ -102,7 +102,7 @@ def test_nnz_goes_to_any_host_variable(session):
 
 
 def test_a_count_past_int32_is_an_error(session, monkeypatch):
-    def overflow(stream, path, pointers, base, total, workspace):
+    def overflow(stream, a, b, pointers, base, total, workspace):
         stream.fill(total, 0xFF, 4)  # as the kernel reports it
 
     monkeypatch.setattr("acl_cupy.acl._csrgeam2.plan_count", lambda *_: Plan((), 0, overflow))

@@ -2,11 +2,16 @@ import numpy as np
 import pytest
 
 from acl_cupy._ops.sparse import contents
-from acl_cupy._ops.sparse.contents import NO_FAULT, TILE, Fault
-from tests.cards import card
+from acl_cupy._ops.sparse.contents import ContentsTuning, Fault
 from tests.memory import DeviceArray, junk
 from tests.ops.sparse import DeviceCsr
+from tests.ops.sums import DeviceMatrix, impose
 from tests.patterns import exactly, from_pairs, junk_indices
+
+__all__ = ["impose"]
+pytestmark = pytest.mark.usefixtures("impose")
+
+TILE = ContentsTuning().threads * ContentsTuning().items
 
 
 def find(stream, pointers, indices, columns, base=0, rising=True):
@@ -40,8 +45,9 @@ def test_order_is_optional_and_the_base_counts(stream):
 
 
 @pytest.mark.parametrize("position", [1, 31, 32, TILE // 8, TILE - 1, TILE, TILE + 1, 5 * TILE // 4, 5 * TILE - 1])
-def test_a_repeat_is_found_across_every_boundary(stream, position):
-    stream.card, indices = card(1), np.arange(5 * TILE)
+def test_a_repeat_is_found_across_every_boundary(stream, impose, position):
+    impose(1)
+    indices = np.arange(5 * TILE)
     indices[position:] -= 1
     assert find(stream, [0, 0, len(indices), len(indices)], indices, 10**6).position == position
     assert find(stream, [0, position, position, len(indices)], indices, 10**6) is None
@@ -70,10 +76,33 @@ def test_the_first_difference(stream):
     assert fault == Fault("pointers", TILE + 5, f"is 0, but these operands give {TILE + 5}")
 
 
-@pytest.mark.parametrize(("indices", "first"), [([9, 0, 5], NO_FAULT), ([9, 10, -1], 1), ([0, 1, 2**32 + 1], 2)])
-def test_narrowing_reports_what_does_not_fit(stream, indices, first):
-    source, out = DeviceArray(stream, np.repeat(np.int64(indices), 2)), junk(stream, 3, "i4")
-    found = DeviceArray(stream, np.uint32(NO_FAULT))
-    contents.narrow(stream, source.address, source.dtype, 2, 3, 9, out.address, found.address)
-    assert found.get() == first
-    assert out.get().tolist() == [index if 0 <= index <= 9 else 0 for index in indices]
+def inspect(stream, layout, shape, first, second, types):
+    matrix, scratch = (
+        DeviceMatrix(stream, shape, first, second, (), types, layout),
+        junk(stream, contents.SCRATCH_BYTES, "u1"),
+    )
+    explain = contents.inspect_matrix(stream, matrix.spec, matrix.addresses, scratch.address)
+    scratch.get()
+    return explain()
+
+
+@pytest.mark.parametrize(
+    ("pointers", "indices", "expected"),
+    [
+        ([0, 2, 3], [0, 2, 1], None),
+        ([0, 2, 3], [2, 2, 1], ("indices", 1, "does not rise within its row", True)),
+        ([0, 2, 3], [2, 0, 2**32 + 1], ("indices", 2, f"is {2**32 + 1}, but must be at least 0 and at most 2")),
+        ([0, 2**32 + 2, 3], [0, 2, 1], ("pointers", 1, f"is {2**32 + 2}, but must be at least 0 and at most 3")),
+        ([0, 2, 2], [0, 2, 1], ("pointers", 2, "is 2, but with 3 entries the pointers must end at 3")),
+    ],
+)
+def test_all_the_bits_of_int64_count(stream, pointers, indices, expected):
+    assert inspect(stream, "csr", (2, 3), pointers, indices, ("i8", "i8")) == (expected and Fault(*expected))
+    assert inspect(stream, "csc", (3, 2), pointers, indices, ("i8", "i8")) == (expected and Fault(*expected))
+
+
+@pytest.mark.parametrize(("indices", "first"), [([9, 0, 5], None), ([9, 10, -1], 1), ([0, 1, 2**32 + 1], 2)])
+def test_coordinates_must_be_in_range(stream, indices, first):
+    rule = first and f"is {indices[first]}, but must be at least 0 and at most 9"
+    assert inspect(stream, "coo", (10, 1), indices, [0] * 3, ("i8", "i4")) == (first and Fault("pointers", first, rule))
+    assert inspect(stream, "coo", (1, 10), [0] * 3, indices, ("i4", "i8")) == (first and Fault("indices", first, rule))

@@ -7,12 +7,14 @@ import scipy.sparse as sp
 from acl_cupy._ops.sizes import INT32_MAX
 from acl_cupy._ops.sparse import csrgeam2
 from acl_cupy._ops.sparse.csr import Csr
-from acl_cupy._ops.sparse.csrgeam2 import SumTuning, scalar, scalar_at
+from acl_cupy._ops.sparse.factors import factor, factor_at
+from acl_cupy._ops.sparse.merge_path import SumTuning
 from acl_cupy._ops.types import FLOAT32
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
-from tests.patterns import exactly, from_pairs, junk_indices, skewed, triplet_sum
+from tests.ops.sums import SKEWS
+from tests.patterns import exactly, from_pairs, junk_indices, triplet_sum
 from tests.properties import for_all
 
 TUNING = SumTuning()
@@ -25,7 +27,8 @@ def scratch_for(stream, rows, a, b):
 
 def count(stream, rows, a, b, base=0):
     pointers, total, scratch = junk(stream, rows + 1, "i4"), junk(stream, (), "i4"), scratch_for(stream, rows, a, b)
-    csrgeam2.count(stream, rows, a.csr, b.csr, pointers.address, base, total.address, scratch.address)
+    plan = csrgeam2.plan_count(stream.card, rows, a.csr.entries + b.csr.entries)
+    plan.run(stream, a.csr, b.csr, pointers.address, base, total.address, scratch.address)
     scratch.get()
     return pointers, int(total.get())
 
@@ -34,7 +37,9 @@ def fill(stream, rows, a, b, pointers, room, base=0, known_room=None):
     columns, values, scratch = junk(stream, room, "i4"), junk(stream, room, "f4"), scratch_for(stream, rows, a, b)
     c = Csr(pointers.address, columns.address, known_room or room, base)
     addresses = a.values.address, b.values.address, values.address
-    csrgeam2.fill(stream, rows, a.csr, b.csr, c, FLOAT32, *addresses, scalar(1.5), scalar(-0.7), scratch.address)
+    plan = csrgeam2.plan_fill(stream.card, rows, a.csr.entries + b.csr.entries)
+    assert plan.workspace_bytes <= scratch.nbytes
+    plan.run(stream, a.csr, b.csr, c, *addresses, factor(1.5), factor(-0.7), scratch.address)
     scratch.get()
     return columns.get(), values.get()
 
@@ -69,35 +74,20 @@ def test_a_pair_of_equal_columns_lies_across_every_cut(stream, entries, lead):
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 132])
-@pytest.mark.parametrize("kind", ["power law", "nearly empty", "lopsided", "one empty", "apart", "one column"])
+@pytest.mark.parametrize("kind", SKEWS)
 def test_skewed_operands(stream, kind, multiprocessors):
-    rng, size, stream.card = np.random.default_rng(1), 20_000, card(multiprocessors)
-
-    def power_law():
-        return from_pairs(rng, skewed(rng, 300, size), rng.integers(0, 50_000, size), (300, 50_000))
-
-    def between(low, high):
-        return from_pairs(rng, rng.integers(0, 3, size), rng.integers(low, high, size), (3, 10**6))
-
-    a, b = {
-        "power law": lambda: (power_law(), power_law()),
-        "nearly empty": lambda: (exactly(rng, 45_000, 9, 40), exactly(rng, 45_000, 9, 70)),
-        "lopsided": lambda: (exactly(rng, 7, 9000, 9), exactly(rng, 7, 9000, 2 * size)),
-        "one empty": lambda: (exactly(rng, 900, 90, 2 * size), exactly(rng, 900, 90, 0)),
-        "apart": lambda: (between(500_000, 10**6), between(0, 500_000)),
-        "one column": lambda: (exactly(rng, size, 1, 9000), exactly(rng, size, 1, 12_000)),
-    }[kind]()
-    check(stream, a, b)
+    stream.card = card(multiprocessors)
+    check(stream, *SKEWS[kind](np.random.default_rng(1), 20_000))
 
 
 def test_stripes_of_more_tiles_than_one_search_finds(stream):
     rng, stream.card = np.random.default_rng(2), card(1, SumTuning(resident=2))
-    assert SumTuning.on(stream.card).split(stream.card, 32 * TILE) == (2, 16 * TILE)
+    assert SumTuning.on(stream.card).split(stream.card, 32 * TILE) == (2, 16 * TILE, STEPS)
     check(stream, exactly(rng, 3, 40_000, 16 * TILE), exactly(rng, 3, 40_000, 16 * TILE))
 
 
 def test_more_stripes_than_a_block_has_threads(stream):
-    rng, stream.card = np.random.default_rng(3), card(132, SumTuning(steps=1))
+    rng, stream.card = np.random.default_rng(3), card(132, SumTuning(fewest_steps=1))
     assert SumTuning.on(stream.card).split(stream.card, 34_001)[0] > TUNING.offset_threads
     check(stream, exactly(rng, 1, 40_000, 17_000), exactly(rng, 1, 40_000, 17_000))
 
@@ -124,9 +114,8 @@ def test_a_term_that_is_absent_is_not_multiplied(stream):
     pointers, columns, values = count(stream, 1, a, b)[0], junk(stream, 2, "i4"), junk(stream, 2, "f4")
     c, factors = Csr(pointers.address, columns.address, 2), DeviceArray(stream, np.float32([3, np.inf]))
     addresses = a.values.address, b.values.address, values.address
-    csrgeam2.fill(
-        stream, 1, a.csr, b.csr, c, FLOAT32, *addresses, scalar_at(factors.address), scalar_at(factors.address + 4), 0
-    )
+    alpha, beta = factor_at(factors.address, FLOAT32), factor_at(factors.address + 4, FLOAT32)
+    csrgeam2.plan_fill(stream.card, 1, 2).run(stream, a.csr, b.csr, c, *addresses, alpha, beta, 0)
     assert_same_bits(values.get(), np.float32([-0.0, np.inf]))
 
 
@@ -198,7 +187,7 @@ def test_no_other_thread_overwrites_the_minus_one(stream, stripes):
 
 @pytest.mark.parametrize("multiprocessors", [1, 4, 132])
 def test_the_largest_path_is_covered_by_stripes_whose_counts_fit(multiprocessors):
-    stripes, stripe_steps = TUNING.split(card(multiprocessors), 3 * INT32_MAX)
+    stripes, stripe_steps, _ = TUNING.split(card(multiprocessors), 3 * INT32_MAX)
     assert (stripes - 1) * stripe_steps < 3 * INT32_MAX <= stripes * stripe_steps
     assert stripe_steps < 2**31
     plan = csrgeam2.plan_count(card(multiprocessors), INT32_MAX, 2 * INT32_MAX)

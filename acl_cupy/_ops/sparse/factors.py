@@ -1,0 +1,42 @@
+"""The numbers that scale the terms of a sum, and the types of their values."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._device.declarations import U64, Address, Double, Int, struct
+from ..types import C_NAMES, INTEGER_C_NAMES
+
+VALUE_TYPES: dict[np.dtype, str] = {**C_NAMES, **INTEGER_C_NAMES, np.dtype(bool): "Boolean"}
+_INTEGERS = (int, np.integer, np.bool_)
+
+
+@struct
+class Factor(NamedTuple):
+    """A number, or where one of any value type lies on the device. The kernel converts it to the product's type."""
+
+    re: Double
+    im: Double
+    integer: U64  # modulo 2^64, for a product of integers
+    address: Address = 0
+    kind: Int = 0  # NumPy's letter for the type at that address
+    size: Int = 0
+    conjugated: Int = False
+
+    def conjugate(self) -> Factor:
+        return self._replace(conjugated=not self.conjugated)
+
+
+def factor(value: Any) -> Factor:
+    """A Python or NumPy number. Only an integer or a boolean may scale a product of integers."""
+    number, integer = complex(value), int(value) % 2**64 if isinstance(value, _INTEGERS) else 0
+    return tuple.__new__(Factor, (number.real, number.imag, integer, 0, 0, 0, False))
+
+
+def factor_at(address: int, dtype: np.dtype) -> Factor:
+    return Factor(0.0, 0.0, 0, address, ord(dtype.kind), dtype.itemsize)
+
+
+ONE = factor(1)

@@ -1,0 +1,73 @@
+// Checks, on the tiles that a merge loads anyway, that both operands are valid and canonical. Their base must be 0.
+//
+// The tiles are whole, so each entry and each row lies in exactly one. Columns rise within every row if they fall only
+// where a row ends, so it is enough to count all the falls, and those at row ends. A row's last column is then its
+// largest, and as an unsigned number the only one that can be out of range.
+#pragma once
+
+#include "sparse/merge_path.cuh"
+
+struct Suspicion {
+  u32 falls = 0;  // that no row end explains; only its sum over the block means anything
+  bool is_sound = true;
+};
+
+// The column before an entry, or -1 if there is none in `row`.
+template <class Pattern, class Offset> DEVICE Index column_before(const Pattern& pattern, Index row, Offset entry) {
+  Index previous = entry > 0 ? pattern.column(entry - 1) : -1;
+  return pattern.start(row) < entry ? previous : -1;
+}
+
+template <class Pattern> DEVICE bool spans_its_entries(const Pattern& pattern, Index rows) {
+  return pattern.pointers[0] == 0 && pattern.pointers[rows] == pattern.entries;
+}
+
+// One operand's part of a row, in bytes of the tile. An empty part must not explain its neighbour's fall again.
+template <class Offset>
+DEVICE void check_row(u32 begin, u32 end, u32 columns, const PathStorage<Offset>& shared, Suspicion& suspicion) {
+  suspicion.is_sound &= begin <= end;
+  if (begin >= end) return;
+  u32 last = shared.at(end - WORD);
+  suspicion.is_sound &= last < columns;
+  suspicion.falls -= u32(shared.at(end)) <= last;
+}
+
+template <class Path, class Offset>
+DEVICE void load_and_check_tile(const Path& path, u32 columns, const PathTile<Offset>& tile,
+                                PathStorage<Offset>& shared, Suspicion& suspicion) {
+  Index before_a = -1, before_b = -1;
+  if (threadIdx.x == 0) {
+    before_a = column_before(path.a, tile.begin.row, tile.begin.a);
+    before_b = column_before(path.b, tile.begin.row, tile.begin.b);
+  }
+  suspicion.is_sound &= load_tile(path, tile, shared);
+  if (threadIdx.x == 0) {
+    u32 ends = shared.row_ends(tile, 0);
+    suspicion.is_sound &= tile.is_whole && (end_in_a(ends) == 0 || before_a < shared.words[0]) &&
+                          (end_in_b(ends) == u32(tile.a * WORD) || before_b < shared.words[tile.a]);
+  }
+
+  // The open row ends with the tile, so it explains a fall from A's columns to B's, and from B's to the next word.
+  _Pragma("unroll 4") for (int i = threadIdx.x; i < tile.a + tile.b; i += THREADS)
+    suspicion.falls += u32(shared.words[i + 1]) <= u32(shared.words[i]);
+  ROLLED for (int row = threadIdx.x; row <= tile.rows; row += THREADS) {
+    u32 before = shared.row_ends(tile, row - 1), ends = shared.row_ends(tile, row);
+    check_row(end_in_a(before), end_in_a(ends), columns, shared, suspicion);
+    check_row(end_in_b(before), end_in_b(ends), columns, shared, suspicion);
+  }
+}
+
+// Calls `visit(tile)` with each tile of the stripe loaded. Every thread learns whether the stripe is free of faults.
+// `shared.totals` needs a barrier afterwards.
+template <class Path, class Offset, class Visit>
+DEVICE bool check_stripe(const Path& path, u32 columns, StepRange stripe, PathStorage<Offset>& shared, Visit visit) {
+  Suspicion suspicion;
+  if (threadIdx.x == 0) suspicion.is_sound = spans_its_entries(path.a, path.rows) & spans_its_entries(path.b, path.rows);
+  for_each_tile(path, stripe, shared, [&](const PathTile<Offset>& tile) {
+    load_and_check_tile(path, columns, tile, shared, suspicion);
+    visit(tile);
+  });
+  u32 falls = block_reduce(suspicion.falls, shared.totals);
+  __syncthreads();
+  return block_reduce(u32(!suspicion.is_sound), shared.totals) == 0 && falls == 0;
+}

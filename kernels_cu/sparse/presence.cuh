@@ -1,0 +1,13 @@
+// Which entries of a sum one of its terms has.
+#pragma once
+
+#include "common/base.cuh"
+
+// For a group of 32 consecutive outputs.
+template <class Offset> struct alignas(2 * sizeof(Offset)) Presence {
+  Offset first;  // how many of the term's entries lie before the group
+  u32 mask;      // a bit per output
+
+  DEVICE bool has(u32 bit) const { return mask >> bit & 1; }
+  DEVICE Offset entry(u32 bit) const { return u64(first) + __popc(mask & ((1u << bit) - 1)); }  // wraps on junk
+};
