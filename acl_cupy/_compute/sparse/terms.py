@@ -60,4 +60,4 @@ class Terms:
         if isinstance(factor, complex):
             return scalar(factor)
         self._views.append(self._context.view(factor, FLOAT32 if self.dtype.itemsize == 2 else self.dtype))
-        return scalar_at(self._views[-1].address)
+        return scalar_at(self._views[-1].address, self._views[-1].dtype)
