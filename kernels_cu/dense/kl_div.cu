@@ -40,11 +40,17 @@ template <class Term, int RESULT, int N, int SUMS> struct TermSummer {
   double divisor;
   RealType out_type;
   Pack<double, SUMS> sums = {};
-  Pack<typename Term::Real, SUMS> few = {};
+  Pack<typename Term::Real, SUMS> few = nothing();
 
+  // The compiler drops an addition to -0, but not one to +0.
+  static DEVICE Pack<typename Term::Real, SUMS> nothing() {
+    Pack<typename Term::Real, SUMS> zeros;
+    UNROLL for (int i = 0; i < SUMS; i++) zeros.of[i] = -0.0f;
+    return zeros;
+  }
   DEVICE void flush() {
     UNROLL for (int i = 0; i < SUMS; i++) sums.of[i] += few.of[i];
-    few = {};
+    few = nothing();
   }
   template <class Inputs> DEVICE void take(const Inputs& in, const Cursor&) {
     UNROLL for (int i = 0; i < Inputs::size; i++) few.of[i % SUMS] += term(in.x[i], in.y[i], in.z[i]).of[RESULT];

@@ -84,18 +84,22 @@ struct Visitor {
     }
     int parts = walk.last_part + (cursor.fold <= last_fold);
     Inputs<N> inputs[DEPTH];
-    UNROLL for (int part = 0; part < DEPTH; part++)
-      if (part < parts) inputs[part].load(in_part(cursor, part, walk));
+    Cursor source = cursor;
+    UNROLL for (int part = 0; part < DEPTH; part++) {
+      if (part < parts) inputs[part].load(source);
+      source = in_next_part(source, walk);
+    }
     UNROLL for (int part = 0; part < DEPTH; part++) {
       if (part >= parts) break;
       inputs[part].share(inputs[0]);
-      taker.take(inputs[part], in_part(cursor, part, walk));
+      taker.take(inputs[part], cursor);
+      cursor = in_next_part(cursor, walk);
     }
   }
 
  private:
-  static DEVICE Cursor in_part(Cursor cursor, int part, const Walk& walk) {
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += part * walk.part_strides[slot];
+  static DEVICE Cursor in_next_part(Cursor cursor, const Walk& walk) {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) cursor.at[slot] += walk.part_strides[slot];
     return cursor;
   }
 
