@@ -117,7 +117,7 @@ def device_memory(name: str, value: Any, *, writable: bool = False, or_page_lock
     kind = type(value)
     if kind is Allocation and value.buffer and value.memory[2] != HOST:
         return value.memory
-    if kind is _cupy_array and value.flags.c_contiguous:
+    if kind is _cupy_array and (value.strides == (value.itemsize,) or value.flags.c_contiguous):  # the flags cost more
         data = value.data
         return data.ptr, value.nbytes, data.device_id, value.dtype
     expected = "be device memory (an address or a contiguous device array)"
