@@ -10,8 +10,6 @@ from typing import Any, ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_COMPILER_MODULE = "torch.fx.experimental.symbolic_shapes"  # `torch.compile` imports it, and `import torch` does not
-
 
 class _Imported:
     """`sys.modules` as attributes, so that `torch.compile` reads only the one that is asked for.
@@ -28,6 +26,11 @@ def is_tensor(value: object) -> bool:
     return hasattr(imported, "torch") and isinstance(value, getattr(imported.torch, "Tensor", ()))
 
 
+def may_be_compiling() -> bool:
+    """`torch.compile` imports this module, and `import torch` does not."""
+    return hasattr(imported, "torch") and hasattr(imported.torch.fx.experimental, "symbolic_shapes")
+
+
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Makes `torch.compile` break its graph at a call, rather than trace its way into the launch code."""
     shielded = None
@@ -35,7 +38,7 @@ def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         nonlocal shielded
-        if not hasattr(imported, _COMPILER_MODULE):
+        if not may_be_compiling():
             return function(*arguments, **keywords)
         shielded = shielded or imported.torch.compiler.disable(function)
         return shielded(*arguments, **keywords)
