@@ -1,49 +1,67 @@
 // The values of a sum whose structure is known: one pass, in which a thread adds all the terms of a few outputs.
 #include "common/search.cuh"
-#include "sparse/csr.cuh"
 #include "sparse/presence.cuh"
 #include "sparse/term.cuh"
 
 struct SumTerms { SUM_TERMS_FIELDS; };
 struct SumShape { SUM_SHAPE_FIELDS; };
 
-// A thread's elements of the result. Unless SPREAD, an output has one feature and one lane.
-template <class Offset, int N, bool SPREAD> struct Elements {
-  using Count = Unsigned<Offset>;
+// A thread's N elements of the result, in the common case: every array is a packed vector. A warp has N whole groups.
+template <class Offset, int N> struct PackedElements {
+  static constexpr int SIZE = N;
+  static constexpr bool IS_PACKED = true;
+  static_assert(PRESENCE_PADDING % N == 0);
 
-  Count output[N], outputs;
+  Unsigned<Offset> first, outputs;
   u32 feature[N] = {};
-  bool is_mine[N];
 
-  DEVICE Elements(const SumShape& shape) : outputs(shape.outputs) {
-    const u64 origin = u64(blockIdx.x) * (N * THREADS) >> (SPREAD ? shape.lane_bits : 0);
-    const u32 width = SPREAD ? shape.width : 1;
+  DEVICE PackedElements(const SumShape& shape)
+      : first((Unsigned<Offset>(blockIdx.x) * (THREADS / WARP) + warp_id()) * (N * WARP) + lane_id()),
+        outputs(shape.outputs) {}
+
+  DEVICE bool is_warp_idle() const { return first - lane_id() >= outputs; }
+  DEVICE Unsigned<Offset> output(int i) const { return first + i * WARP; }
+  DEVICE bool is_mine(int i) const { return output(i) < outputs; }
+  DEVICE i64 place(int i, const SumShape&) const { return i64(first) + i * WARP; }
+
+  template <class Entry> DEVICE void find(const void* presence, Entry (&entry)[N]) const {
+    struct alignas(N > 1 ? PACK_BYTES : alignof(Presence<Offset>)) Groups { Presence<Offset> of[N]; };
+    Groups groups = static_cast<const Groups*>(presence)[first / (N * WARP)];
+    UNROLL for (int i = 0; i < N; i++) entry[i] = groups.of[i].entry_or_none(lane_id());
+  }
+};
+
+// The same for any strides and any number of features. An element may take several lanes, of which one is active.
+template <class Offset, int N> struct StridedElements {
+  static constexpr int SIZE = N;
+  static constexpr bool IS_PACKED = false;
+
+  Unsigned<Offset> own[N], outputs;  // an inactive lane's output lies past the end
+  u32 feature[N];
+
+  DEVICE StridedElements(const SumShape& shape) : outputs(shape.outputs) {
+    const u64 origin = u64(blockIdx.x) * (N * THREADS) >> shape.lane_bits, first = origin / u32(shape.width);
     UNROLL for (int i = 0; i < N; i++) {
-      u32 slot = i * THREADS + threadIdx.x, step = slot >> (SPREAD ? shape.lane_bits : 0);
-      u32 element = origin % width + step;
-      output[i] = Count(origin / width) + element / width;
-      feature[i] = element % width;
-      is_mine[i] = output[i] < outputs && (!SPREAD || step << shape.lane_bits == slot);
+      u32 slot = i * THREADS + threadIdx.x, step = slot >> shape.lane_bits;
+      u32 element = u32(origin - first * shape.width) + step, rows_on = element / u32(shape.width);
+      own[i] = step << shape.lane_bits == slot ? Unsigned<Offset>(first) + rows_on : outputs;
+      feature[i] = element - rows_on * shape.width;
     }
   }
 
-  // A plan made from junk may point anywhere, so an entry that the term lacks is left out.
-  template <class Entry> DEVICE void find_in(const SumTerm& term, bool (&has)[N], Entry (&entry)[N]) const {
-    if (auto presence = static_cast<const Presence<Offset>*>(term.presence)) {
-      UNROLL for (int i = 0; i < N; i++) {
-        Presence<Offset> group = presence[min(output[i], outputs - 1) / WARP];
-        u32 bit = SPREAD ? output[i] % WARP : lane_id();
-        has[i] = group.has(bit);
-        entry[i] = group.entry(bit);
-      }
-    } else {
-      UNROLL for (int i = 0; i < N; i++) {
-        has[i] = true;
-        entry[i] = output[i];
-      }
+  DEVICE bool is_warp_idle() const { return false; }
+  DEVICE Unsigned<Offset> output(int i) const { return own[i]; }
+  DEVICE bool is_mine(int i) const { return own[i] < outputs; }
+  DEVICE i64 place(int i, const SumShape& shape) const {
+    return i64(own[i]) * shape.stride + feature[i] * shape.feature_stride;
+  }
+
+  // The bits past the last output are 0, and a record always has room for one.
+  template <class Entry> DEVICE void find(const void* presence, Entry (&entry)[N]) const {
+    UNROLL for (int i = 0; i < N; i++) {
+      Unsigned<Offset> output = min(own[i], outputs);
+      entry[i] = static_cast<const Presence<Offset>*>(presence)[output / WARP].entry_or_none(output % WARP);
     }
-    UNROLL for (int i = 0; i < N; i++)
-      has[i] &= Unsigned<Entry>(entry[i]) < Unsigned<Entry>(term.entries) & (!SPREAD | is_mine[i]);
   }
 };
 
@@ -75,11 +93,15 @@ template <class Kind, class Mine, int N>
 DEVICE void add_term(const SumTerm& term, i64 width, const Mine& mine, typename Kind::Partial (&sums)[N],
                      Remainder (&remainders)[N]) {
   using Product = typename Kind::Product;
-  bool has[N];
-  typename Kind::Offset entry[N];
+  using Entry = decltype(mine.output(0));
+  Entry entry[N];
+  UNROLL for (int i = 0; i < N; i++) entry[i] = mine.output(i);
+  if (term.presence) mine.find(term.presence, entry);
+  bool has[N];  // a plan made from junk may point anywhere, so an entry that the term lacks is left out
+  UNROLL for (int i = 0; i < N; i++) has[i] = entry[i] < Entry(term.entries);
+
   typename Kind::Joined joined[N];
-  mine.find_in(term, has, entry);
-  TermReader<Kind>(term, width).load(has, entry, mine.feature, joined);
+  TermReader<Kind, Mine::IS_PACKED>(term, width).load(has, entry, mine.feature, joined);
   Product factor = term.factor.as<Product>();
   UNROLL for (int i = 0; i < N; i++) {
     if (!has[i]) continue;  // an absent term is left out, not multiplied by zero
@@ -102,25 +124,24 @@ DEVICE void add_stretches(const SumTerms& terms, int next, const SumShape& shape
   if constexpr (sizeof...(Later) > 0) {
     add_stretches<Later...>(terms, next, shape, mine, sums, remainders, out);
   } else {
-    UNROLL for (int i = 0; i < N; i++) {
-      if (!mine.is_mine[i]) continue;
-      i64 place = i64(mine.output[i]) * shape.stride + mine.feature[i] * shape.feature_stride;
-      out[place] = remainders[i].template restore<Out>(sums[i]);
-    }
+    UNROLL for (int i = 0; i < N; i++)
+      if (mine.is_mine(i)) out[mine.place(i, shape)] = remainders[i].template restore<Out>(sums[i]);
   }
 }
 
-template <class Offset, class Out, int N, bool SPREAD, class... Kinds>
+template <class Elements, class Out, class... Kinds>
 __global__ void __launch_bounds__(THREADS, 2) planned_sum(SumTerms terms, SumShape shape, Out* __restrict__ out) {
-  Boolean none[N] = {};
-  Remainder remainders[N];
-  add_stretches<Kinds...>(terms, 0, shape, Elements<Offset, N, SPREAD>(shape), none, remainders, out);
+  Elements mine(shape);
+  if (mine.is_warp_idle()) return;
+  Boolean none[Elements::SIZE] = {};
+  Remainder remainders[Elements::SIZE];
+  add_stretches<Kinds...>(terms, 0, shape, mine, none, remainders, out);
 }
 
 // A warp sums one feature of one piece of the sorted values, if that piece lies within a very long run.
 template <class Kind>
 __global__ void __launch_bounds__(THREADS) sum_pieces(SumTerm term, i64 pieces, i64 width) {
-  TermReader<Kind> reader(term, width);
+  TermReader<Kind, false> reader(term, width);
   i64 task = i64(blockIdx.x) * (THREADS / WARP) + warp_id(), begin = task / width * PIECE;
   if (task >= pieces * width) return;
   i64 run = bisect(0ll, term.entries - 1, [&](i64 r) { return reader.runs[r + 1] <= begin; });

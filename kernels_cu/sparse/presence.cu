@@ -7,17 +7,19 @@
 // part, a warp works out each term's presence in one group of the whole.
 template <class Offset, class PartOffset>
 __global__ void __launch_bounds__(THREADS)
-compose_presence(const Presence<Offset>* part, const Presence<PartOffset>* in_part, i64 part_entries, i64 terms,
+compose_presence(const Presence<Offset>* part, const Presence<PartOffset>* in_part, i64 part_groups, i64 terms,
                  i64 groups, Presence<Offset>* in_whole) {
-  i64 group = i64(blockIdx.x) * (THREADS / WARP) + warp_id(), part_groups = ceil_div(part_entries, i64(WARP));
+  i64 group = i64(blockIdx.x) * (THREADS / WARP) + warp_id();
   if (group >= groups) return;
   Presence<Offset> outer = part[group];
-  u64 entry = min(u64(outer.entry(lane_id())), u64(part_entries - 1));
+  u64 entry = min(u64(outer.entry(lane_id())), u64(part_groups * WARP - 1));
   for (i64 term = 0; term < terms; term++) {
     Presence<PartOffset> inner = in_part[term * part_groups + entry / WARP];
-    bool has = inner.has(entry % WARP), is_past_the_part = outer.first >= part_entries;
-    u32 mask = __ballot_sync(ALL_LANES, outer.has(lane_id()) && has);
-    Offset first = u64(inner.entry(entry % WARP)) + (is_past_the_part && has);
+    u32 mask = __ballot_sync(ALL_LANES, outer.has(lane_id()) && inner.has(entry % WARP));
+    // The offset is taken from the entry before, since this one may lie in the padding, which has none.
+    u64 last = max(entry, 1ull) - 1;
+    Presence<PartOffset> earlier = in_part[term * part_groups + last / WARP];
+    Offset first = entry > 0 ? u64(earlier.entry(last % WARP)) + earlier.has(last % WARP) : 0;
     if (lane_id() == 0) in_whole[term * groups + group] = {first, mask};
   }
 }

@@ -1,4 +1,5 @@
-// Which entries of a sum one of its terms has.
+// Which entries of a sum one of its terms has. A term's record is padded with empty groups, so that a warp may read
+// several with no test.
 #pragma once
 
 #include "common/base.cuh"
@@ -10,4 +11,5 @@ template <class Offset> struct alignas(2 * sizeof(Offset)) Presence {
 
   DEVICE bool has(u32 bit) const { return mask >> bit & 1; }
   DEVICE Offset entry(u32 bit) const { return u64(first) + __popc(mask & ((1u << bit) - 1)); }  // wraps on junk
+  DEVICE Offset entry_or_none(u32 bit) const { return has(bit) ? entry(bit) : -1; }
 };

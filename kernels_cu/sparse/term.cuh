@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/warp.cuh"
+#include "sparse/csr.cuh"
 #include "sparse/sum_values.cuh"
 
 struct SumTerm { SUM_TERM_FIELDS; };
@@ -21,8 +22,9 @@ template <class StoredType, class ProductType, class PartialType, class OffsetTy
   static constexpr bool RUNS = HAS_RUNS;
 };
 
-template <class Kind> struct TermReader {
+template <class Kind, bool IS_PACKED> struct TermReader {
   using Offset = typename Kind::Offset;
+  using Place = Unsigned<Offset>;  // with room for a step past the end
   using Stored = typename Kind::Stored;
   using Joined = typename Kind::Joined;
   using LongSum = typename Kind::LongSum;
@@ -37,43 +39,60 @@ template <class Kind> struct TermReader {
         runs(static_cast<const Offset*>(term.runs)), pieces(static_cast<LongSum*>(term.pieces)), stride(term.stride),
         feature_stride(term.feature_stride), width(width) {}
 
-  DEVICE Offset place_of(Offset sorted) const { return order ? order[sorted] : sorted; }
-  DEVICE Stored at(Offset place, u32 feature) const { return values[place * stride + feature * feature_stride]; }
+  DEVICE Stored at(Offset place, u32 feature) const {
+    return IS_PACKED ? values[place] : values[place * stride + feature * feature_stride];
+  }
 
-  // This lane's share of the sorted values [begin, end).
-  DEVICE LongSum add_strided(LongSum sum, i64 begin, i64 end, u32 feature) const {
-    _Pragma("unroll 4") for (i64 i = begin + lane_id(); i < end; i += WARP)
-      sum = add(sum, convert<LongSum>(at(place_of(i), feature)));
+  // The values at N sorted places. All the places are loaded before the first value waits for one.
+  template <int N, class Sorted>
+  DEVICE void gather(const bool (&has)[N], const Sorted (&sorted)[N], const u32 (&feature)[N], Stored (&value)[N]) const {
+    Offset place[N];
+    UNROLL for (int i = 0; i < N; i++) place[i] = sorted[i];
+    if (order) {
+      UNROLL for (int i = 0; i < N; i++) place[i] = has[i] ? order[sorted[i]] : 0;
+    }
+    UNROLL for (int i = 0; i < N; i++) value[i] = has[i] ? at(place[i], feature[i]) : Stored{};
+  }
+
+  // Adds every STEPth sorted value of [begin, end) in turn, with AHEAD loads in flight.
+  template <int STEP, int AHEAD, class Sum> DEVICE Sum add_every(Sum sum, Place begin, Place end, u32 feature) const {
+    ROLLED for (; begin < end; begin += AHEAD * STEP) {
+      bool has[AHEAD];
+      Place sorted[AHEAD];
+      u32 features[AHEAD];
+      Stored value[AHEAD];
+      UNROLL for (int i = 0; i < AHEAD; i++) {
+        sorted[i] = begin + i * STEP;
+        has[i] = sorted[i] < end;
+        features[i] = feature;
+      }
+      gather(has, sorted, features, value);
+      UNROLL for (int i = 0; i < AHEAD; i++)
+        if (has[i]) sum = add(sum, convert<Sum>(value[i]));
+    }
     return sum;
   }
 
   // The whole warp must call it, with the same arguments.
-  DEVICE LongSum sum_long(i64 begin, i64 end, u32 feature) const {
+  DEVICE LongSum sum_long(Place begin, Place end, u32 feature) const {
+    constexpr int AHEAD = sizeof(Stored) > 8 ? 4 : 8;
     LongSum sum = nothing<LongSum>();
     if (pieces && end - begin >= LONGEST_WARP_RUN) {
-      i64 first = ceil_div(begin, i64(PIECE)), last = end / PIECE;
-      sum = add_strided(sum, begin, first * PIECE, feature);
-      _Pragma("unroll 4") for (i64 piece = first + lane_id(); piece < last; piece += WARP)
+      Place first = ceil_div(begin, Place(PIECE)), last = end / PIECE;
+      sum = add_every<WARP, AHEAD>(sum, begin + lane_id(), first * PIECE, feature);
+      _Pragma("unroll 8") for (Place piece = first + lane_id(); piece < last; piece += WARP)
         sum = add(sum, pieces[piece * width + feature]);
       begin = last * PIECE;
     }
-    sum = add_strided(sum, begin, end, feature);
+    sum = add_every<WARP, AHEAD>(sum, begin + lane_id(), end, feature);
     __syncwarp();
     return warp_reduce(sum);
   }
 
   // Adds the sorted values [begin, end), which follow a run's first. The whole warp must call it.
-  DEVICE Joined add_rest(Joined sum, Offset begin, Offset end, u32 feature) const {
-    constexpr int AHEAD = 4;  // loads in flight
-    bool is_long = end - begin > WARP;
-    ROLLED for (int done = 0, count = is_long ? 0 : end - begin; done < count; done += AHEAD) {
-      Offset place[AHEAD];
-      Stored value[AHEAD];
-      UNROLL for (int i = 0; i < AHEAD; i++) place[i] = place_of(begin + min(done + i, count - 1));
-      UNROLL for (int i = 0; i < AHEAD; i++) value[i] = at(place[i], feature);
-      UNROLL for (int i = 0; i < AHEAD; i++)
-        if (done + i < count) sum = add(sum, convert<Joined>(value[i]));
-    }
+  DEVICE Joined add_rest(Joined sum, Place begin, Place end, u32 feature) const {
+    bool is_long = end > begin + WARP;
+    sum = add_every<1, 4>(sum, begin, is_long ? begin : end, feature);
     __syncwarp();
     ROLLED for (u32 lanes = __ballot_sync(ALL_LANES, is_long); lanes; lanes &= lanes - 1) {
       int owner = __ffs(lanes) - 1;
@@ -84,27 +103,23 @@ template <class Kind> struct TermReader {
     return sum;
   }
 
-  // The whole warp must call it. Each stage loads for the whole batch before the next one waits for it.
-  template <int N>
-  DEVICE void load(const bool (&has)[N], Offset (&entry)[N], const u32 (&feature)[N], Joined (&joined)[N]) const {
-    Offset end[N] = {}, place[N];
-    Stored first[N] = {};
+  // The sum of each entry's duplicates. The whole warp must call it.
+  template <int N, class Entry>
+  DEVICE void load(const bool (&has)[N], const Entry (&entry)[N], const u32 (&feature)[N], Joined (&joined)[N]) const {
+    Stored first[N];
     if constexpr (Kind::RUNS) {
+      Place begin[N], end[N];
       UNROLL for (int i = 0; i < N; i++) {
         const Offset* run = runs + (has[i] ? entry[i] : 0);
-        entry[i] = run[0];
+        begin[i] = run[0];
         end[i] = run[1];
       }
-    }
-    UNROLL for (int i = 0; i < N; i++) place[i] = entry[i];
-    if (order) {
-      UNROLL for (int i = 0; i < N; i++) place[i] = has[i] ? order[entry[i]] : 0;
-    }
-    UNROLL for (int i = 0; i < N; i++)
-      if (has[i]) first[i] = at(place[i], feature[i]);
-    UNROLL for (int i = 0; i < N; i++) joined[i] = convert<Joined>(first[i]);
-    if constexpr (Kind::RUNS) {
-      UNROLL for (int i = 0; i < N; i++) joined[i] = add_rest(joined[i], entry[i] + 1, has[i] ? end[i] : 0, feature[i]);
+      gather(has, begin, feature, first);
+      UNROLL for (int i = 0; i < N; i++)
+        joined[i] = add_rest(convert<Joined>(first[i]), begin[i] + 1, has[i] ? end[i] : 0, feature[i]);
+    } else {
+      gather(has, entry, feature, first);
+      UNROLL for (int i = 0; i < N; i++) joined[i] = convert<Joined>(first[i]);
     }
   }
 };

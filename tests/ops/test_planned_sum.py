@@ -43,32 +43,39 @@ def union(stream, matrices):
 
 
 class Term:
-    """Values, which the device holds with a stride of 2, and the way to them."""
+    """Values, which the device holds with a stride, and the way to them."""
+
+    stride = 1
 
     def __init__(self, stream, values, scale=ONE, lengths=None, order=None, product=None, partial=None):
-        offsets, spaced = offset_dtype(stream.card, len(values)), np.repeat(values, 2, axis=0)
+        offsets, spaced = offset_dtype(stream.card, len(values)), np.repeat(values, self.stride, axis=0)
         runs = None if lengths is None else np.cumsum([0, *lengths], dtype=offsets)
-        hosts = spaced[:-1], None if order is None else np.asarray(order, offsets), runs
+        hosts = spaced[: len(spaced) + 1 - self.stride], None if order is None else np.asarray(order, offsets), runs
         self.arrays = [None if host is None else DeviceArray(stream, host) for host in hosts]
         self.arguments = (*(array.address if array else 0 for array in self.arrays), scale)
         product = np.dtype(product or values.dtype)
         entries = len(lengths) if lengths is not None else len(values if order is None else order)
         longest = 1 if lengths is None else max(2, *lengths)
-        self.spec = TermSpec(spec_of(spaced[::2]), product, np.dtype(partial or product), entries, longest)
+        self.spec = TermSpec(spec_of(spaced[:: self.stride]), product, np.dtype(partial or product), entries, longest)
 
 
-def add(stream, within, entries, terms, dtype=None):
-    """The result is written with a stride too."""
-    out = junk(stream, (max(2 * entries - 1, 0), *terms[0].spec.values.shape[1:]), dtype or terms[-1].spec.partial)
-    before = out.get()
-    plan = plan_values(stream.card, tuple(term.spec for term in terms), spec_of(before[::2]))
-    workspace = junk(stream, plan.workspace_bytes, "u1")
-    plan.run(
-        stream, within.address if within else 0, [term.arguments for term in terms], out.address, workspace.address
-    )
+@pytest.fixture(params=[1, 2], ids=["packed", "strided"])
+def strides(request, monkeypatch):
+    monkeypatch.setattr(Term, "stride", request.param)
+
+
+def add(stream, within, entries, terms):
+    """The result has the terms' stride."""
+    step, features = Term.stride, terms[0].spec.values.shape[1:]
+    out = junk(stream, (max(step * (entries - 1) + 1, 0), *features), terms[-1].spec.partial)
+    expected = out.get()
+    plan = plan_values(stream.card, tuple(term.spec for term in terms), spec_of(expected[::step]))
+    workspace, arguments = junk(stream, plan.workspace_bytes, "u1"), [term.arguments for term in terms]
+    plan.run(stream, within.address if within else 0, arguments, out.address, workspace.address)
     workspace.get()
-    assert_same_bits(out.get()[1::2], before[1::2])
-    return out.get()[::2]
+    expected[::step] = out.get()[::step]
+    assert_same_bits(out.get(), expected)
+    return expected[::step]
 
 
 def in_order(matrices, factors):
@@ -76,7 +83,7 @@ def in_order(matrices, factors):
 
 
 @pytest.mark.parametrize("entries", [1, TILE, TILE + 1, 7 * MERGE_TILE])
-def test_a_recorded_sum_is_the_sum(stream, impose, entries):
+def test_a_recorded_sum_is_the_sum(stream, impose, strides, entries):
     impose(1)
     rng = np.random.default_rng(3)
     columns, sides = np.arange(entries), rng.integers(1, 4, entries)  # a bit for A and a bit for B
@@ -88,7 +95,8 @@ def test_a_recorded_sum_is_the_sum(stream, impose, entries):
 
 
 @pytest.mark.parametrize(
-    "sizes", [[900, 40, 700], [0, 0, 5, 64, 0], [0, 0], [30] * MOST_TERMS, [20] * (2 * MOST_TERMS)]
+    "sizes",
+    [[900, 40, 700], [0, 0, 5, 64, 0], [32, 0, 1100, 0, 256, 0], [0, 0], [30] * MOST_TERMS, [20] * (2 * MOST_TERMS)],
 )
 def test_terms_are_added_from_left_to_right(stream, impose, sizes):
     rng = np.random.default_rng(4)
@@ -105,7 +113,7 @@ LONG_RUNS = [3, LONGEST_WARP_RUN, LONGEST_WARP_RUN + 1, PIECE - 4, 5 * PIECE, 1,
 
 
 @pytest.mark.parametrize("lengths", [[1], SHORT_RUNS, SHORT_RUNS + [1] * 99, LONG_RUNS], ids=len)
-def test_runs_of_any_length_are_summed_from_where_they_are_stored(stream, impose, lengths):
+def test_runs_of_any_length_are_summed_from_where_they_are_stored(stream, impose, strides, lengths):
     rng, count = np.random.default_rng(5), len(lengths)
     values, order = rng.integers(1, 99, sum(lengths)).astype("f4"), rng.permutation(sum(lengths))
     shape = 1, count + 1
@@ -229,10 +237,12 @@ def test_recording_junk_stays_within_the_buffers(stream, impose):
 
 
 @pytest.mark.parametrize("first", [-(2**31), -2, 1, 2**31 - 1])
-def test_sources_outside_an_operand_are_left_out(stream, first):
+def test_sources_outside_an_operand_are_left_out(stream, strides, first):
     terms = [Term(stream, np.float32([1, 2]), factor(2)), Term(stream, np.float32([10, 20]), factor(-1))]
     expected = [{0: -8, 1: -16}.get(first + output, 0) for output in range(3)]
-    assert add(stream, DeviceArray(stream, np.int32([first, 0b111] * 2)), 3, terms).tolist() == expected
+    records = np.zeros((2, presence.nbytes(stream.card, 3) // 4), "i4")
+    records[:, :2] = first, 0b111
+    assert add(stream, DeviceArray(stream, records), 3, terms).tolist() == expected
 
 
 def test_entries_past_32_bits_are_reached(stream):

@@ -84,7 +84,7 @@ def most_scratch_bytes(_: int) -> int:
 
 
 def sources_bytes(entries_c: int) -> int:
-    return 16 * -(-entries_c // 32)
+    return 128 * (entries_c // 256 + 1)
 
 
 def count(stream: Stream, rows: int, a: Csr, b: Csr, *rest: int) -> None:

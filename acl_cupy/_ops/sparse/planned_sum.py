@@ -82,8 +82,8 @@ SUM = Kernel(
     {"terms": SumTerms, "shape": SumShape, "out": Address},
     "threads",
     samples=[
-        ("int", "float", 8, False, _PLAIN),
-        ("i64", "Complex<double>", 1, True, _PLAIN, "TermKind<i64, double, Complex<double>, i64, true>"),
+        ("PackedElements<int, 8>", "float", _PLAIN),
+        ("StridedElements<i64, 1>", "Complex<double>", _PLAIN, "TermKind<i64, double, Complex<double>, i64, true>"),
     ],
 )
 PIECES = Kernel(
@@ -165,10 +165,12 @@ def _plan_launch(
             )
         )
 
-    batch, lane_bits = _batch(tuning, terms), _lane_bits(terms, width)
+    lane_bits = _lane_bits(terms, width)
+    batch = 1 if lane_bits else _batch(tuning, terms)
     stretches = [kind for kind, _ in itertools.groupby(kinds)]
-    offset, is_spread = C_INDEX[offset_dtype(card, outputs)], width > 1 or lane_bits > 0
-    kernel = SUM.variant(tuning, offset, VALUE_TYPES[out.dtype], batch, is_spread, *stretches)
+    is_packed = width == 1 and not lane_bits and all(_is_packed(spec) for spec in (out, *(t.values for t in terms)))
+    elements = f"{'Packed' if is_packed else 'Strided'}Elements<{C_INDEX[offset_dtype(card, outputs)]}, {batch}>"
+    kernel = SUM.variant(tuning, elements, VALUE_TYPES[out.dtype], *stretches)
     blocks = ceil_div(outputs * width << lane_bits, batch * tuning.threads)
     shape, pack_term = pack(SumShape(outputs, *_strides(out), width, lane_bits)), parameter_of(SumTerm).pack
     unused = bytes((MOST_TERMS - len(terms)) * parameter_of(SumTerm).size)
@@ -217,6 +219,10 @@ def _computed(dtype: np.dtype) -> np.dtype:
 
 def _width(spec: Spec) -> int:
     return spec.shape[1] if len(spec.shape) > 1 else 1
+
+
+def _is_packed(spec: Spec) -> bool:
+    return spec.strides[0] == 1 or spec.shape[0] < 2
 
 
 def _strides(spec: Spec) -> tuple[int, int]:

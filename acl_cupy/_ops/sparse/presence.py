@@ -8,14 +8,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..._device import Card, Kernel, Source, Stream
-from ..._device.declarations import I64, Address
+from ..._device.declarations import I64, Address, constant
 from ..plan import Plan, planner
-from ..sizes import ceil_div
+from ..sizes import ceil_div, round_up
 from ..tuning import Tuning, estimated
 from .counted import CountedPlan, vector
 from .csr import C_INDEX, INT64, offset_dtype
 
 WARP = 32
+_PADDING = constant("PRESENCE_PADDING", 8)  # groups
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ _SOURCE, _WIDTHS = Source("sparse/presence.cu", PresenceTuning), [("int", "int")
 COMPOSE = Kernel(
     _SOURCE,
     "compose_presence",
-    {"part": Address, "in_part": Address, "part_entries": I64, "terms": I64, "groups": I64, "in_whole": Address},
+    {"part": Address, "in_part": Address, "part_groups": I64, "terms": I64, "groups": I64, "in_whole": Address},
     "threads",
     _WIDTHS[1:],
 )
@@ -47,21 +48,22 @@ LONGEST_RUN = Kernel(
 
 def nbytes(card: Card, entries: int) -> int:
     """The size of one term's presence in a sum of that many entries."""
-    return 2 * offset_dtype(card, entries).itemsize * ceil_div(entries, WARP)
+    return 2 * offset_dtype(card, entries).itemsize * _groups(entries)
+
+
+def _groups(entries: int) -> int:
+    return round_up(entries // WARP + 1, _PADDING)
 
 
 @planner
 def plan_composition(card: Card, entries: int, part_entries: int, terms: int) -> Plan:
     """From a part's presence in a sum, and that of its terms in the part, the terms' presence in the sum."""
-    tuning, groups = PresenceTuning.on(card), ceil_div(entries, WARP)
+    tuning, groups = PresenceTuning.on(card), _groups(entries)
     kernel = COMPOSE.variant(tuning, C_INDEX[offset_dtype(card, entries)], C_INDEX[offset_dtype(card, part_entries)])
-    blocks, sizes = ceil_div(groups * WARP, tuning.threads), {"part_entries": part_entries, "groups": groups}
+    blocks, sizes = ceil_div(groups * WARP, tuning.threads), {"part_groups": _groups(part_entries), "groups": groups}
 
     def run(stream: Stream, part: int, in_part: int, in_whole: int, _: int) -> None:
-        if part_entries:
-            stream.launch(kernel, blocks, part=part, in_part=in_part, in_whole=in_whole, terms=terms, **sizes)
-        else:
-            stream.fill(in_whole, 0, terms * nbytes(card, entries))
+        stream.launch(kernel, blocks, part=part, in_part=in_part, in_whole=in_whole, terms=terms, **sizes)
 
     return Plan((), 0, run)
 
