@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from .._device import Stream, get_device
+from .._device import get_device
 from .._ops.sizes import INT32_MAX
 from .._ops.sparse import contents, csr2csc, csr2csc_atomic
 from .._ops.sparse.csr import Csr
+from .._ops.sparse.transposition import Transposition
 from ._calls import SPARSE, Refusal, entry
 from ._constants import Action, Csr2CscAlg, DataType, IndexBase, SparseStatus
 from ._contents import check_pattern
@@ -23,7 +24,7 @@ _VALUE_BYTES = {DataType.ACL_INT8: 1, DataType.ACL_FLOAT16: 2, DataType.ACL_BF16
 
 
 class _Conversion(Operands):
-    """The arguments of either call, checked. `stripes` is ALG1's count, and 0 where DEFAULT runs."""
+    """The arguments of either call, checked."""
 
     def __init__(
         self, handle: Any, m: Any, n: Any, nnz: Any,
@@ -57,38 +58,34 @@ class _Conversion(Operands):
             self.writes("cscVal", cscVal, nbytes, value, nullable=is_query or not nbytes),
         )
 
-        self.multiprocessors = get_device().stream(self.context.ordinal).card.multiprocessors
-        self.stripes = csr2csc_atomic.stripe_count(nnz, self.multiprocessors) if is_alg1 and nnz else 0
-
-    def workspace_bytes(self) -> int:
-        if self.stripes:
-            return csr2csc_atomic.workspace_bytes(self.n, self.stripes)
-        return csr2csc.workspace_bytes(self.n, self.source.entries, self.value_bytes, self.multiprocessors)
+        self.card = get_device().stream(self.context.ordinal).card
+        self.transposition = Transposition(m, n, nnz, self.value_bytes, self.value_bytes, base=base, out_base=base)
+        self.stripes = csr2csc_atomic.stripe_count(nnz, self.card.multiprocessors)
+        if is_alg1 and nnz:
+            self.plan = csr2csc_atomic.plan(self.card, self.transposition, self.stripes)
+        else:
+            self.plan = csr2csc.plan(self.card, self.transposition)
+        self.is_alg1 = is_alg1
 
     def borrow_workspace(self) -> int:
-        """The handle's workspace. Where the algorithm does not fit there, ALG1 runs with as many stripes as do."""
+        """The handle's workspace. Where the plan does not fit there, a slower one is chosen that does."""
         context = self.context
         is_own = context.workspace is None
         available = context.own_workspace.nbytes if is_own else context.workspace_bytes
-        if self.workspace_bytes() > available:
+        if self.plan.workspace_bytes > available and not self.is_alg1:
+            self.plan = csr2csc.plan(self.card, self.transposition, spares_memory=True)
+        if self.plan.workspace_bytes > available:
             fitting = csr2csc_atomic.stripes_that_fit(self.n, available)
             if fitting < 1:
-                fewest = min(self.workspace_bytes(), csr2csc_atomic.workspace_bytes(self.n, 1))
+                fewest = min(self.plan.workspace_bytes, csr2csc_atomic.workspace_bytes(self.n, 1))
                 raise Refusal(
                     "buffer",
                     f"not be null unless the handle's workspace has {fewest} bytes",
                     f"that has {available}",
                     SparseStatus.ACL_SPARSE_STATUS_INSUFFICIENT_RESOURCES,
                 )
-            self.stripes = min(fitting, csr2csc_atomic.stripe_count(self.source.entries, self.multiprocessors))
-        return context.own_workspace.address if is_own else context.use_workspace(self, self.workspace_bytes())
-
-    def launch(self, stream: Stream, workspace: int) -> None:
-        arguments = (self.m, self.n, self.source, self.values, self.value_bytes, *self.outputs, workspace)
-        if self.stripes:
-            csr2csc_atomic.transpose(stream, self.stripes, *arguments)
-        else:
-            csr2csc.transpose(stream, *arguments)
+            self.plan = csr2csc_atomic.plan(self.card, self.transposition, min(fitting, self.stripes))
+        return context.own_workspace.address if is_own else context.use_workspace(self, self.plan.workspace_bytes)
 
 
 @entry(SPARSE)
@@ -97,10 +94,19 @@ def aclsparseCsr2cscEx2_bufferSize(
     csrVal: Any, csrRowPtr: Any, csrColInd: Any, cscVal: Any, cscColPtr: Any, cscRowInd: Any,
     valType: int, copyValues: int, idxBase: int, alg: int, bufferSize: Any,
 ) -> None:  # fmt: skip
-    """Gives the bytes of `buffer` that `aclsparseCsr2cscEx2` needs. The three outputs may be `None`."""
+    """Gives the bytes of `buffer` that `aclsparseCsr2cscEx2` needs. It reads no data and queues nothing.
+
+    Args:
+        handle, m, n, nnz, csrVal, csrRowPtr, csrColInd, valType, copyValues, idxBase, alg: as for the conversion.
+        cscVal, cscColPtr, cscRowInd: as for the conversion, or `None`.
+        bufferSize: an `acl.Ref`, which gets the bytes. They may be 0.
+
+    Statuses:
+        ACL_SPARSE_STATUS_NOT_SUPPORTED: another `valType`.
+    """
     arrays = csrVal, csrRowPtr, csrColInd, cscVal, cscColPtr, cscRowInd
     call = _Conversion(handle, m, n, nnz, *arrays, valType, copyValues, idxBase, alg, is_query=True)
-    output("bufferSize", bufferSize, ctypes.c_size_t).value = call.workspace_bytes()
+    output("bufferSize", bufferSize, ctypes.c_size_t).value = call.plan.workspace_bytes
 
 
 @entry(SPARSE)
@@ -109,15 +115,32 @@ def aclsparseCsr2cscEx2(
     csrVal: Any, csrRowPtr: Any, csrColInd: Any, cscVal: Any, cscColPtr: Any, cscRowInd: Any,
     valType: int, copyValues: int, idxBase: int, alg: int, buffer: Any,
 ) -> None:  # fmt: skip
-    """Queues a stable sort of the entries by column. With `buffer=None` it uses the handle's workspace."""
+    """Queues a stable sort of the entries by column.
+
+    Args:
+        handle: from `aclsparseCreate`.
+        m, n, nnz: the matrix's rows, columns and entries.
+        csrVal, csrRowPtr, csrColInd: its `nnz` values, `m + 1` int32 pointers and `nnz` int32 columns. Rows may be
+            unsorted and have duplicates.
+        cscVal, cscColPtr, cscRowInd: the result's `nnz` values, `n + 1` pointers and `nnz` rows.
+        valType: ACL_INT8, ACL_FLOAT16, ACL_BF16 or ACL_FLOAT. Values keep their bits.
+        copyValues: ACL_SPARSE_ACTION_NUMERIC, or ACL_SPARSE_ACTION_SYMBOLIC to leave both arrays of values alone.
+        idxBase: whether the pointers and indices of both matrices count from 0 or from 1.
+        alg: ACL_SPARSE_CSR2CSC_ALG_DEFAULT, or the slower ACL_SPARSE_CSR2CSC_ALG1. Both give the same bits.
+        buffer: as many bytes as `aclsparseCsr2cscEx2_bufferSize` gave, or `None` for the handle's workspace.
+
+    Statuses:
+        ACL_SPARSE_STATUS_NOT_SUPPORTED: another `valType`.
+        ACL_SPARSE_STATUS_INSUFFICIENT_RESOURCES: no `buffer`, and the handle's workspace is too small.
+    """
     arrays = csrVal, csrRowPtr, csrColInd, cscVal, cscColPtr, cscRowInd
     call = _Conversion(handle, m, n, nnz, *arrays, valType, copyValues, idxBase, alg, is_query=False)
     if is_null(buffer):
         workspace = call.borrow_workspace()
     else:
-        workspace = call.writes("buffer", buffer, call.workspace_bytes(), WORKSPACE)
+        workspace = call.writes("buffer", buffer, call.plan.workspace_bytes, WORKSPACE)
     queue = call.context.queue()
     if call.m and contents.checks_apply(queue.stream):
         check_pattern(queue.stream, call.m, call.n, call.source, ("csrRowPtr", "csrColInd"), rising=False)
-    call.launch(queue.stream, workspace)
+    call.plan.run(queue.stream, call.source.pointers, call.source.indices, call.values, *call.outputs, workspace)
     call.keep_alive(queue)

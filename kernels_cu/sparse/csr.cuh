@@ -13,6 +13,12 @@ template <class Integer> DEVICE Integer rebase(Integer value, int by) {
   return Integer(Unsigned<Integer>(value) + Unsigned<Integer>(by));
 }
 
+// Into a packed array of indices of 4 or 8 bytes.
+DEVICE void write_index(void* array, int bytes, i64 place, u64 index) {
+  if (bytes == 4) static_cast<u32*>(array)[place] = index;
+  else static_cast<u64*>(array)[place] = index;
+}
+
 template <class Pointer, class Stored, class Offset> struct CsrOf {
   CSR_FIELDS;
 

@@ -1,251 +1,290 @@
-// CSR to CSC as a stable sort by column, a digit a pass: count, scan, scatter. See segments.cuh.
+// CSR to CSC as a stable sort by column, a digit per pass: count, scan, scatter. See segments.cuh.
 // A block counts a segment that lies within its stripe by itself; the first two kernels serve those that span stripes.
 #include "sparse/segments.cuh"
 
-// Digit counts, a row a stripe, of the pieces that belong to longer segments.
-struct StripeCounts {
-  u32* open;     // the piece whose segment goes on in the next stripe
-  u32* closing;  // the piece that ends a segment from an earlier stripe
-  int scanned;   // whether `open` holds the sums over earlier stripes
-
-  template <int BITS> DEVICE void add_open(Digits<BITS>& sum, u32 first, u32 end) const {
-    if (scanned) sum.add_row(open, end), sum.add_row(open, first, true);
-    else _Pragma("unroll 4") for (u32 stripe = first; stripe < end; stripe++) sum.add_row(open, stripe);
-  }
-};
-
-template <class Key, int BITS>
-__global__ void __launch_bounds__(THREADS) csr2csc_count(Pass pass, const Key* keys, StripeCounts counts) {
-  constexpr int COUNTERS = 8192, COPIES = COUNTERS >> BITS;
-  __shared__ u32 counters[COUNTERS];
-  Piece first = pass.piece(pass.segment_at(pass.stripe_begin()));
+template <class Offset>
+__global__ void __launch_bounds__(THREADS)
+csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays) {
+  constexpr int COUNTER_BITS = 13, LANE_BITS = 5;
+  __shared__ u32 counters[1 << COUNTER_BITS];
+  if (arrays.is_idle()) return;
+  const Segments<Offset> segments(t, pass, arrays);
+  const StripeCounts<Unsigned<Offset>> counts(pass, arrays);
+  const Piece<Offset> first = segments.piece(segments.at(segments.stripe_begin()));
+  const Piece<Offset> last = segments.piece(segments.at(segments.stripe_end() - 1));
+  const int copy_bits = min(COUNTER_BITS - pass.bits, LANE_BITS);
+  const bool is_owner = threadIdx.x < owners(pass.bits);
   if (!first.is_first() && first.last_stripe == blockIdx.x) {
-    count_digits<BITS, COPIES>(pass, first, keys, counters).store_row(counts.closing, blockIdx.x);
+    auto closing = count_digits(t, pass, source, first, counters, copy_bits);
+    if (is_owner) counts.closing(blockIdx.x) = closing;
     __syncthreads();
   }
-  Piece last = pass.piece(pass.segment_at(pass.stripe_end() - 1));
-  Digits<BITS> open{};
-  if (last.last_stripe > blockIdx.x) open = count_digits<BITS, COPIES>(pass, last, keys, counters);
-  open.store_row(counts.open, blockIdx.x);
+  Digits<Unsigned<Offset>> open{};
+  if (last.last_stripe > blockIdx.x) open = count_digits(t, pass, source, last, counters, copy_bits);
+  if (is_owner) counts.open(blockIdx.x) = open;
 }
 
-// Replaces each row with the sum of those before it. A block takes 32 digits, and each warp a run of the stripes.
-template <int BITS> __global__ void __launch_bounds__(SCAN_THREADS) csr2csc_scan(u32* counts, int stripes) {
+// Replaces each row of counts with the sum of those before it. A block takes 32 digits, and each warp a run of stripes.
+template <class Offset>
+__global__ void __launch_bounds__(SCAN_THREADS) csr2csc_scan(PassArrays arrays, int stripes, int digits) {
+  using Count = Unsigned<Offset>;
   constexpr int RUNS = SCAN_THREADS / WARP, BATCH = 8;
-  __shared__ u32 run_sums[RUNS][WARP];
-  int length = ceil_div(stripes, RUNS), begin = warp_id() * length, end = min(begin + length, stripes);
-  counts += blockIdx.x * WARP + lane_id();
-  u32 sum = 0;
-  _Pragma("unroll 8") for (int stripe = begin; stripe < end; stripe++) sum += counts[stripe << BITS];
+  __shared__ Count run_sums[RUNS][WARP];
+  if (arrays.is_idle()) return;
+  const int digit = blockIdx.x * WARP + lane_id(), length = ceil_div(stripes, RUNS), begin = warp_id() * length;
+  const int end = digit < digits ? min(begin + length, stripes) : 0;
+  Count *counts = static_cast<Count*>(arrays.counts) + digit, sum = 0;
+  _Pragma("unroll 8") for (int stripe = begin; stripe < end; stripe++) sum += counts[stripe * digits];
   run_sums[warp_id()][lane_id()] = sum;
   __syncthreads();
   sum = 0;
   for (int run = 0; run < warp_id(); run++) sum += run_sums[run][lane_id()];
   ROLLED for (int batch = begin; batch < end; batch += BATCH) {
-    u32 count[BATCH];
-    UNROLL for (int i = 0; i < BATCH; i++) count[i] = batch + i < end ? counts[batch + i << BITS] : 0;
+    Count count[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) count[i] = batch + i < end ? counts[(batch + i) * digits] : 0;
     UNROLL for (int i = 0; i < BATCH; i++) {
-      if (batch + i < end) counts[batch + i << BITS] = sum;
+      if (batch + i < end) counts[(batch + i) * digits] = sum;
       sum += count[i];
     }
   }
 }
 
-// The arrays of a list of entries. `Nothing` stands for one that a pass does without.
-struct Nothing {};
-template <class Key, class Value> struct Entries {
-  Key* keys;      // the column's digits that are still to be sorted
-  Index* rows;    // in a pass that expands rows, the row pointers
-  Value* values;  // an input may leave this null, to number the entries instead
-};
-
-// Where a pass writes the starts of the new segments.
-struct Starts {
-  Offset* of;
-  int count, bits, base;
-
-  template <int BITS> DEVICE void write(int segment, const Digits<BITS>& starts) const {
-    u32 first = u32(segment) << bits, valid = min(1u << bits, count - first);
-    struct alignas(sizeof(Digits<BITS>)) Owned { Offset of[Digits<BITS>::OWNED]; } owned;
-    UNROLL for (int d = 0; d < starts.OWNED; d++) owned.of[d] = rebase(int(starts.of[d]), base);
-    Offset* to = of + first + starts.first();
-    if (valid == starts.RADIX && u64(of) % sizeof(Owned) == 0) *reinterpret_cast<Owned*>(to) = owned;
-    else UNROLL for (int d = 0; d < starts.OWNED; d++)
-      if (starts.first() + d < valid) to[d] = owned.of[d];
-  }
-};
-
-template <bool EXPAND, class Key, class NextKey, class Value, int BITS> struct Scatter {
+// N is the entries per thread in a full tile.
+template <class Value, class Offset, int N> struct Scatter {
   static constexpr bool HAS_VALUES = !is_same<Value, Nothing>;
-  static constexpr int N = sizeof(Value) > 4 ? WIDE_ITEMS : ITEMS, TILE = THREADS * N;
-  static constexpr int RADIX = Digits<BITS>::RADIX, OWNED = Digits<BITS>::OWNED;
-  // A thread's 16-bit counters, side by side in one integer, so that one addition serves them all.
-  using Packed = Choose<OWNED == 1, u16, Choose<OWNED == 2, u32, u64>>;
+  static constexpr int TILE = THREADS * N;
+  using Place = Unsigned<Offset>;
   using Expansion = RowExpansion<N>;
 
   struct Storage {
     union {
       u32 histogram[RADIX];
       struct {
-        Packed counters[WARPS][THREADS];
+        DigitCounters counters;
         typename Expansion::Marks marks;
       } ranking;
       struct {
         Value values[TILE];
-        Index rows[TILE];
-        Key keys[TILE];
+        u32 rows[TILE], keys[TILE];
       } sorted;
     };
-    u32 displacement[RADIX];  // from a digit's place in the sorted tile to its place in the output
+    Digits<Place> displacements[THREADS];  // from a digit's slot in the sorted tile to its place in the output
     WarpTotals<u32, THREADS> totals;
+    WarpTotals<Place, THREADS> segment_totals;
     Expansion expansion;
   };
 
+  const Transposition& t;
   const Pass& pass;
-  const Entries<Key, Value>& in;
-  const Entries<NextKey, Value>& out;
-  const Starts& starts;
-  Index rows;
+  const SparseArrays &source, &out;
+  const PassArrays& arrays;
   Storage& shared;
 
+  DEVICE u32 digit(u32 key) const { return key >> pass.shift; }
+
+  DEVICE void write_starts(int segment, int owner, const Digits<Place>& starts) const {
+    write_pointers(t, out, pass.new_segments, segment, pass.bits, owner, starts);
+  }
+
   // Where this stripe's first entry of each digit goes.
-  DEVICE Digits<BITS> place_piece(int segment, const Piece& piece, const StripeCounts& counts) const {
-    Digits<BITS> earlier{}, total{};
+  DEVICE Digits<Place> place_piece(int segment, const Piece<Offset>& piece) const {
+    Digits<Place> earlier{}, total{};
     __syncthreads();
     if (piece.is_whole()) {
-      total = count_digits<BITS, 1>(pass, piece, in.keys, shared.histogram);
-    } else {
+      total = count_digits(t, pass, source, piece, shared.histogram, 0);
+    } else if (threadIdx.x < owners(pass.bits)) {
+      const StripeCounts<Place> counts(pass, arrays);
       counts.add_open(earlier, piece.first_stripe, blockIdx.x);
       total = earlier;
       counts.add_open(total, blockIdx.x, piece.last_stripe);
-      total.add_row(counts.closing, piece.last_stripe);
+      total.add(counts.closing(piece.last_stripe));
     }
-    u32 next = piece.segment_begin + block_prefix_sum(total.sum(), shared.totals).before;
-    UNROLL for (int d = 0; d < OWNED; d++) earlier.of[d] += next, next += total.of[d];
-    if (piece.is_first()) starts.write(segment, earlier);
+    Place next = piece.segment_begin + block_prefix_sum(total.sum(), shared.segment_totals).before;
+    UNROLL for (int d = 0; d < OWNED; d++) {
+      earlier.of[d] += next;
+      next += total.of[d];
+    }
+    if (piece.is_first()) write_starts(segment, threadIdx.x, earlier);
     return earlier;
   }
 
-  DEVICE u16* warp_counters() const { return reinterpret_cast<u16*>(shared.ranking.counters[warp_id()]); }
-
   // Ranks each entry among those of its digit in its warp's run.
-  DEVICE void rank_in_warp(const EntryTile& tile, const Key (&key)[N], u32 (&rank)[N]) const {
-    tile.for_each_item<N>([&](int i) {
-      u32 digit = key[i] >> pass.shift, peers = lanes_with_same(digit, BITS);
-      __syncwarp();
-      rank[i] = warp_counters()[digit] + __popc(peers & lanes_below());
-      __syncwarp();
-      if (peers >> lane_id() == 1) warp_counters()[digit] = rank[i] + 1;
-    });
+  DEVICE void rank_in_warp(const EntryTile& tile, u32 (&key)[N], u32 (&slot)[N]) const {
+    shared.ranking.counters.clear(pass.bits);
+    UNROLL for (int i = 0; i < N; i++) key[i] = t.checked(key[i]);
+    tile.for_each_item<N>([&](int i) { slot[i] = shared.ranking.counters.rank(digit(key[i]), pass.bits); });
   }
 
-  // Turns each warp's count of a digit into where its entries start in the sorted tile, and moves the cursors on.
-  // A tile that is a whole segment has just counted that segment, so it sets the cursors itself.
-  DEVICE void place_digits(const EntryTile& tile, int segment, bool is_segment, Digits<BITS>& cursor) const {
-    Packed sum = 0, start = 0;
-    UNROLL for (int warp = 0; warp < WARPS; warp++) sum += shared.ranking.counters[warp][threadIdx.x];
-    Digits<BITS> count;
-    UNROLL for (int d = 0; d < OWNED; d++) count.of[d] = u16(sum >> 16 * d);
-    u32 next = block_prefix_sum(count.sum(), shared.totals).before;
-    UNROLL for (int d = 0; d < OWNED; d++) {
-      if (is_segment) cursor.of[d] = tile.begin + next;
-      shared.displacement[cursor.first() + d] = cursor.of[d] - next;
-      start |= Packed(next) << 16 * d;
-      next += count.of[d];
-    }
-    if (is_segment) starts.write(segment, cursor);
-    UNROLL for (int d = 0; d < OWNED; d++) cursor.of[d] += count.of[d];
-    UNROLL for (int warp = 0; warp < WARPS; warp++) {
-      Packed& counter = shared.ranking.counters[warp][threadIdx.x];
-      Packed of_warp = counter;
-      counter = start;
-      start += of_warp;
-    }
+  DEVICE void add_starts(const EntryTile& tile, const u32 (&key)[N], u32 (&slot)[N]) const {
+    tile.for_each_item<N>([&](int i) { slot[i] += shared.ranking.counters.start(digit(key[i])); });
   }
 
+  // Marks where rows start, in a first pass over row pointers. It has one barrier inside.
+  DEVICE void mark_rows(const EntryTile& tile, int number, Offset end) const {
+    const auto pointers = t.pointers_of<Offset>(source);
+    shared.expansion.clear(pointers, t.rows, tile, number, end, shared.ranking.marks);
+    __syncthreads();
+    shared.expansion.mark(pointers, tile, number, shared.ranking.marks);
+  }
+
+  // Moves the displacements on from the previous tile, where each digit's entries stopped at `ends`. A tile that is a
+  // whole segment has just counted it, and writes the starts itself.
+  DEVICE void place_digits(const EntryTile& tile, int segment, bool is_segment, PackedCounts& ends) const {
+    const auto [starts, counts] = shared.ranking.counters.place(pass.bits, shared.totals);
+    if (threadIdx.x >= owners(pass.bits)) return;
+    Digits<Place> displacements = shared.displacements[threadIdx.x];
+    if (is_segment) {
+      displacements = starts.plus(Place(tile.begin));
+      write_starts(segment, threadIdx.x, displacements);
+    }
+    UNROLL for (int d = 0; d < OWNED; d++) displacements.of[d] += Place(ends[d]) - starts[d];
+    shared.displacements[threadIdx.x] = displacements;
+    ends = {starts.bits + counts.bits};
+  }
+
+  // Without values to read, the entries are numbered.
   DEVICE void load_values(const EntryTile& tile, Value (&value)[N]) const {
-    if (is_same<Value, u32> && !in.values) UNROLL for (int i = 0; i < N; i++) value[i] = tile.entry(i);
-    else tile.load(in.values, value);
+    if constexpr (HAS_VALUES) {
+      if (source.values) tile.load(static_cast<const Value*>(source.values), value);
+      else UNROLL for (int i = 0; i < N; i++) value[i] = tile.entry<Value>(i);
+    }
+  }
+
+  template <class T>
+  DEVICE void stage(const EntryTile& tile, const u32 (&slot)[N], const T (&item)[N], T* sorted) const {
+    tile.for_each_item<N>([&](int i) { sorted[slot[i]] = item[i]; });
+  }
+
+  template <class Key, class Row> DEVICE void write_entry(Place to, u32 key, u32 row, Value value) const {
+    if constexpr (!is_same<Key, Nothing>) static_cast<Key*>(arrays.new_keys)[to] = key & (1u << pass.shift) - 1;
+    if constexpr (HAS_VALUES) static_cast<Value*>(out.values)[to] = value;
+    reinterpret_cast<Row*>(out.second)[to] = row;
   }
 
   // Entries of one digit are neighbours in the sorted tile and in the output, so the stores coalesce.
-  DEVICE void write_sorted(const EntryTile& tile) const {
-    u32 lower_digits = (1u << pass.shift) - 1;
-    tile.for_each_item<N>([&](int i) {
-      int slot = i * THREADS + threadIdx.x;
-      u32 key = shared.sorted.keys[slot], to = shared.displacement[key >> pass.shift] + slot;
-      Index row = rebase(shared.sorted.rows[slot], EXPAND ? pass.key_base : 0);
-      Value value = shared.sorted.values[slot];
-      if (slot >= tile.count) return;
-      if constexpr (!is_same<NextKey, Nothing>) out.keys[to] = key & lower_digits;
-      if constexpr (HAS_VALUES) out.values[to] = value;
-      out.rows[to] = row;
-    });
+  struct SortedTile {
+    const EntryTile& tile;
+
+    template <class Key, class Row> DEVICE void write(const Scatter& block) const {
+      const auto& sorted = block.shared.sorted;
+      const Place* displacements = reinterpret_cast<const Place*>(block.shared.displacements);
+      tile.for_each_item<N>([&](int i) {
+        const int slot = i * THREADS + threadIdx.x;
+        const u32 key = sorted.keys[slot], row = sorted.rows[slot];
+        const Value value = sorted.values[slot];
+        const Place to = displacements[block.digit(key)] + slot;
+        if (slot < tile.count) block.template write_entry<Key, Row>(to, key, row, value);
+      });
+    }
+  };
+
+  // The entries of a short segment go from registers straight to their places, which lie within a few lines.
+  struct RankedTile {
+    const EntryTile& tile;
+    const u32 (&key)[N], (&slot)[N], (&row)[N];
+    const Value (&value)[N];
+
+    template <class Key, class Row> DEVICE void write(const Scatter& block) const {
+      tile.for_each_item<N>([&](int i) {
+        if (i < tile.mine) block.template write_entry<Key, Row>(Place(tile.begin) + slot[i], key[i], row[i], value[i]);
+      });
+    }
+  };
+
+  // Only the last pass, which leaves no keys, may write rows of 8 bytes.
+  template <class Entries> DEVICE void write(const Entries& entries) const {
+    if (pass.new_key_bytes == 2) entries.template write<u16, u32>(*this);
+    else if (pass.new_key_bytes == 4) entries.template write<u32, u32>(*this);
+    else if (t.out_row_bytes == 4) entries.template write<Nothing, u32>(*this);
+    else entries.template write<Nothing, u64>(*this);
   }
 
-  DEVICE void scatter_piece(int segment, const Piece& piece, const StripeCounts& counts) const {
-    const Csr source{in.rows, nullptr, pass.entries, pass.key_base};
-    bool is_segment = piece.is_whole() && piece.end - piece.begin <= TILE;
-    Digits<BITS> cursor{};
-    if (!is_segment) cursor = place_piece(segment, piece, counts);
+  // Finds each entry's slot in the sorted tile, and its row. `number` counts the piece's tiles, which stop at `end`.
+  template <class PlaceDigits>
+  DEVICE void rank_tile(const EntryTile& tile, int number, Offset end, u32 (&key)[N], u32 (&slot)[N], u32 (&row)[N],
+                        PlaceDigits place) const {
+    if (t.is_compressed) mark_rows(tile, number, end);
+    rank_in_warp(tile, key, slot);
+    __syncthreads();
+    place();
+    if (t.is_compressed) shared.expansion.spread(tile, shared.ranking.marks, row);
+    else t.rows_of(source).load(tile, row);
+    __syncthreads();
+    add_starts(tile, key, slot);
+    if (t.is_compressed) shared.expansion.join(row, t.base);
+  }
 
-    for (Offset begin = piece.begin, number = 0; begin < piece.end; number++) {
-      EntryTile tile(begin, min(piece.end - begin, TILE));
-      Key key[N];
-      u32 slot[N] = {};
-      Index row[N] = {};
-      Value value[N];
-      // A ragged tile is padded with the last key, which sorts behind all others and is never written.
-      tile.load(in.keys, key, Key(pass.last_key + pass.key_base));
+  // The values are loaded once the keys have left their registers, which makes room for a third block.
+  DEVICE void stage_tile(const EntryTile& tile, const u32 (&key)[N], const u32 (&slot)[N], const u32 (&row)[N]) const {
+    stage(tile, slot, key, shared.sorted.keys);
+    Value value[N];
+    load_values(tile, value);
+    stage(tile, slot, row, shared.sorted.rows);
+    if constexpr (HAS_VALUES) stage(tile, slot, value, shared.sorted.values);
+  }
+
+  // The whole block calls it. Its storage needs a barrier afterwards.
+  DEVICE void scatter_piece(int segment, const Piece<Offset>& piece) const {
+    const bool is_segment = piece.is_whole() && piece.end - piece.begin <= TILE;
+    PackedCounts ends{0};
+    if (!is_segment) shared.displacements[threadIdx.x] = place_piece(segment, piece);
+    Offset begin = piece.begin;
+    for (int number = 0; begin < piece.end; number++) {
+      const EntryTile tile(begin, min(piece.end - begin, Offset(TILE)));
+      u32 key[N], slot[N] = {}, row[N] = {};
+      load_keys(t, source, tile, key);
       __syncthreads();
-      UNROLL for (int i = 0; i < THREADS; i += WARP) shared.ranking.counters[warp_id()][i + lane_id()] = 0;
-      if constexpr (EXPAND) {
-        shared.expansion.clear(source, rows, tile, number, piece.end, shared.ranking.marks);
-        __syncthreads();
-        shared.expansion.mark(source, tile, number, shared.ranking.marks);
-      }
-      UNROLL for (int i = 0; i < N; i++) key[i] = pass.checked<Key>(key[i]);
-      rank_in_warp(tile, key, slot);
-      if constexpr (HAS_VALUES) load_values(tile, value);
-      if constexpr (!EXPAND) tile.load(in.rows, row);
+      rank_tile(tile, number, piece.end, key, slot, row, [&] { place_digits(tile, segment, is_segment, ends); });
       __syncthreads();
-      place_digits(tile, segment, is_segment, cursor);
-      if constexpr (EXPAND) shared.expansion.spread(tile, shared.ranking.marks, row);
+      stage_tile(tile, key, slot, row);
       __syncthreads();
-      tile.for_each_item<N>([&](int i) { slot[i] += warp_counters()[key[i] >> pass.shift]; });
-      if constexpr (EXPAND) shared.expansion.join(row);
-      __syncthreads();
-      tile.for_each_item<N>([&](int i) {
-        shared.sorted.keys[slot[i]] = key[i];
-        shared.sorted.rows[slot[i]] = row[i];
-        if constexpr (HAS_VALUES) shared.sorted.values[slot[i]] = value[i];
-      });
-      __syncthreads();
-      write_sorted(tile);
+      write(SortedTile{tile});
       begin += tile.count;
     }
   }
+
+  // A warp sorts a short segment by itself, with no barrier and no counters but its own.
+  DEVICE void scatter_alone(int segment, const Piece<Offset>& piece) const {
+    const EntryTile tile(piece.begin, piece.end - piece.begin, 1);
+    u32 key[N], slot[N] = {}, row[N];
+    load_keys(t, source, tile, key);
+    __syncwarp();
+    rank_in_warp(tile, key, slot);
+    shared.ranking.counters.place_alone(pass.bits, [&](int owner, PackedCounts starts) {
+      write_starts(segment, owner, starts.plus(Place(piece.begin)));
+    });
+    add_starts(tile, key, slot);
+    Value value[N];
+    t.rows_of(source).load(tile, row);
+    load_values(tile, value);
+    write(RankedTile{tile, key, slot, row, value});
+  }
 };
 
-template <bool EXPAND, class Key, class NextKey, class Value, int BITS>
+// The block takes its stripe's segments in groups, one for each warp: first the short ones, then the others in turn.
+template <class Value, class Offset, int N>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-csr2csc_scatter(Pass pass, Entries<Key, Value> in, Entries<NextKey, Value> out, Starts starts, StripeCounts counts,
-                Index rows) {
-  using Block = Scatter<EXPAND, Key, NextKey, Value, BITS>;
+csr2csc_scatter(Transposition t, Pass pass, SparseArrays source, SparseArrays out, PassArrays arrays) {
+  using Block = Scatter<Value, Offset, N>;
   __shared__ typename Block::Storage shared;
-  const Block block{pass, in, out, starts, rows, shared};
-  if (blockIdx.x == 0 && threadIdx.x == 0) starts.of[starts.count] = rebase(pass.entries, starts.base);
+  if (arrays.is_idle()) return;
+  const Block block{t, pass, source, out, arrays, shared};
+  const Segments<Offset> segments(t, pass, arrays);
+  if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, pass.new_segments, t.entries);
 
-  const int segments = EXPAND ? 1 : pass.segments;
-  for (int segment = EXPAND ? 0 : pass.segment_at(pass.stripe_begin()); segment < segments; segment++) {
-    Piece piece = pass.piece(segment);
-    if (piece.first_stripe > blockIdx.x) break;
-    if (piece.begin < piece.end) {
-      block.scatter_piece(segment, piece, counts);
-    } else if (piece.is_first()) {
-      Digits<BITS> empty;
-      UNROLL for (int d = 0; d < empty.OWNED; d++) empty.of[d] = piece.segment_begin;
-      starts.write(segment, empty);
+  for (int group = segments.at(segments.stripe_begin()); group < pass.segments; group += WARPS) {
+    const bool exists = lane_id() < min(WARPS, pass.segments - group);
+    const Piece<Offset> piece = segments.piece(exists ? group + lane_id() : group);
+    if (__shfl_sync(ALL_LANES, piece.first_stripe, 0) > blockIdx.x) return;
+    const bool is_ours_alone = piece.is_first() && piece.is_whole();
+    const bool is_short = !t.is_compressed && is_ours_alone && piece.end - piece.begin <= WARP * N;
+    const u32 short_ones = __ballot_sync(ALL_LANES, exists && is_short);
+    const u32 others = __ballot_sync(ALL_LANES, exists && !is_short && piece.begin < piece.end);
+    if (short_ones >> warp_id() & 1) block.scatter_alone(group + warp_id(), segments.piece(group + warp_id()));
+    for (u32 left = others; left; left &= left - 1) {
+      const int segment = group + __ffs(left) - 1;
+      block.scatter_piece(segment, segments.piece(segment));
     }
+    if (others) __syncthreads();
   }
 }

@@ -5,10 +5,7 @@
 constexpr int TILE = THREADS * ITEMS;
 
 struct Striped {
-  Csr a;
-  Index rows, columns;
-  Offset stripe_entries;
-  u32* table;  // a row of columns + 1 counters a stripe
+  STRIPED_FIELDS;
 
   DEVICE u32* counters() const { return table + blockIdx.x * (i64(columns) + 1); }
   DEVICE int column_bits() const { return 32 - __clz(columns); }
@@ -69,7 +66,7 @@ csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local
 // A stripe's base in a column is that column's pointer plus the stripe's cell of the table.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
-csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index columns, i64 span, Offset* pointers,
+csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index columns, i64 span, int* pointers,
                      int base) {
   __shared__ WarpTotals<u32, THREADS> totals;
   u32 before = 0;
@@ -84,8 +81,7 @@ csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index colu
 // The warps load and match together, and take turns only for the atomics, which keeps the entries in order.
 template <class Value>
 __global__ void __launch_bounds__(THREADS)
-csr2csc_atomic_scatter(Striped striped, const Value* values, const Offset* pointers, Index* out_rows,
-                       Value* out_values) {
+csr2csc_atomic_scatter(Striped striped, const Value* values, const int* pointers, Index* out_rows, Value* out_values) {
   const int base = striped.a.base;
   for_each_marked_tile<ITEMS>(striped.a, striped.rows, striped.stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
     Index row[ITEMS] = {};

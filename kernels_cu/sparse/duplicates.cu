@@ -1,19 +1,24 @@
 // Finds the runs of equal columns in a pattern whose rows are sorted. Each run becomes one entry.
 #include "sparse/entry_tiles.cuh"
 
-// With WRITE false, counts the runs that start in each stripe. With it true, uses those counts to write where each
-// run starts, and its column.
-template <bool WRITE>
+template <class Offset> using SortedPattern = CsrOf<Offset, Offset, Offset>;
+
+// Without `runs`, counts the runs that start in each stripe. With it, uses those counts to write where each run
+// starts, and its column.
+template <class Offset>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, Index* columns) {
+find_runs(SortedPattern<Offset> a, Index rows, i64 stripe_entries, Offset* counts, Offset* runs, void* columns,
+          int column_bytes) {
+  __shared__ WarpTotals<Offset, THREADS> earlier_totals;
   __shared__ WarpTotals<u32, THREADS> totals;
-  u32 next = 0;
-  if constexpr (WRITE) {
+  Offset next = 0;
+  if (runs) {
     for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) next += counts[earlier];
-    next = block_reduce(next, totals);
+    __syncwarp();
+    next = block_reduce(next, earlier_totals);
   }
   for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
-    Neighbours<ITEMS> entries(a, tile);
+    Neighbours<ITEMS, Offset> entries(a, tile);
     u32 heads[ITEMS], in_warp = 0;
     UNROLL for (int i = 0; i < ITEMS; i++) {
       bool is_head = entries.starts_row[i] | entries.column[i] != entries.previous[i];
@@ -21,27 +26,28 @@ find_runs(Csr a, Index rows, Offset stripe_entries, u32* counts, Offset* runs, I
       in_warp += __popc(heads[i]);
     }
     auto prefix = block_prefix_sum(lane_id() == WARP - 1 ? in_warp : 0, totals);
-    if constexpr (WRITE) {
-      u32 run = next + prefix.before;
-      UNROLL for (int i = 0; i < ITEMS; i++) {
-        u32 mine = run + __popc(heads[i] & lanes_below());
-        if (heads[i] >> lane_id() & 1) runs[mine] = tile.entry(i), columns[mine] = entries.column[i];
-        run += __popc(heads[i]);
+    Offset run = next + prefix.before;
+    if (runs) UNROLL for (int i = 0; i < ITEMS; i++) {
+      if (heads[i] >> lane_id() & 1) {
+        Offset mine = run + __popc(heads[i] & lanes_below());
+        runs[mine] = tile.entry<Offset>(i);
+        write_index(columns, column_bytes, mine, entries.column[i]);
       }
+      run += __popc(heads[i]);
     }
     next += prefix.total;
   });
   if (threadIdx.x > 0) return;
-  if (!WRITE) counts[blockIdx.x] = next;
-  else if (blockIdx.x == gridDim.x - 1) runs[next] = a.entries;
+  if (!runs) counts[blockIdx.x] = next;
+  else if (blockIdx.x == gridDim.x - 1) runs[next] = a.size();
 }
 
-ON_DEMAND
+template <class Offset>
 __global__ void __launch_bounds__(THREADS)
-point_at_runs(Csr a, Index rows, const Offset* runs, Offset count, Offset* pointers) {
+point_at_runs(SortedPattern<Offset> a, Index rows, const Offset* runs, i64 count, void* pointers, int pointer_bytes) {
   u32 row = blockIdx.x * THREADS + threadIdx.x;
   if (row > u32(rows)) return;
-  Offset start = a.start(row), duplicates = a.size() - count;
-  pointers[row] = ThreadSearch{}(max(start - duplicates, 0), min(start, count),
-                                 [&](Offset run) { return runs[run] < start; });
+  Offset start = a.start(row), duplicates = a.entries - count;
+  Offset low = max(start - duplicates, Offset(0)), high = min(start, Offset(count));
+  write_index(pointers, pointer_bytes, row, bisect(low, high, [&](Offset run) { return runs[run] < start; }));
 }

@@ -19,9 +19,10 @@ struct EntryTile {
   int first;  // this lane's first entry, within the tile
   int mine;   // how many it has
 
-  DEVICE EntryTile(i64 begin, int count) : begin(begin), count(count) {
-    items = ceil_div(u32(count), u32(PAIR * THREADS)) * PAIR;
-    first = warp_id() * items * WARP + lane_id();
+  // `warps` share the tile: the whole block, or one alone.
+  DEVICE EntryTile(i64 begin, int count, int warps = WARPS) : begin(begin), count(count) {
+    items = ceil_div(u32(count), u32(PAIR * WARP * warps)) * PAIR;
+    first = warp_id() % warps * items * WARP + lane_id();
     mine = clamp((count - first + WARP - 1) >> 5, 0, items);
   }
 
@@ -45,7 +46,7 @@ struct EntryTile {
   }
 };
 
-// Expands row pointers to a row an entry, for consecutive full tiles from some entry on.
+// Expands row pointers to a row per entry, for consecutive full tiles from some entry on.
 // The block calls `clear`, `mark`, `spread` and `join` in turn, with a barrier after each but the last.
 // Whatever the pointers hold, the rows are in range. `Pattern` is a `CsrOf`, or has its two kinds of start.
 template <int N> struct RowExpansion {
@@ -106,7 +107,7 @@ template <int N> struct RowExpansion {
   }
 
   // Gives each entry the nearest mark at or before it in its warp's run.
-  DEVICE void spread(const EntryTile& tile, const Index* marks, Index (&rows)[N]) {
+  template <class Row> DEVICE void spread(const EntryTile& tile, const Index* marks, Row (&rows)[N]) {
     Index carried = 0;
     tile.for_each_item<N>([&](int i) {
       Index mark = max(marks[tile.first + i * WARP], lane_id() == 0 ? carried : 0);
@@ -118,11 +119,11 @@ template <int N> struct RowExpansion {
   }
 
   // Entries before their warp's first mark belong to an earlier warp's last row.
-  DEVICE void join(Index (&rows)[N]) const {
+  template <class Row> DEVICE void join(Row (&rows)[N], int base = 0) const {
     Index open = 0;
     UNROLL for (int warp = 0; warp < WARPS - 1; warp++)
       if (warp < warp_id()) open = max(open, last_of_warp[warp]);
-    UNROLL for (int i = 0; i < N; i++) rows[i] = max(rows[i], open);
+    UNROLL for (int i = 0; i < N; i++) rows[i] = max(Index(rows[i]), open) + base;
   }
 };
 

@@ -68,7 +68,7 @@ def test_alg1_asks_for_the_specified_workspace(session, device, nnz):
 
 @both_algorithms
 def test_a_null_buffer_uses_as_much_of_the_handles_workspace_as_there_is(session, alg):
-    transpose = Transpose(session, random_csr(40, 1500, 6000, 0), alg=alg, with_buffer=False)
+    transpose = Transpose(session, random_csr(40, 1500, 40_000, 0), alg=alg, with_buffer=False)
     one_stripe = 3 * 1501 * 4
     assert transpose.size > one_stripe
     ok(acl.aclsparseSetWorkspace(transpose.handle, session.junk(one_stripe), one_stripe - 1))
@@ -77,7 +77,7 @@ def test_a_null_buffer_uses_as_much_of_the_handles_workspace_as_there_is(session
     for size in (one_stripe, one_stripe + 1501 * 4, transpose.size, 0):
         workspace = session.junk(size + 64) if size else None
         ok(acl.aclsparseSetWorkspace(transpose.handle, workspace, size))
-        transpose.outputs = [session.junk(24_000) for _ in range(3)]
+        transpose.outputs = [session.junk(160_000) for _ in range(3)]
         transpose.run().verify()
         assert not size or (is_junk(workspace + size, 64) and not is_junk(workspace, size))
 

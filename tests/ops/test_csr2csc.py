@@ -1,47 +1,63 @@
+import dataclasses
+
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
-from acl_cupy._ops.sizes import INT32_MAX
-from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic
-from acl_cupy._ops.sparse.csr import Csr
-from acl_cupy._ops.sparse.csr2csc import (
-    MOST_UNSCANNED_STRIPES,
-    ONE_BLOCK_LENGTH,
-    SEGMENT_WEIGHT,
-    THREADS,
-    TILE,
-    WIDE_ITEMS,
-)
+from acl_cupy._ops.plan import WORKSPACE_ALIGNMENT
+from acl_cupy._ops.sizes import INT32_MAX, round_up
+from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic, csr2csc_one_pass, csr2csc_small
+from acl_cupy._ops.sparse.csr import INT64, OffsetTuning, offset_dtype
+from acl_cupy._ops.sparse.csr2csc import ONE_BLOCK_LENGTH, SEGMENT_WEIGHT, TILE
+from acl_cupy._ops.sparse.transposition import DIGIT_BITS, THREADS, TransposeTuning, Transposition
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
-from tests.patterns import exactly, junk_indices, skewed, unsorted
+from tests.patterns import exactly, from_pairs, junk_indices, skewed, unsorted
 from tests.properties import for_all
 
-both_algorithms = pytest.mark.parametrize("atomic", [False, True], ids=["default", "alg1"])
+SORT = TransposeTuning(one_launch_entries=0, one_pass_entries=INT32_MAX)
+ROUTES = {
+    "sort": (SORT,),
+    "wide sort": (SORT, OffsetTuning(narrow_entries=-1)),
+    "small": (TransposeTuning(one_launch_entries=INT32_MAX, one_launch_reads=INT32_MAX),),
+    "one pass": (dataclasses.replace(SORT, one_pass_entries=0),),
+    "alg1": (),
+}
+WIDE_TILE = THREADS * 10  # with values of 8 bytes
+every_route = pytest.mark.parametrize("route", ROUTES)
+both_widths = pytest.mark.parametrize("route", ["sort", "wide sort"])
 
 
-def transpose(stream, shape, source, value_bytes=4, atomic=False):
-    entries, columns = source.csr.entries, shape[1]
+def plan_of(route, t, multiprocessors=None):
+    """It asserts that the route's tuning took effect."""
+    imposed = card(multiprocessors, *ROUTES[route])
+    if route == "alg1":
+        return csr2csc_atomic.plan(imposed, t, csr2csc_atomic.stripe_count(t.entries, imposed.multiprocessors))
+    assert (offset_dtype(imposed, t.entries) == INT64) == (route == "wide sort")
+    assert bool(csr2csc_small.plan(imposed, t)) == (route == "small")
+    assert route == "one pass" or not csr2csc_one_pass.plan(imposed, t)
+    return csr2csc.plan(imposed, t)
+
+
+def transpose(stream, shape, source, value_bytes=4, route="sort", refuses=None):
+    """`refuses` is the verdict that the one-pass route's survey must come to."""
+    entries, columns, base = source.csr.entries, shape[1], source.csr.base
+    t = Transposition(*shape, entries, value_bytes, value_bytes, base=base, out_base=base)
+    plan = plan_of(route, t, stream.card.multiprocessors)
     out = junk(stream, columns + 1, "i4"), junk(stream, entries, "i4"), junk(stream, entries, source.values.dtype)
-    arguments = *shape, source.csr, source.values.address, value_bytes, *(array.address for array in out)
-    if atomic:
-        stripes = csr2csc_atomic.stripe_count(entries, stream.card.multiprocessors)
-        workspace = junk(stream, csr2csc_atomic.workspace_bytes(columns, stripes), "u1", misalign=4)
-        csr2csc_atomic.transpose(stream, stripes, *arguments, workspace.address)
-    else:
-        workspace = junk(
-            stream, csr2csc.workspace_bytes(columns, entries, value_bytes, stream.card.multiprocessors), "u1", 1
-        )
-        csr2csc.transpose(stream, *arguments, workspace.address)
+    workspace = junk(stream, plan.workspace_bytes, "u1", misalign=4 if route == "alg1" else 1)
+    plan.run(stream, *source.csr[:2], source.values.address, *(array.address for array in out), workspace.address)
     workspace.get()
+    if refuses is not None:
+        assert stream.read(round_up(workspace.address, WORKSPACE_ALIGNMENT), (), "u4") == refuses
     return [array.get() for array in out]
 
 
-def check(stream, a, atomic=False, base=0, dtype="u4"):
+def check(stream, a, route="sort", base=0, dtype="u4", refuses=None):
     values = np.random.default_rng(0).integers(0, 256, a.nnz * np.dtype(dtype).itemsize, np.uint8).view(dtype)
     source = DeviceCsr(stream, a.indptr, a.indices, values, base)
-    pointers, rows, moved = transpose(stream, a.shape, source, values.itemsize, atomic)
+    pointers, rows, moved = transpose(stream, a.shape, source, values.itemsize, route, refuses)
     expected = a.tocsc()
     np.testing.assert_array_equal(pointers, expected.indptr + base)
     np.testing.assert_array_equal(rows, expected.indices + base)
@@ -58,26 +74,28 @@ def scrambled(seed, m, n, entries):
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 @pytest.mark.parametrize("entries", [2, 32, 2 * THREADS, TILE, ONE_BLOCK_LENGTH, 3 * TILE])
-def test_entries_that_end_at_a_boundary(stream, entries, offset):
-    check(stream, scrambled(entries, 300, 200, entries + offset))
+@pytest.mark.parametrize("route", ["sort", "wide sort", "small"])
+def test_entries_that_end_at_a_boundary(stream, route, entries, offset):
+    check(stream, scrambled(entries, 300, 200, entries + offset), route)
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
 @pytest.mark.parametrize("entries", [256, 4 * csr2csc_atomic.TILE])
 def test_alg1_entries_that_end_at_a_boundary(stream, entries, offset):
     stream.card = card(4)
-    check(stream, scrambled(entries, 300, 256 + offset, entries + offset), atomic=True)
+    check(stream, scrambled(entries, 300, 256 + offset, entries + offset), route="alg1")
 
 
 @pytest.mark.parametrize(("columns", "multiprocessors"), [(2, 1), (5000, 1), (258 * csr2csc_atomic.THREADS, 132)])
 def test_alg1_columns_from_one_bit_to_long_and_many_spans(stream, columns, multiprocessors):
     stream.card = card(multiprocessors)
-    check(stream, scrambled(columns, 9, columns, 499), atomic=True)
+    check(stream, scrambled(columns, 9, columns, 499), route="alg1")
 
 
 @pytest.mark.parametrize("columns", [1, 2, 256, 257, 512, 513, 1024, 1025, 2**16 + 1, 2**20, 2**20 + 1])
-def test_columns_on_both_sides_of_each_digit(stream, columns):
-    check(stream, scrambled(columns, 50, columns, ONE_BLOCK_LENGTH + 9 if columns < 2**20 else 60), base=1)
+@both_widths
+def test_columns_on_both_sides_of_each_digit(stream, route, columns):
+    check(stream, scrambled(columns, 50, columns, ONE_BLOCK_LENGTH + 9 if columns < 2**20 else 60), route, base=1)
 
 
 def test_keys_that_need_32_bits_between_passes(stream):
@@ -89,32 +107,34 @@ def test_four_passes_over_the_most_columns(stream):
     a = scrambled(0, 9, INT32_MAX, 500)
     source, out = DeviceCsr.of(stream, a), [junk(stream, a.nnz, kind) for kind in ("i4", "f4")]
     pointers = stream.temporary(4 * 2**31)
-    workspace = stream.temporary(csr2csc.workspace_bytes(INT32_MAX, a.nnz, 4, stream.card.multiprocessors))
+    plan = plan_of("sort", Transposition(*a.shape, a.nnz, 4, 4))
+    workspace = stream.temporary(plan.workspace_bytes)
     addresses = pointers.address, out[0].address, out[1].address, workspace.address
-    csr2csc.transpose(stream, *a.shape, source.csr, source.values.address, 4, *addresses)
+    plan.run(stream, *source.csr[:2], source.values.address, *addresses)
     assert_same_bits(out[1].get(), a.data[np.argsort(a.indices, kind="stable")])
     for column in [*a.indices.tolist(), INT32_MAX]:
         assert stream.read(pointers.address + 4 * column, (), "i4") == np.sum(a.indices < column)
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
-@pytest.mark.parametrize("first_segment", [TILE - SEGMENT_WEIGHT, TILE, 2 * TILE])
-def test_segments_that_end_at_a_boundary(stream, first_segment, offset):
+@pytest.mark.parametrize("first_segment", [TILE // 8, TILE - SEGMENT_WEIGHT, TILE, 2 * TILE])
+@both_widths
+def test_segments_that_end_at_a_boundary(stream, route, first_segment, offset):
     rng, stream.card = np.random.default_rng(1), card(4)
-    columns = np.concatenate([rng.integers(0, 60, first_segment + offset), rng.integers(1984, 2000, TILE + 5)])
-    check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 2000)))
+    columns = np.concatenate([rng.integers(0, 30, first_segment + offset), rng.integers(1984, 2000, TILE + 5)])
+    check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 2000)), route)
 
 
 def test_a_segment_is_counted_where_the_one_before_it_was_sorted(stream):
     rng, stream.card = np.random.default_rng(1), card(1)
-    columns = np.repeat(np.arange(0, 1100, 140), THREADS * WIDE_ITEMS + 1)
+    columns = np.repeat(np.arange(0, 1100, 140), WIDE_TILE + 1)
     check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, 1100)), dtype="u8")
 
 
-@both_algorithms
+@every_route
 @pytest.mark.parametrize("multiprocessors", [1, 132])
 @pytest.mark.parametrize("kind", ["power-law rows", "power-law columns", "one row", "one column", "gaps", "banded"])
-def test_skewed_inputs(stream, kind, multiprocessors, atomic):
+def test_skewed_inputs(stream, kind, multiprocessors, route):
     rng, entries, n, stream.card = np.random.default_rng(2), 12_000, 1500, card(multiprocessors)
     m, even = 200_000 if kind == "gaps" else n, rng.integers(0, n, entries)
     rows, columns = {
@@ -125,13 +145,17 @@ def test_skewed_inputs(stream, kind, multiprocessors, atomic):
         "gaps": (np.minimum(rng.geometric(1 / 20_000, entries), m - 9), even),
         "banded": (even, (even + rng.integers(0, 5, entries)) % n),
     }[kind]
-    check(stream, unsorted(rng, rows, columns, (m, n)), atomic, base=1)
+    check(stream, unsorted(rng, rows, columns, (m, n)), route, base=1)
 
 
-@pytest.mark.parametrize("stripes", [MOST_UNSCANNED_STRIPES, MOST_UNSCANNED_STRIPES + 1])
-def test_enough_stripes_for_the_scan(stream, stripes):
-    stream.card = card(132)
-    check(stream, scrambled(3, 999, 200, stripes * TILE))
+@both_widths
+@pytest.mark.parametrize("columns", [2, 200])
+@pytest.mark.parametrize("stripes", [SORT.unscanned_stripes, SORT.unscanned_stripes + 1])
+def test_enough_stripes_for_the_scan(stream, stripes, columns, route):
+    stream.card, entries = card(132), stripes * THREADS * SORT.fewest_items - 1
+    ((planned, only),) = csr2csc.passes(stream.card, SORT, columns, entries)
+    assert (planned, only.is_scanned) == (stripes, stripes > SORT.unscanned_stripes)
+    check(stream, scrambled(3, 999, columns, entries), route)
 
 
 def test_a_scan_of_many_stripes_in_later_passes(stream):
@@ -142,36 +166,38 @@ def test_a_scan_of_many_stripes_in_later_passes(stream):
 def test_the_scan_alone(stream):
     counts = np.random.default_rng(5).integers(0, 9999, (263, 256), np.uint32)
     table = DeviceArray(stream, counts, guarded=True)
-    stream.launch(csr2csc.SCAN[8], 8, table.address, len(counts))
+    stream.launch(csr2csc.SCAN.variant(SORT, "int"), 8, arrays=(0, 0, table.address, 0), stripes=263, digits=256)
     np.testing.assert_array_equal(table.get(), counts.cumsum(0) - counts)
 
 
 def test_a_stripe_of_more_tiles_than_one_search_finds(stream):
     stream.card = card(1)
-    check(stream, scrambled(6, 5000, 3, 33 * csr2csc_atomic.TILE), atomic=True)
+    check(stream, scrambled(6, 5000, 3, 33 * csr2csc_atomic.TILE), route="alg1")
 
 
-@pytest.mark.parametrize(("dtype", "atomic"), [("u1", False), ("u2", False), ("u8", False), ("u1", True), ("u2", True)])
-def test_values_of_each_size_keep_their_bits(stream, dtype, atomic):
-    check(stream, scrambled(7, 40, 1100, 3 * THREADS * WIDE_ITEMS + 1), atomic, dtype=dtype)
+@pytest.mark.parametrize("route", ["sort", "small", "alg1"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u8"])
+def test_values_of_each_size_keep_their_bits(stream, dtype, route):
+    check(stream, scrambled(7, 40, 1100, 3 * WIDE_TILE + 1), route, dtype=dtype)
 
 
-@both_algorithms
-def test_a_symbolic_run_leaves_the_values(stream, atomic):
-    a = scrambled(8, 40, 1100, 900)
-    pointers, rows, values = transpose(stream, a.shape, DeviceCsr.of(stream, a), 0, atomic)
+@pytest.mark.parametrize("route", ["sort", "small", "one pass", "alg1"])
+def test_a_symbolic_run_leaves_the_values(stream, route):
+    a = scrambled(8, 40, 1100, 4000)
+    pointers, rows, values = transpose(stream, a.shape, DeviceCsr.of(stream, a), 0, route)
     np.testing.assert_array_equal(pointers, a.tocsc().indptr)
     np.testing.assert_array_equal(rows, a.tocsc().indices)
     assert_same_bits(values, junk(stream, a.nnz, "f4").get())
 
 
-def test_coordinates_give_their_permutation(stream):
+@pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])
+def test_coordinates_give_their_permutation(stream, route):
     rng, entries = np.random.default_rng(9), ONE_BLOCK_LENGTH + 1
     rows, columns = rng.integers(0, 1100, (2, entries), np.int32)
     source, out = DeviceCsr(stream, rows, columns), [junk(stream, size, "i4") for size in (1101, entries, entries)]
-    workspace = junk(stream, csr2csc.workspace_bytes(1100, entries, 4, stream.card.multiprocessors), "u1")
-    addresses = *(array.address for array in out), workspace.address
-    csr2csc.transpose(stream, 1100, 1100, source.csr, csr2csc.NUMBER_THE_ENTRIES, 4, *addresses, coordinates=True)
+    plan = plan_of(route, Transposition(1100, 1100, entries, 4, 4, is_compressed=False))
+    workspace = junk(stream, plan.workspace_bytes, "u1")
+    plan.run(stream, *source.csr[:2], 0, *(array.address for array in out), workspace.address)
     order = np.argsort(columns, kind="stable")
     np.testing.assert_array_equal(out[1].get(), rows[order])
     np.testing.assert_array_equal(out[2].get(), order)
@@ -181,16 +207,20 @@ def test_coordinates_give_their_permutation(stream):
 @pytest.mark.parametrize("columns", [0, 3, 20_000])
 def test_no_entries(stream, columns, base):
     pointers = junk(stream, columns + 1, "i4")
-    csr2csc.transpose(stream, 2, columns, Csr(0, 0, 0, base), 0, 4, pointers.address, 0, 0, 0)
+    plan = csr2csc.plan(stream.card, Transposition(2, columns, 0, 4, 4, base=base, out_base=base))
+    plan.run(stream, 0, 0, 0, pointers.address, 0, 0, 0)
     assert pointers.get().tolist() == [base] * (columns + 1)
 
 
 def test_a_transpose_twice_over_is_the_matrix(stream):
-    @for_all(lambda st: (st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 9000), st.booleans()), examples=20)
-    def holds(m, n, entries, atomic):
+    @for_all(
+        lambda st: (st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 9000), st.sampled_from([*ROUTES])),
+        examples=20,
+    )
+    def holds(m, n, entries, route):
         a = exactly(np.random.default_rng(entries), m, n, min(entries, m * n))
-        once = transpose(stream, (m, n), DeviceCsr.of(stream, a), atomic=atomic)
-        pointers, indices, values = transpose(stream, (n, m), DeviceCsr(stream, *once), atomic=atomic)
+        once = transpose(stream, (m, n), DeviceCsr.of(stream, a), route=route)
+        pointers, indices, values = transpose(stream, (n, m), DeviceCsr(stream, *once), route=route)
         np.testing.assert_array_equal(pointers, a.indptr)
         np.testing.assert_array_equal(indices, a.indices)
         assert_same_bits(values, a.data)
@@ -198,28 +228,116 @@ def test_a_transpose_twice_over_is_the_matrix(stream):
     holds()
 
 
-@both_algorithms
-@pytest.mark.parametrize("shape", [(70, 200), (40_000, 1100)])
-def test_junk_gives_some_valid_matrix(stream, shape, atomic):
+@every_route
+@pytest.mark.parametrize("shape", [(70, 200), (300, 1100), (40_000, 1100)])
+def test_junk_gives_some_valid_matrix(stream, shape, route):
     rng, entries = np.random.default_rng(10), ONE_BLOCK_LENGTH + 77
     good = exactly(rng, *shape, entries)
     kinds = zip(junk_indices(rng, good.indptr, entries), junk_indices(rng, good.indices, shape[1]), strict=True)
     for bad_pointers, bad_indices in kinds:
         source = DeviceCsr(stream, bad_pointers, bad_indices, good.data)
-        pointers, rows, values = transpose(stream, shape, source, atomic=atomic)
+        pointers, rows, values = transpose(stream, shape, source, route=route)
         assert (pointers[0], pointers[-1], np.diff(pointers).min() >= 0) == (0, entries, True)
         assert 0 <= rows.min() <= rows.max() < shape[0]
         assert_same_bits(np.sort(values), np.sort(good.data))
 
 
-@pytest.mark.parametrize("entries", [1, ONE_BLOCK_LENGTH + 1, 10**6, INT32_MAX])
+def banded(m, n, offsets, step=1):
+    """Diagonals of an m x n matrix, stretched to its corners, in every `step`th row."""
+    rows = np.repeat(np.arange(0, m, step), len(offsets))
+    columns = rows * n // m + np.resize(offsets, len(rows))
+    inside = (columns >= 0) & (columns < n)
+    return from_pairs(np.random.default_rng(11), rows[inside], columns[inside], (m, n))
+
+
+def with_a_gap(a, empty_rows):
+    middle = a.shape[0] // 2
+    return sp.vstack([a[:middle], sp.csr_array((empty_rows, a.shape[1]), dtype=a.dtype), a[middle:]], format="csr")
+
+
+LOCAL = {
+    "band": lambda: banded(1100, 1100, range(-6, 7)),
+    "diagonal": lambda: banded(20_000, 20_000, [0]),
+    "distant bands": lambda: banded(3000, 3000, [-2000, -900, -1, 0, 1, 900, 2000]),
+    "tall": lambda: banded(9000, 1030, [0, 3]),
+    "long rows": lambda: banded(5, 9000, range(-1500, 1500)),
+    "empty rows": lambda: banded(9000, 3000, range(5), step=3),
+    "mostly empty rows": lambda: banded(300_000, 1500, range(3), step=100),
+    "a gap": lambda: with_a_gap(banded(1100, 1100, range(9)), 100_000),
+    "empty buckets": lambda: sp.hstack([banded(900, 4000, range(9)), sp.csr_array((900, 1500))], format="csr"),
+    "unsorted duplicates": lambda: scrambled(12, 99, 1100, 9000),
+}
+
+
+@pytest.mark.parametrize("base", [0, 1])
+@pytest.mark.parametrize("kind", LOCAL)
+def test_a_local_pattern_takes_one_pass(stream, kind, base):
+    stream.card = card(1)
+    check(stream, LOCAL[kind](), "one pass", base, refuses=False)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u8"])
+def test_one_pass_moves_values_of_each_size(stream, dtype):
+    check(stream, LOCAL["band"](), "one pass", 1, dtype, refuses=False)
+
+
+@pytest.mark.parametrize("offset", [-1, 0, 1])
+@pytest.mark.parametrize("entries", [24 * csr2csc_one_pass.SLICE + 32, 25 * csr2csc_one_pass.SLICE, 8 * 1024])
+def test_one_pass_entries_that_end_at_a_boundary(stream, entries, offset):
+    check(stream, scrambled(entries, 300, 1025, entries + offset), "one pass", refuses=False)
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_bucket_takes_a_full_tile_and_no_more(stream, extra):
+    rng = np.random.default_rng(13)
+    columns = np.concatenate([rng.integers(0, 9, 16 * THREADS + extra), rng.integers(1024, 1100, 3000)])
+    check(stream, unsorted(rng, rng.integers(0, 50, len(columns)), columns, (50, 1100)), "one pass", refuses=extra)
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_bucket_takes_a_visit_per_thread_and_no_more(stream, extra):
+    entries = (csr2csc_one_pass.MOST_VISITS + extra) * csr2csc_one_pass.SLICE
+    columns = 2048 + np.arange(entries) // 8
+    columns[:: csr2csc_one_pass.SLICE] = 0
+    a = unsorted(np.random.default_rng(14), np.arange(entries) // 7, columns, (entries, columns[-1] + 1))
+    check(stream, a, "one pass", refuses=extra)
+
+
+@pytest.mark.parametrize(("buckets", "repeats"), [(64, 1), (64, 4), (16, 1)], ids=["at once", "a slice", "crowded"])
+def test_a_scattered_pattern_is_refused_and_sorted(stream, buckets, repeats):
+    entries = 2048 * buckets // 2
+    columns = np.arange(entries) // repeats % buckets * 1024 + np.arange(entries) // 1000
+    a = unsorted(np.random.default_rng(15), np.arange(entries) // 50, columns, (entries, 1024 * buckets))
+    check(stream, a, "one pass", refuses=True)
+
+
+def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream):
+    rng, good = np.random.default_rng(16), LOCAL["empty rows"]()
+    plan = plan_of("one pass", Transposition(*good.shape, good.nnz, 0, 0))
+    for pointers in junk_indices(rng, good.indptr, good.nnz):
+        source, results = DeviceCsr(stream, pointers, good.indices), []
+        for byte in (0x00, 0xEE):
+            out = junk(stream, good.shape[1] + 1, "i4"), junk(stream, good.nnz, "i4")
+            workspace = DeviceArray(stream, np.full(plan.workspace_bytes, byte, "u1"), guarded=True)
+            plan.run(stream, *source.csr[:2], 0, out[0].address, out[1].address, 0, workspace.address)
+            results.append(out[1].get())
+            workspace.get()
+        assert 0 <= results[0].min() <= results[0].max() < good.shape[0]
+        np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("entries", [1, ONE_BLOCK_LENGTH + 1, 10**5, 10**6, 10**7, INT32_MAX, 2**33])
 @pytest.mark.parametrize("columns", [1, 1024, 10**5, 2**20 + 1, 2**30 + 1, INT32_MAX])
-def test_layouts_up_to_the_limits(columns, entries):
-    plan = csr2csc.layout(columns, entries, 4, 132)
-    assert plan.nbytes <= 25 * entries + 4 * columns + 2048
-    assert sum(step.bits for step in plan.passes) == (columns - 1).bit_length()
-    assert plan.passes[-1].new_segments == columns
-    for step in plan.passes:
-        assert step.bits <= csr2csc.MOST_BITS
+def test_plans_up_to_the_limits(columns, entries):
+    h100 = card(132)
+    for value_bytes in (0, 4, 8):
+        nbytes = csr2csc.plan(h100, Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
+        assert nbytes <= 25 * entries + 4 * columns + 2048
+    passes = csr2csc.passes(h100, TransposeTuning(), columns, entries)
+    assert sum(step.bits for _, step in passes) == (columns - 1).bit_length()
+    assert passes[-1][1].new_segments == columns
+    for stripes, step in passes:
+        assert step.bits <= DIGIT_BITS
         assert step.stripe_length < 2**31
-        assert step.stripes * step.stripe_length > entries + (step.segments - 1) * SEGMENT_WEIGHT
+        assert stripes * step.stripe_length > entries + (step.segments - 1) * SEGMENT_WEIGHT

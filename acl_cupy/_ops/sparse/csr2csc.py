@@ -1,180 +1,193 @@
-"""CSR to CSC as a stable sort by column, high digit first. segments.cuh explains the passes."""
+"""CSR to CSC: the choice of route, and the stable sort by column. segments.cuh explains its passes."""
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from ..._device import Kernel, Source, Stream, Variant
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import U32, Address, Int, pack, struct
+from ..plan import WORKSPACE_ALIGNMENT, Plan, Workspace, planner
 from ..sizes import ceil_div, round_up
-from .csr import Csr, write_empty_pointers
+from . import csr2csc_one_pass, csr2csc_small
+from .csr import C_INDEX, Csr, offset_dtype, write_empty_pointers
+from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
-# All modelled or estimated; none is measured.
-THREADS = 256
-ITEMS, WIDE_ITEMS = 14, 10  # entries a thread: what fits 48 KiB of shared memory, with 4-byte and 8-byte values
-TILE = THREADS * ITEMS
-STRIPES_PER_MULTIPROCESSOR = 2  # a third would keep more half-written sectors than L2 holds
-FEWEST_BITS, MOST_BITS = 8, 10  # of a kernel's digit: it has at least a counter a thread
-SEGMENT_WEIGHT = 1024  # a segment's fixed cost, in entries
-ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch that counts for several
-MOST_UNSCANNED_STRIPES = 32  # up to here, each block adding the counts itself is quicker than the scan's launch
 SCAN_THREADS = 512
+SEGMENT_WEIGHT = 1024  # a segment's fixed cost, in entries; estimated
+# Entries per thread that fit shared memory and the registers, by the offsets' type and whether values have 8 bytes.
+_ITEMS = {("int", False): 12, ("int", True): 10, ("i64", False): 10, ("i64", True): 8}
+TILE = THREADS * _ITEMS["int", False]
+ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch that counts for several
+_NEARBY_ENTRIES = 8 * TILE  # a segment this long is written by one block before L2 forgets its start
+_COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
+_LONGEST_STRIPE = 1 << 30  # so that a piece's counts fit a word
+_LEAST_MEMORY = TransposeTuning(resident=1, fewest_items=ONE_BLOCK_LENGTH // THREADS)
 
-WORDS = {0: "Nothing", 1: "u8", 2: "u16", 4: "u32", 8: "u64"}  # what the passes carry, by its size
-NUMBER_THE_ENTRIES = 0  # in place of 4-byte values, gives the permutation
 
-_ALIGNMENT = 128
-_PASS, _ENTRIES, _STARTS, _COUNTS = "{PIiiiiI}", "{PPP}", "{Piii}", "{PPi}"
+@struct
+class Pass(NamedTuple):
+    stripe_length: U32
+    segments: Int
+    new_segments: Int
+    bits: Int
+    shift: Int  # a key's digit is what lies above this many bits
+    new_key_bytes: Int
+    is_scanned: Int
+
+
+@struct
+class PassArrays(NamedTuple):
+    starts: Address
+    new_keys: Address
+    counts: Address
+    refused: Annotated[int, "const u32*"]  # if not null, the pass runs only where the one-pass route has set this
+
+
 _SOURCE = Source(
-    "sparse/csr2csc.cu",
-    THREADS=THREADS,
-    ITEMS=ITEMS,
-    WIDE_ITEMS=WIDE_ITEMS,
-    RESIDENT=STRIPES_PER_MULTIPROCESSOR,
-    SEGMENT_WEIGHT=SEGMENT_WEIGHT,
-    SCAN_THREADS=SCAN_THREADS,
+    "sparse/csr2csc.cu", TransposeTuning, THREADS=THREADS, SEGMENT_WEIGHT=SEGMENT_WEIGHT, SCAN_THREADS=SCAN_THREADS
 )
-COUNT = Kernel(_SOURCE, "csr2csc_count", f"{_PASS} P {_COUNTS}", THREADS, samples=[("u32", 8), ("u16", 10)])
-SCAN = Kernel(_SOURCE, "csr2csc_scan", "P i", SCAN_THREADS, samples=[(8,)])
+_INPUT, _OFFSETS = {"t": Transposition, "pass": Pass, "source": SparseArrays}, [("int",), ("i64",)]
+COUNT = Kernel(_SOURCE, "csr2csc_count", _INPUT | {"arrays": PassArrays}, THREADS, _OFFSETS)
+SCAN = Kernel(_SOURCE, "csr2csc_scan", {"arrays": PassArrays, "stripes": Int, "digits": Int}, SCAN_THREADS, _OFFSETS)
+
+
+def _scatter_arguments(value_bytes: int, offset: str) -> tuple[str, str, int]:
+    return VALUE_TYPES[value_bytes], offset, _ITEMS[offset, value_bytes == 8]
+
+
 SCATTER = Kernel(
     _SOURCE,
     "csr2csc_scatter",
-    f"{_PASS} {_ENTRIES} {_ENTRIES} {_STARTS} {_COUNTS} i",
+    _INPUT | {"out": SparseArrays, "arrays": PassArrays},
     THREADS,
-    samples=[
-        (True, "u32", "u16", "u32", 10),
-        (True, "u32", "Nothing", "Nothing", 8),
-        (False, "u32", "u32", "u8", 9),
-        (False, "u16", "Nothing", "u64", 10),
-    ],
+    samples=[_scatter_arguments(*each) for each in [(0, "int"), (1, "int"), (4, "int"), (8, "int"), (8, "i64")]],
 )
 
 
-class Pass(NamedTuple):
-    """The last three fields are offsets into the workspace."""
-
-    histogram: Variant
-    scan: Variant
-    scatter: Variant
-    scan_blocks: int
-    stripes: int
-    stripe_length: int
-    segments: int
-    new_segments: int
-    bits: int
-    shift: int
-    closing_counts: int
-    new_starts: int
-    new_keys: int
-
-
-class Layout(NamedTuple):
-    passes: tuple[Pass, ...]
-    spare_rows: int
-    spare_values: int
-    nbytes: int
-
-
 def digit_bits(columns: int, entries: int) -> list[int]:
-    """Even digits, except that the last one grows until its pass has a tile of entries for each segment."""
+    """Even digits, except that the last one grows while its pass's segments, on average, fit a tile with room over."""
     left = (columns - 1).bit_length()
-    passes = max(ceil_div(left, MOST_BITS), 1)
-    filling = (columns * TILE // entries).bit_length()
-    digits = [min(max(ceil_div(left, passes), filling), MOST_BITS, left)]
+    passes = max(ceil_div(left, DIGIT_BITS), 1)
+    filling = (columns * int(0.9 * TILE) // entries).bit_length() - 1
+    digits = [min(max(left // passes, left - DIGIT_BITS * (passes - 1), filling), DIGIT_BITS, left)]
     while len(digits) < passes:
         digits.insert(0, ceil_div(left - sum(digits), passes - len(digits)))
     return digits
 
 
-def split(entries: int, segments: int, multiprocessors: int) -> tuple[int, int]:
-    """How many stripes a pass has, and the length of each."""
-    length = entries + segments * SEGMENT_WEIGHT - (SEGMENT_WEIGHT - 1)  # the last segment needs no gap
-    if length <= ONE_BLOCK_LENGTH:
-        return 1, length
-    stripe_length = max(TILE, ceil_div(length, multiprocessors * STRIPES_PER_MULTIPROCESSOR))
-    return ceil_div(length, stripe_length), stripe_length
+def passes(card: Card, tuning: TransposeTuning, columns: int, entries: int) -> list[tuple[int, Pass]]:
+    """Each pass, after its number of stripes."""
+    result, segments, shift = [], 1, (columns - 1).bit_length()
+    for bits in digit_bits(columns, entries):
+        shift -= bits
+        length = stripe_length = entries + (segments - 1) * SEGMENT_WEIGHT + 1  # the last segment needs no gap
+        if length > ONE_BLOCK_LENGTH:
+            # Where blocks write far apart, each keeps a half-written sector per digit, and L2 must hold them all.
+            is_far_apart = entries > _NEARBY_ENTRIES * segments
+            resident = min(tuning.resident, 2) if is_far_apart and bits > tuning.crowding_bits else tuning.resident
+            affordable = ceil_div(_COUNT_BYTES_PER_ENTRY * entries, 8 << bits)
+            even = ceil_div(length, min(card.multiprocessors * resident, affordable))
+            stripe_length = min(max(even, THREADS * tuning.fewest_items), _LONGEST_STRIPE)
+        stripes, new_segments = ceil_div(length, stripe_length), ((columns - 1) >> shift) + 1
+        key_bytes = 0 if not shift else 2 if shift <= 16 else 4
+        is_scanned = stripes > tuning.unscanned_stripes
+        result.append((stripes, Pass(stripe_length, segments, new_segments, bits, shift, key_bytes, is_scanned)))
+        segments = new_segments
+    return result
 
 
-@lru_cache(maxsize=256)
-def layout(columns: int, entries: int, value_bytes: int, multiprocessors: int, expands: bool = True) -> Layout:
-    digits = digit_bits(columns, entries)
-    shifts = [sum(digits[index + 1 :]) for index in range(len(digits))]
-    segment_counts = [1, *(((columns - 1) >> shift) + 1 for shift in shifts)]
-    splits = [split(entries, segments, multiprocessors) for segments in segment_counts[:-1]]
-    kernel_bits = [max(bits, FEWEST_BITS) for bits in digits]
-    tables = [4 * stripes << bits if stripes > 1 else 0 for (stripes, _), bits in zip(splits, kernel_bits, strict=True)]
-    key_bytes = [4, *(4 if shift > 16 else 2 for shift in shifts[:-1]), 0]
-    end = 2 * max(tables)
+def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Plan:
+    """Its `run` takes one more address, `PassArrays.refused`."""
+    tuning, offsets, workspace = TransposeTuning.on(card), offset_dtype(card, t.entries), Workspace()
+    count, scan = COUNT.variant(tuning, C_INDEX[offsets]), SCAN.variant(tuning, C_INDEX[offsets])
+    scatter = SCATTER.variant(tuning, *_scatter_arguments(t.value_bytes, C_INDEX[offsets]))
+    steps = passes(card, stripes_by, t.columns, t.entries)
+    # The counts come first. A row of them has all of an owner's four digits.
+    workspace.reserve(
+        max(2 * offsets.itemsize * stripes * max(1 << step.bits, 4) * (stripes > 1) for stripes, step in steps)
+    )
+    spare = t.entries if len(steps) > 1 else 0
+    spare_rows, spare_values = workspace.reserve(4 * spare), workspace.reserve(t.value_bytes * spare)
+    launches, incoming = [], t
+    for stripes, step in steps:
+        inner = incoming._replace(out_base=0, out_pointer_bytes=offsets.itemsize, out_row_bytes=4)
+        new_starts = workspace.reserve(offsets.itemsize * (step.new_segments + 1) if step.shift else 0)
+        new_keys = workspace.reserve(step.new_key_bytes * t.entries)
+        constants = {"t": pack(inner if step.shift else incoming), "pass": pack(step)}
+        launches.append((stripes, step, constants, new_starts, new_keys))
+        keys = {"columns": 1 << step.shift, "column_bytes": step.new_key_bytes, "column_step": step.new_key_bytes}
+        incoming = t._replace(is_compressed=False, row_bytes=4, row_step=4, base=0, **keys)
 
-    def reserve(nbytes: int) -> int:
-        nonlocal end
-        start, end = end, end + round_up(nbytes, _ALIGNMENT)
-        return start
+    def run(stream: Stream, *addresses: int) -> None:
+        source, (pointers, *outputs), (workspace, refused) = addresses[:3], addresses[3:6], addresses[6:]
+        # Rows and values alternate between the workspace and the outputs, so as to end in the outputs.
+        targets, starts = (outputs, (workspace + spare_rows, workspace + spare_values)), 0
+        for done, (stripes, step, constants, new_starts, new_keys) in enumerate(launches, 1):
+            rows, values = targets[(len(launches) - done) % 2]
+            arrays = starts, workspace + new_keys, workspace, refused
+            starts = workspace + new_starts if step.shift else pointers
+            if stripes > 1:
+                stream.launch(count, stripes, source=source, arrays=arrays, **constants)
+            if step.is_scanned:
+                digits = max(1 << step.bits, 4)
+                stream.launch(scan, ceil_div(digits, 32), arrays=arrays, stripes=stripes, digits=digits)
+            stream.launch(scatter, stripes, source=source, out=(starts, rows, values), arrays=arrays, **constants)
+            source = rows, workspace + new_keys, values
 
-    passes = []
-    for index, ((stripes, stripe_length), bits) in enumerate(zip(splits, kernel_bits, strict=True)):
-        key, next_key, is_last = WORDS[key_bytes[index]], WORDS[key_bytes[index + 1]], index == len(digits) - 1
-        passes.append(
-            Pass(
-                COUNT[key, bits],
-                SCAN[bits],
-                SCATTER[expands and index == 0, key, next_key, WORDS[value_bytes], bits],
-                (1 << bits) // 32,
-                stripes,
-                stripe_length,
-                segment_counts[index],
-                segment_counts[index + 1],
-                digits[index],
-                shifts[index],
-                closing_counts=tables[index],
-                new_starts=0 if is_last else reserve(4 * (segment_counts[index + 1] + 1)),
-                new_keys=reserve(key_bytes[index + 1] * entries),
-            )
-        )
-    spare_entries = entries if len(passes) > 1 else 0
-    rows, values = reserve(4 * spare_entries), reserve(value_bytes * spare_entries)
-    return Layout(tuple(passes), rows, values, end and end + _ALIGNMENT)
+    return Plan((), workspace.nbytes, run)
+
+
+def _plan_empty(t: Transposition) -> Plan:
+    words = (t.columns + 1) * t.out_pointer_bytes // 4
+
+    def run(stream: Stream, *addresses: int) -> None:
+        write_empty_pointers(stream, addresses[3], words - 1, t.out_base)
+
+    return Plan((), 0, run)
+
+
+@planner
+def plan(card: Card, t: Transposition, spares_memory: bool = False) -> Plan:
+    """`run(stream, *source, *out, workspace)` takes two `SparseArrays`, and a workspace of any alignment.
+
+    Unless the matrix is small, the values are packed and aligned, and their size is a key of `VALUE_TYPES`.
+    `spares_memory` gives up some speed for a smaller workspace.
+    """
+    if not t.entries:
+        return _plan_empty(t)
+    if small := csr2csc_small.plan(card, t):
+        return small
+    sort = _plan_sort(card, t, _LEAST_MEMORY if spares_memory else TransposeTuning.on(card))
+    one_pass = None if spares_memory else csr2csc_one_pass.plan(card, t)
+    # The routes share the workspace, but for the word in which the survey refuses.
+    nbytes = (
+        max(one_pass.workspace_bytes, WORKSPACE_ALIGNMENT + sort.workspace_bytes) if one_pass else sort.workspace_bytes
+    )
+
+    def run(stream: Stream, *addresses: int) -> None:
+        arrays, workspace = addresses[:6], round_up(addresses[6], WORKSPACE_ALIGNMENT)
+        if one_pass:
+            one_pass.run(stream, *arrays, workspace)
+            sort.run(stream, *arrays, workspace + WORKSPACE_ALIGNMENT, workspace)
+        else:
+            sort.run(stream, *arrays, workspace, 0)
+
+    return Plan((), nbytes and nbytes + WORKSPACE_ALIGNMENT, run)
+
+
+# For _compute/sparse, until it calls the planners.
+WORDS, MOST_BITS, NUMBER_THE_ENTRIES = VALUE_TYPES, DIGIT_BITS, 0
 
 
 def workspace_bytes(columns: int, entries: int, value_bytes: int, multiprocessors: int) -> int:
-    """The workspace may have any alignment. Coordinates need the same."""
-    return layout(columns, entries, value_bytes, multiprocessors).nbytes if entries else 0
+    from ..._device import get_device
+
+    t = Transposition(1, columns, entries, value_bytes, value_bytes)
+    return plan(get_device().cards[0], t).workspace_bytes + multiprocessors * (32 << DIGIT_BITS) + 18 * entries
 
 
 def transpose(
-    stream: Stream,
-    rows: int,
-    columns: int,
-    source: Csr,
-    values: int,
-    value_bytes: int,
-    out_pointers: int,
-    out_indices: int,
-    out_values: int,
-    workspace: int,
-    *,
-    coordinates: bool = False,
+    stream: Stream, rows: int, columns: int, source: Csr, values: int, size: int, *out: int, **how: Any
 ) -> None:
-    """`value_bytes` is a key of `WORDS`. With `coordinates`, `source.pointers` holds a row an entry, as in COO."""
-    if not source.entries:
-        write_empty_pointers(stream, out_pointers, columns, source.base)
-        return
-    plan = layout(columns, source.entries, value_bytes, stream.card.multiprocessors, not coordinates)
-    workspace = round_up(workspace, _ALIGNMENT)
-    entries, starts = (source.indices, source.pointers, values), 0
-    key_base, last_key = source.base, columns - 1
-    # Rows and values alternate between the workspace and the outputs, so as to end in the outputs.
-    places = (out_indices, out_values), (workspace + plan.spare_rows, workspace + plan.spare_values)
-    for passes_left, step in zip(range(len(plan.passes) - 1, -1, -1), plan.passes, strict=True):
-        sizes = starts, step.stripe_length, step.segments, source.entries, step.shift, key_base, last_key
-        scanned = step.stripes > MOST_UNSCANNED_STRIPES
-        counts = workspace, workspace + step.closing_counts, scanned
-        if step.stripes > 1:
-            stream.launch(step.histogram, step.stripes, sizes, entries[0], counts)
-        if scanned:
-            stream.launch(step.scan, step.scan_blocks, workspace, step.stripes)
-        starts, base = (workspace + step.new_starts, 0) if passes_left else (out_pointers, source.base)
-        moved = workspace + step.new_keys, *places[passes_left % 2]
-        new_starts = starts, step.new_segments, step.bits, base
-        stream.launch(step.scatter, step.stripes, sizes, entries, moved, new_starts, counts, rows)
-        entries, key_base, last_key = moved, 0, (1 << step.shift) - 1
+    t = Transposition(rows, columns, source.entries, size, size, not how.get("coordinates"))
+    plan(stream.card, t).run(stream, source.pointers, source.indices, values, *out)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from ..._device import Kernel, Source, Stream
+from typing import Annotated, NamedTuple
+
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import I64, Address, Int, struct
+from ..plan import Plan, planner
 from ..sizes import ceil_div, round_up
 from .csr import Csr
-from .csr2csc import WORDS
+from .transposition import VALUE_TYPES, Transposition
 
 THREADS, ITEMS = 256, 8
 TILE = THREADS * ITEMS
@@ -13,12 +17,23 @@ FEWEST_STRIPE_ENTRIES = 256  # as specified
 _SPANS_PER_MULTIPROCESSOR = 8
 _SPARE_ROWS = 2  # of the workspace, before the stripes' own
 
-_STRIPED = "{PPqi4xiiiP}"
+
+@struct
+class Striped(NamedTuple):
+    a: Csr
+    rows: Int
+    columns: Int
+    stripe_entries: Int
+    table: Annotated[int, "u32*"]  # a row of columns + 1 counters per stripe
+
+
 _SOURCE = Source("sparse/csr2csc_atomic.cu", THREADS=THREADS, ITEMS=ITEMS)
-COUNT = Kernel(_SOURCE, "csr2csc_atomic_count", _STRIPED, THREADS)
-SCAN = Kernel(_SOURCE, "csr2csc_atomic_scan", "P i i q P P", THREADS)
-BASES = Kernel(_SOURCE, "csr2csc_atomic_bases", "P P i q P i", THREADS)
-SCATTER = Kernel(_SOURCE, "csr2csc_atomic_scatter", f"{_STRIPED} P P P P", THREADS, samples=[("u32",)])
+_SPANS, _SUMS = {"columns": Int, "span": I64}, {"local_starts": Address, "span_totals": Address}
+_MOVED = {"values": Address, "pointers": Address, "out_rows": Address, "out_values": Address}
+COUNT = Kernel(_SOURCE, "csr2csc_atomic_count", {"striped": Striped}, THREADS)
+SCAN = Kernel(_SOURCE, "csr2csc_atomic_scan", {"table": Address, "stripes": Int} | _SPANS | _SUMS, THREADS)
+BASES = Kernel(_SOURCE, "csr2csc_atomic_bases", _SUMS | _SPANS | {"pointers": Address, "base": Int}, THREADS)
+SCATTER = Kernel(_SOURCE, "csr2csc_atomic_scatter", {"striped": Striped} | _MOVED, THREADS, samples=[("u32",)])
 
 
 def stripe_count(entries: int, multiprocessors: int) -> int:
@@ -33,28 +48,23 @@ def stripes_that_fit(columns: int, nbytes: int) -> int:
     return max(nbytes // ((columns + 1) * 4) - _SPARE_ROWS, 0)
 
 
-def transpose(
-    stream: Stream,
-    stripes: int,
-    rows: int,
-    columns: int,
-    source: Csr,
-    values: int,
-    value_bytes: int,
-    out_pointers: int,
-    out_indices: int,
-    out_values: int,
-    workspace: int,
-) -> None:
-    """`source` has at least one entry, and the workspace is 4-byte aligned."""
-    pitch = 4 * (columns + 1)
-    local_starts, span_totals, table = workspace, workspace + pitch, workspace + _SPARE_ROWS * pitch
-    striped = *source, rows, columns, ceil_div(source.entries, stripes), table
-    span = round_up(ceil_div(columns, _SPANS_PER_MULTIPROCESSOR * stream.card.multiprocessors), THREADS)
-    spans = ceil_div(columns, span)
-    stream.fill(table, 0, stripes * pitch)
-    stream.launch(COUNT[()], stripes, striped)
-    stream.launch(SCAN[()], spans, table, stripes, columns, span, local_starts, span_totals)
-    stream.launch(BASES[()], spans, local_starts, span_totals, columns, span, out_pointers, source.base)
-    scatter = SCATTER[WORDS[value_bytes or 4]]
-    stream.launch(scatter, stripes, striped, values if value_bytes else 0, out_pointers, out_indices, out_values)
+@planner
+def plan(card: Card, t: Transposition, stripes: int) -> Plan:
+    """As `csr2csc.plan`, for at least one entry, packed int32 indices and a workspace that is 4-byte aligned."""
+    pitch, scatter = 4 * (t.columns + 1), SCATTER[VALUE_TYPES[t.value_bytes or 4]]
+    span = round_up(ceil_div(t.columns, _SPANS_PER_MULTIPROCESSOR * card.multiprocessors), THREADS)
+    spans = ceil_div(t.columns, span)
+
+    def run(stream: Stream, *addresses: int) -> None:
+        row_pointers, indices, values, pointers, out_rows, out_values, workspace = addresses
+        a, table = Csr(row_pointers, indices, t.entries, t.base), workspace + _SPARE_ROWS * pitch
+        striped = Striped(a, t.rows, t.columns, ceil_div(t.entries, stripes), table)
+        sums = {"local_starts": workspace, "span_totals": workspace + pitch, "columns": t.columns, "span": span}
+        moved = {"values": values if t.value_bytes else 0, "out_rows": out_rows, "out_values": out_values}
+        stream.fill(table, 0, stripes * pitch)
+        stream.launch(COUNT[()], stripes, striped=striped)
+        stream.launch(SCAN[()], spans, table=table, stripes=stripes, **sums)
+        stream.launch(BASES[()], spans, pointers=pointers, base=t.base, **sums)
+        stream.launch(scatter, stripes, striped=striped, pointers=pointers, **moved)
+
+    return Plan((), workspace_bytes(t.columns, stripes), run)

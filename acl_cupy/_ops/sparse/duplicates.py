@@ -2,32 +2,80 @@
 
 from __future__ import annotations
 
-from ..._device import Kernel, Source, Stream
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import I64, Address, Int
+from ..plan import planner
 from ..sizes import ceil_div
-from .csr import CSR, Csr
+from ..tuning import Tuning, estimated
+from .counted import CountedPlan, vector
+from .csr import C_INDEX, Csr, offset_dtype
 
 THREADS, ITEMS = 256, 8
 TILE = THREADS * ITEMS
-_STRIPES_PER_MULTIPROCESSOR = 4
-
-_SOURCE = Source("sparse/duplicates.cu", THREADS=THREADS, ITEMS=ITEMS, RESIDENT=_STRIPES_PER_MULTIPROCESSOR)
-FIND_RUNS = Kernel(_SOURCE, "find_runs", f"{CSR} i i P P P", THREADS, samples=[(False,), (True,)])
-POINT_AT_RUNS = Kernel(_SOURCE, "point_at_runs", f"{CSR} i P i P", THREADS)
 
 
+@dataclass(frozen=True)
+class RunTuning(Tuning):
+    resident: int = estimated(3)  # stripes per multiprocessor
+    shortest_stripe: int = estimated(TILE)
+
+
+_SOURCE = Source("sparse/duplicates.cu", RunTuning, THREADS=THREADS, ITEMS=ITEMS)
+_PATTERN, _OFFSETS = {"a": Csr, "rows": Int}, [("int",), ("i64",)]
+_FINDING = {"stripe_entries": I64, "counts": Address, "runs": Address, "columns": Address, "column_bytes": Int}
+_POINTING = {"runs": Address, "count": I64, "pointers": Address, "pointer_bytes": Int}
+FIND_RUNS = Kernel(_SOURCE, "find_runs", _PATTERN | _FINDING, THREADS, _OFFSETS)
+POINT_AT_RUNS = Kernel(_SOURCE, "point_at_runs", _PATTERN | _POINTING, THREADS, _OFFSETS)
+
+
+@planner
+def plan(card: Card, rows: int, entries: int, index_dtype: np.dtype) -> CountedPlan:
+    """The inputs are the pointers and indices of at least one entry, in the type of their offsets.
+
+    The late outputs are the joined pointers and indices, and where each joined entry starts, followed by the end.
+    """
+    tuning, offsets, width = RunTuning.on(card), offset_dtype(card, entries), index_dtype.itemsize
+    find, point = (kernel.variant(tuning, C_INDEX[offsets]) for kernel in (FIND_RUNS, POINT_AT_RUNS))
+    stripes = min(ceil_div(entries, tuning.shortest_stripe), tuning.resident * card.multiprocessors)
+    sizes = {"rows": rows, "stripe_entries": ceil_div(entries, stripes), "column_bytes": width}
+
+    def count(stream: Stream, pointers: int, indices: int, counts: int) -> int:
+        stream.launch(find, stripes, a=Csr(pointers, indices, entries), counts=counts, runs=0, columns=0, **sizes)
+        return int(stream.read(counts, stripes, offsets).sum())
+
+    def fill(stream: Stream, *arguments: int) -> None:
+        pointers, indices, out_pointers, out_indices, runs, counts, distinct = arguments
+        a, blocks = Csr(pointers, indices, entries), ceil_div(rows + 1, THREADS)
+        stream.launch(find, stripes, a=a, counts=counts, runs=runs, columns=out_indices, **sizes)
+        stream.launch(
+            point, blocks, a=a, rows=rows, runs=runs, count=distinct, pointers=out_pointers, pointer_bytes=width
+        )
+
+    return CountedPlan(
+        (),
+        stripes * offsets.itemsize,
+        count,
+        lambda distinct: (vector(rows + 1, index_dtype), vector(distinct, index_dtype), vector(distinct + 1, offsets)),
+        fill,
+    )
+
+
+# For _compute/sparse, until it calls the planners.
 def stripe_count(entries: int, multiprocessors: int) -> int:
-    return min(ceil_div(entries, TILE), _STRIPES_PER_MULTIPROCESSOR * multiprocessors)
+    return min(ceil_div(entries, TILE), 3 * multiprocessors)
 
 
 def count(stream: Stream, rows: int, pattern: Csr, counts: int) -> None:
-    """Writes an int32 a stripe. Their sum is the number of distinct entries."""
     stripes = stripe_count(pattern.entries, stream.card.multiprocessors)
-    stream.launch(FIND_RUNS[False], stripes, pattern, rows, ceil_div(pattern.entries, stripes), counts, 0, 0)
+    sizes = {"rows": rows, "stripe_entries": ceil_div(pattern.entries, stripes), "column_bytes": 4}
+    stream.launch(FIND_RUNS.variant(RunTuning(), "int"), stripes, a=pattern, counts=counts, runs=0, columns=0, **sizes)
 
 
 def join(stream: Stream, rows: int, pattern: Csr, counts: int, joined: Csr, runs: int) -> None:
-    """Writes the arrays of `joined`, and in `runs` where each of its entries starts in `pattern`, and then the end."""
-    stripes = stripe_count(pattern.entries, stream.card.multiprocessors)
-    stripe_entries = ceil_div(pattern.entries, stripes)
-    stream.launch(FIND_RUNS[True], stripes, pattern, rows, stripe_entries, counts, runs, joined.indices)
-    stream.launch(POINT_AT_RUNS[()], ceil_div(rows + 1, THREADS), pattern, rows, runs, joined.entries, joined.pointers)
+    fill = plan(stream.card, rows, pattern.entries, np.dtype("i4")).fill
+    assert fill
+    fill(stream, *pattern[:2], *joined[:2], runs, counts, joined.entries)

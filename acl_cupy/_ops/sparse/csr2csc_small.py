@@ -1,0 +1,35 @@
+"""A small transpose in one launch."""
+
+from __future__ import annotations
+
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import Int, pack
+from ..plan import Plan
+from ..sizes import ceil_div
+from .transposition import SparseArrays, TransposeTuning, Transposition
+
+THREADS = 512
+_BLOCK_COST = 2048  # what a block does besides reading the indices, in reads
+
+SMALL = Kernel(
+    Source("sparse/csr2csc_small.cu", THREADS=THREADS),
+    "csr2csc_small",
+    {"t": Transposition, "source": SparseArrays, "out": SparseArrays, "width": Int},
+    THREADS,
+)
+
+
+def plan(card: Card, t: Transposition) -> Plan | None:
+    """None if the matrix is not small. It takes values of any size, stride and alignment."""
+    tuning = TransposeTuning.on(card)
+    width = min(ceil_div(t.columns, card.multiprocessors), THREADS)
+    blocks = ceil_div(t.columns, width)
+    reads = blocks * (t.entries + _BLOCK_COST)
+    if t.entries > tuning.one_launch_entries or reads > tuning.one_launch_reads * card.multiprocessors:
+        return None
+    kernel, packed = SMALL[()], pack(t)
+
+    def run(stream: Stream, *addresses: int) -> None:
+        stream.launch(kernel, blocks, t=packed, source=addresses[:3], out=addresses[3:6], width=width)
+
+    return Plan((), 0, run)

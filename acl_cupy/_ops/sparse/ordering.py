@@ -1,0 +1,148 @@
+"""Brings any sparse operand to sorted compressed rows or columns, by stable transposes and with no wait."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._device import Card
+from ..plan import Plan, Spec, planner
+from ..sizes import INT32_MAX
+from . import csr2csc, csr2csc_small, permute
+from .chain import ABSENT, Chain, Slot
+from .counted import vector
+from .csr import INT32, INT64, offset_dtype
+from .matrix import SparseSpec
+from .transposition import VALUE_TYPES, Transposition
+
+_HALF = 16  # of a column's bits
+
+
+class Entries(NamedTuple):
+    """With no payload, the entries are numbered."""
+
+    rows: Slot  # pointers, or a row per entry
+    columns: Slot
+    payload: Slot
+    is_compressed: bool = True
+
+
+def _transposition(shape: tuple[int, int], source: Entries, out: Entries) -> Transposition:
+    rows, columns, pointers, out_rows, payload = (slot.spec for slot in (*source[:2], *out[:3]))
+    assert rows and columns and pointers and out_rows and payload  # noqa: PT018
+    return Transposition(
+        *shape,
+        entries=columns.shape[0],
+        value_bytes=payload.dtype.itemsize,
+        value_step=payload.dtype.itemsize * (source.payload.spec or payload).strides[0],
+        is_compressed=source.is_compressed,
+        row_bytes=rows.dtype.itemsize,
+        row_step=rows.dtype.itemsize * rows.strides[0],
+        column_bytes=columns.dtype.itemsize,
+        column_step=columns.dtype.itemsize * columns.strides[0],
+        out_pointer_bytes=pointers.dtype.itemsize,
+        out_row_bytes=out_rows.dtype.itemsize,
+    )
+
+
+class _Sorter:
+    """The steps that sort the entries of a matrix of this shape by row, and then by column."""
+
+    def __init__(self, card: Card, shape: tuple[int, int], entries: int) -> None:
+        self.card, self.chain, self.offsets = card, Chain(), offset_dtype(card, entries)
+        (self.rows, self.columns), self.entries = shape, entries
+
+    @property
+    def is_hypersparse(self) -> bool:
+        """Whether a pointer for every column would dwarf the matrix."""
+        return self.columns > (1 << 20) + 16 * (self.rows + self.entries)
+
+    def per_entry(self, dtype: np.dtype) -> Slot:
+        return self.chain.temporary(self.entries, dtype)
+
+    def temporary(self, groups: int, payload: np.dtype) -> Entries:
+        return Entries(self.chain.temporary(groups + 1, self.offsets), self.per_entry(INT32), self.per_entry(payload))
+
+    def flip(self, shape: tuple[int, int], source: Entries, out: Entries) -> None:
+        self.chain.then(csr2csc.plan(self.card, _transposition(shape, source, out)), *source[:3], *out[:3])
+
+    def copy_indices(self, source: Slot, out: Slot, order: Slot = ABSENT, shift: int = 0, mask: int = -1) -> None:
+        assert out.spec
+        copy = permute.plan_bits(source.spec, out.spec.shape[0], out.spec.dtype, self.offsets, shift, mask)
+        self.chain.then(copy, source, order, out)
+
+    def move_values(self, values: Slot, order: Slot, out: Slot) -> None:
+        self.chain.then(permute.plan(self.card, values.spec, out.spec, self.offsets), values, order, out)
+
+    def copy(self, source: Entries, out: Entries) -> None:
+        self.copy_indices(source.rows, out.rows)
+        self.copy_indices(source.columns, out.columns)
+        if source.payload.spec:
+            self.move_values(source.payload, ABSENT, out.payload)
+        else:
+            self.copy_indices(ABSENT, out.payload)
+
+    def sort(self, source: Entries, out: Entries) -> None:
+        assert out.payload.spec
+        by_column = self.temporary(self.columns, out.payload.spec.dtype)
+        self.flip((self.rows, self.columns), source, by_column)
+        self.flip((self.columns, self.rows), by_column, out)
+
+    def sort_hypersparse(self, source: Entries, out: Entries) -> None:
+        """Sorts the places by each half of the column, and then by row. The first sort borrows the outputs."""
+        keys, by_column = self.per_entry(INT32), self.temporary(1 << _HALF, self.offsets)
+        by_low = Entries(by_column.rows, out.columns._replace(spec=keys.spec), out.payload)
+        self.copy_indices(source.columns, keys, mask=(1 << _HALF) - 1)
+        self.flip((self.rows, 1 << _HALF), source._replace(columns=keys), by_low)
+        self.copy_indices(source.columns, keys, by_low.payload, shift=_HALF)
+        self.flip((self.rows, 1 << _HALF), Entries(by_low.columns, keys, by_low.payload, False), by_column)
+        self.copy_indices(source.columns, keys, by_column.payload)
+        self.flip((self.columns, self.rows), Entries(keys, by_column.columns, by_column.payload, False), out)
+
+
+def _travels(values: Spec) -> bool:
+    size = values.dtype.itemsize
+    return size in VALUE_TYPES and values.strides == (1,) and values.misalignment % size == 0
+
+
+@planner
+def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.dtype, is_sorted: bool = False) -> Plan:
+    """The pointers, indices and `payload` of `a` as "csr" or "csc". Duplicates end up side by side, in stored order.
+
+    The payload is the "values", or the "places" that the entries are stored at. Index arrays hold int32 or int64, and
+    any array may be strided. `is_sorted` trusts the stored order within each row, or column, of the result.
+    """
+    entries, shape = a.second.shape[0], a.shape if layout == "csr" else a.shape[::-1]
+    sorter, index_dtype = _Sorter(card, shape, entries), INT64 if entries > INT32_MAX else index_dtype
+    carried = a.values.dtype if payload == "values" else sorter.offsets
+    outputs = vector(shape[0] + 1, index_dtype), vector(entries, index_dtype), vector(entries, carried)
+    first, second, values, *results = (Slot(spec, place) for place, spec in enumerate((*a[2:], *outputs)))
+    source = Entries(first, second, values if payload == "values" else ABSENT, a.layout != "coo")
+    out = Entries(results[0], results[1], results[2])
+
+    if a.layout == layout and (is_sorted or not entries):
+        sorter.copy(source, out)
+        return sorter.chain.plan(outputs)
+    is_one_flip = is_sorted or not entries or a.layout not in (layout, "coo")
+    if a.layout == "coo" and (layout == "csr") == is_one_flip:  # the first flip groups by a's rows
+        source = source._replace(rows=second, columns=first)
+    moves_values = not source.payload.spec or not entries or _travels(a.values)
+    if is_one_flip:
+        t = _transposition(shape[::-1], source, out)
+        if moves_values or csr2csc_small.plan(card, t):
+            if source.rows is first and source.payload.spec:  # the commonest call needs no chain
+                return csr2csc.plan(card, t)._replace(outputs=outputs)
+            moves_values = True
+    elif sorter.is_hypersparse:
+        moves_values = not source.payload.spec
+
+    if not moves_values:
+        source, out = source._replace(payload=ABSENT), out._replace(payload=sorter.per_entry(sorter.offsets))
+    if is_one_flip:
+        sorter.flip(shape[::-1], source, out)
+    else:
+        (sorter.sort_hypersparse if sorter.is_hypersparse else sorter.sort)(source, out)
+    if not moves_values:
+        sorter.move_values(values, out.payload, results[2])
+    return sorter.chain.plan(outputs)
