@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -48,6 +48,8 @@ _Route = tuple[Variant, DotTuning, int, Products, tuple[Spec]]  # all of a plan 
 @planner
 def _route(card: Card, x_type: np.dtype, y_type: np.dtype, result_type: np.dtype, signs: Signs) -> _Route:
     tuning, products = DotTuning.on(card), choose_products(card, x_type, y_type, result_type, signs)
+    if products.spelled.startswith("SplitProducts"):  # its two sums and its branches take the other loads' registers
+        tuning = replace(tuning, loads=ceil_div(tuning.loads, 2))
     kernel = _DOT.variant(tuning, DOT_TYPES[x_type], DOT_TYPES[y_type], products.spelled)
     return kernel, tuning, tuning.tile(x_type, y_type), products, (packed_spec((), result_type),)
 
