@@ -20,10 +20,20 @@ def network(hidden: int) -> torch.nn.Module:
     return torch.nn.Sequential(torch.nn.Linear(FEATURES, hidden), torch.nn.Tanh(), torch.nn.Linear(hidden, CLASSES))
 
 
+def usable_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    try:
+        acl_cupy.dot(*torch.ones(2, 1, device="cuda"))
+    except TypeError:  # acl_cupy is on its emulator, which cannot read a GPU's memory
+        return "cpu"
+    return "cuda"
+
+
 def distil(loss_of: Loss, steps: int) -> tuple[list[float], float]:
     """The loss at each step, and the share of new inputs on which the two networks then choose the same class."""
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = usable_device()
     teacher, student = network(128).to(device).requires_grad_(False), network(24).to(device)
     teacher[-1].weight *= 10  # an untrained teacher would favour no class
     optimizer = torch.optim.Adam(student.parameters(), lr=0.02)

@@ -1,10 +1,11 @@
 import pytest
 
 import acl_cupy
+from tests.processes import run_python
 
 torch = pytest.importorskip("torch")
 
-from examples.distillation import TEMPERATURE, distil, distillation_loss  # noqa: E402
+from examples.distillation import TEMPERATURE, distil, distillation_loss, usable_device  # noqa: E402
 
 
 def from_log_probabilities(kl_div):
@@ -22,3 +23,10 @@ def test_the_loss_curve_is_that_of_pytorchs_loss(loss):
     assert curve == pytest.approx(expected, rel=1e-4)
     assert agreement == pytest.approx(expected_agreement, abs=0.002)
     assert curve[-1] < curve[0] / 10
+
+
+@pytest.mark.cuda_tensors
+def test_the_example_trains_where_the_library_can_read():
+    assert usable_device() == "cuda"
+    script = "from examples.distillation import *; assert usable_device() == 'cpu'; distil(distillation_loss, 2)"
+    run_python(script, ACL_CUPY_DEVICE="emulator")
