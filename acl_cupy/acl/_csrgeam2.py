@@ -101,7 +101,24 @@ def aclsparseScsrgeam2_bufferSizeExt(
     descrC: Any, csrSortedValC: Any, csrSortedRowPtrC: Any, csrSortedColIndC: Any,
     pBufferSizeInBytes: Any,
 ) -> None:  # fmt: skip
-    """Gives the size of the workspace, which is `4 * (m + 1)` bytes."""
+    """Gives the size of the workspace, which is `4 * (m + 1)` bytes. It reads no array.
+
+    Args:
+        handle: from `aclsparseCreate`. It gives the stream and the pointer mode.
+        m, n: the rows and columns of all three matrices.
+        descrA, descrB, descrC: from `aclsparseCreateMatDescr`, each with its own index base.
+        nnzA, nnzB: the operands' numbers of entries.
+        csrSortedRowPtrA, csrSortedRowPtrB: `m + 1` int32 row pointers in device memory.
+        csrSortedColIndA, csrSortedColIndB: the int32 columns, which rise strictly within each row.
+        alpha, beta: the factors: numbers in HOST pointer mode, and device pointers to float32 in DEVICE mode.
+        csrSortedValA, csrSortedValB: the float32 values, or `None`.
+        csrSortedValC, csrSortedRowPtrC, csrSortedColIndC: C's arrays, or `None`.
+        pBufferSizeInBytes: an `acl.Ref`, which gets the size.
+
+    Statuses:
+        ACL_SPARSE_STATUS_NOT_INITIALIZED for a null or destroyed handle.
+        ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED for a matrix that is not general.
+    """
     call = _Sum(handle, m, n)
     a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
     b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
@@ -123,7 +140,24 @@ def aclsparseXcsrgeam2Nnz(
     descrB: Any, nnzB: int, csrSortedRowPtrB: Any, csrSortedColIndB: Any,
     descrC: Any, csrSortedRowPtrC: Any, nnzTotalDevHostPtr: Any, workspace: Any,
 ) -> None:  # fmt: skip
-    """Fills C's row pointers and gives nnzC. In HOST pointer mode it waits for the stream."""
+    """Fills C's row pointers and gives nnzC. In HOST pointer mode it waits for the stream.
+
+    Args:
+        handle: from `aclsparseCreate`. It gives the stream and the pointer mode.
+        m, n: the rows and columns of all three matrices.
+        descrA, descrB, descrC: from `aclsparseCreateMatDescr`, each with its own index base.
+        nnzA, nnzB: the operands' numbers of entries.
+        csrSortedRowPtrA, csrSortedRowPtrB: `m + 1` int32 row pointers in device memory.
+        csrSortedColIndA, csrSortedColIndB: the int32 columns, which rise strictly within each row.
+        csrSortedRowPtrC: device memory, which gets `m + 1` int32 row pointers.
+        nnzTotalDevHostPtr: gets nnzC: an `acl.Ref` in HOST pointer mode, and device memory in DEVICE mode. A count past
+            int32 is refused in the first, and is -1 in the second.
+        workspace: `4 * (m + 1)` bytes of device memory, which may hold anything.
+
+    Statuses:
+        ACL_SPARSE_STATUS_NOT_INITIALIZED for a null or destroyed handle.
+        ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED for a matrix that is not general.
+    """
     call = _Sum(handle, m, n)
     a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
     b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
@@ -160,7 +194,27 @@ def aclsparseScsrgeam2(
     descrC: Any, csrSortedValC: Any, csrSortedRowPtrC: Any, csrSortedColIndC: Any,
     pBuffer: Any,
 ) -> None:  # fmt: skip
-    """Queues the work that fills C's columns and values, where `aclsparseXcsrgeam2Nnz`'s row pointers say."""
+    """Queues the work that fills C's columns and values, where `aclsparseXcsrgeam2Nnz`'s row pointers say.
+
+    C is `alpha * A + beta * B`, on the union of the two patterns.
+
+    Args:
+        handle: from `aclsparseCreate`. It gives the stream and the pointer mode.
+        m, n: the rows and columns of all three matrices.
+        descrA, descrB, descrC: from `aclsparseCreateMatDescr`, each with its own index base.
+        nnzA, nnzB: the operands' numbers of entries.
+        csrSortedRowPtrA, csrSortedRowPtrB: `m + 1` int32 row pointers in device memory.
+        csrSortedColIndA, csrSortedColIndB: the int32 columns, which rise strictly within each row.
+        alpha, beta: the factors: numbers in HOST pointer mode, and device pointers to float32 in DEVICE mode.
+        csrSortedValA, csrSortedValB: the float32 values.
+        csrSortedRowPtrC: as `aclsparseXcsrgeam2Nnz` filled it.
+        csrSortedValC, csrSortedColIndC: device memory, which gets nnzC float32 values and int32 columns.
+        pBuffer: `4 * (m + 1)` bytes of device memory, which may hold anything.
+
+    Statuses:
+        ACL_SPARSE_STATUS_NOT_INITIALIZED for a null or destroyed handle.
+        ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED for a matrix that is not general.
+    """
     call = _Sum(handle, m, n)
     a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
     b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
