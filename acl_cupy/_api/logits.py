@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 from .._compute.kl_checks import check_choice
-from .._compute.logits import TAILS, Loss, check_temperature, forward
+from .._compute.logits import TAILS, Loss, forward
 from .._interop import is_tensor
 
 _KL = Loss()
@@ -192,14 +192,14 @@ def check_beta(beta: float) -> float:
 
 
 def check_vocab_size(vocab_size: int | None) -> int | None:
-    return None if vocab_size is None else _integer("vocab_size", vocab_size, 1)
+    return None if vocab_size is None else check_integer("vocab_size", vocab_size, 1)
 
 
 def check_ignore_index(ignore_index: int) -> int:
-    return _integer("ignore_index", ignore_index, -(2**63))
+    return check_integer("ignore_index", ignore_index, -(2**63))
 
 
-def _integer(name: str, value: int, least: int) -> int:
+def check_integer(name: str, value: int, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an integer, but is a {type(value).__name__}")
     number = value if isinstance(value, int) else operator.index(value)
@@ -213,10 +213,10 @@ def _from_logits(
 ) -> tuple[Any, ...]:
     """The divergence, and the cross-entropy or None."""
     check_choice("reduction", reduction, ("none", "mean", "sum"))
-    if is_tensor(input) and loss is _KL and group is None and isinstance(temperature, (float, int, Real)):
-        from .._torch.logits import kl_div_from_logits
+    if is_tensor(input):
+        from .._torch.logits import from_logits
 
-        return kl_div_from_logits(input, target, mask, reduction, check_temperature(temperature)), None
+        return from_logits(input, target, indices, mask, temperature, reduction, loss, group)
     if group is not None:
         raise TypeError(f"group needs PyTorch tensors, but input is a {type(input).__name__}")
     return forward(input, target, indices, mask, temperature, reduction, loss, False)[:2]

@@ -51,6 +51,10 @@ empty_strided_on_gpu = _private(
 )
 # As stored: the public methods refuse a tensor that is not coalesced.
 coo_indices, coo_values = _private("Tensor._indices"), _private("Tensor._values")
+# The collectives that `torch.compile` traces, which take a process group's name.
+all_gather = _private("ops._c10d_functional.all_gather_into_tensor")
+all_reduce = _private("ops._c10d_functional.all_reduce")
+wait_for = _private("ops._c10d_functional.wait_tensor")
 
 
 def may_have_tangents() -> bool:

@@ -76,7 +76,7 @@ def autograd_node(
         else:
             output = run(*arguments)
         ctx.set_materialize_grads(False)
-        if save and any(ctx.needs_input_grad):
+        if save and (any(ctx.needs_input_grad) or torch_compat.may_have_tangents() or torch_compat.is_transforming()):
             save(ctx, arguments, output)
         return tuple(output) if isinstance(output, list) else output
 
@@ -110,3 +110,26 @@ def autograd_node(
             return apply((lengths, torch_compat.differentiation_modes()), *arguments)
 
     return node
+
+
+def formula_tangent(formula: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    """For a `tangent` rule: the tangents of the results that `formula` computes in PyTorch's operations."""
+    duals = [
+        primal if change is None else forward_ad.make_dual(primal.clone(), change, level=0)
+        for primal, change in zip(primals, tangents, strict=False)
+    ]
+    return [None if each is None else forward_ad.unpack_dual(each, level=0).tangent for each in formula(*duals)]
+
+
+def formula_gradients(formula: Function, primals: Sequence[Any], wants: Sequence[bool], upstream: Any) -> list[Any]:
+    """For a `backward` rule: the wanted gradients of `formula`, given its results'. They have derivatives too."""
+    wanted = [place for place in range(len(primals)) if wants[place]]
+
+    def used_results(*moving: Any) -> list[Any]:
+        given = dict(zip(wanted, moving, strict=True))
+        results = formula(*[given.get(place, primal) for place, primal in enumerate(primals)])
+        return [result for result, gradient in zip(results, upstream, strict=False) if gradient is not None]
+
+    _, pull_back = torch.func.vjp(used_results, *[primals[place] for place in wanted])
+    found = dict(zip(wanted, pull_back([gradient for gradient in upstream if gradient is not None]), strict=True))
+    return [found.get(place) for place in range(len(primals))]

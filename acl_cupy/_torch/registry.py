@@ -33,6 +33,7 @@ class Operator(NamedTuple):
     tangent: Function | None = None  # (arguments, tangents) -> the results' tangents; None stands for zeros
     batch: Function | None = None  # as for `torch.library.register_vmap`; by default, a loop over the samples
     shard: Function | None = None  # (*arguments), in place of the operator when one of them is a DTensor
+    without_derivative: Function | None = None  # a cheaper `compute`, for an eager call that nothing differentiates
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -49,6 +50,7 @@ def register(record: Operator) -> Function:
     """Defines the operator, and returns a function that calls it with all its arguments, by position."""
     name = _LIBRARY.define(record.schema, tags=_TAGS)
     operator, compute, shard = getattr(torch.ops.acl_cupy, name).default, record.compute, record.shard
+    alone = record.without_derivative or compute
     parameters = record.schema.partition("->")[0]
     leading, has_lists = parameters.count("Tensor"), "Tensor[]" in parameters.replace("?", "")
 
@@ -95,7 +97,7 @@ def register(record: Operator) -> Function:
                 if type(tensor) not in _PLAIN_TYPES or tensor.is_meta or not torch_compat.has_storage(tensor):
                     return dispatch(*arguments)
                 requires_grad = requires_grad or tensor.requires_grad
-        return differentiate(*arguments) if requires_grad and torch.is_grad_enabled() else compute(*arguments)
+        return differentiate(*arguments) if requires_grad and torch.is_grad_enabled() else alone(*arguments)
 
     return call
 

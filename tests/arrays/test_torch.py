@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 
@@ -84,28 +82,13 @@ def test_half_precision_gradients_from_logits(pair):
         np.testing.assert_allclose(gradient.cpu().double().numpy(), exact, rtol=2**-8, atol=1e-8)
 
 
-def test_the_route_of_cuda_tensors_with_the_emulator_reading_cpu_ones(device, monkeypatch):
-    if device.name != "emulator":
-        pytest.skip("needs a device that can read host memory")
-    from acl_cupy._interop import libraries, tensors
-
-    def open_as_cuda(name, tensor):
-        context = tensors.CudaTensorContext(0)
-        context.device = tensor.device
-        return context
-
-    def launch_now(*arguments, **named):  # the CPU's allocator does not order reuse by stream
-        launch(*arguments, **named)
-        stream.synchronize()
-
-    stream, launch = device.stream(0), device.stream(0).launch
-    x, t = (torch.rand(3, 9000, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    expected = with_gradients(lambda x, t: all_together(x, t, 2), x, t)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 0, raising=False)
-    monkeypatch.setattr(stream, "launch", launch_now)
-    monkeypatch.setitem(libraries._openers, torch.Tensor, open_as_cuda)
-    torch.testing.assert_close(with_gradients(lambda x, t: all_together(x, t, 2), x, t), expected)
-    assert acl_cupy.dot(torch.arange(6)[::2], torch.ones(3, dtype=torch.float64)) == 6
+@pytest.mark.cuda_tensors
+def test_cuda_tensors_give_what_cpu_ones_do():
+    on_cpu = [torch.rand(3, 9000, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    on_cuda = [each.detach().cuda().requires_grad_() for each in on_cpu]
+    results = [with_gradients(lambda x, t: all_together(x, t, 2), *operands) for operands in (on_cuda, on_cpu)]
+    torch.testing.assert_close(*results, check_device=False)
+    assert acl_cupy.dot(torch.arange(6, device="cuda")[::2], torch.ones(3, dtype=torch.float64, device="cuda")) == 6
 
 
 class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
@@ -147,36 +130,47 @@ def test_an_input_changed_before_the_backward_pass_is_noticed(pair, loss):
         result.backward()
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize(
+    "function",
+    [
+        *LOSSES.values(),
+        lambda x, t: acl_cupy.kl_div(x, t[0], "mean", True, axis=-1),
+        lambda x, t: acl_cupy.kl_div_backward(x[:, 0], x, t, "sum", axis=1),
+    ],
+)
+def test_second_and_forward_derivatives(pair, function):
+    operands = pair((2, 2))
+    assert torch.autograd.gradcheck(function, operands, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, operands, check_fwd_over_rev=True, fast_mode=True)
+
+
 @each_loss
-def test_other_derivatives_raise(pair, loss):
-    x, t = pair()
-    (gradient,) = torch.autograd.grad(loss(x, t), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="has no derivative"):
-        (gradient.sum() + x.sum()).backward()
-    x, t, forward_ad = x.detach(), t.detach(), torch.autograd.forward_ad
-    with pytest.raises(NotImplementedError, match="no forward-mode"):
-        torch.func.jvp(loss, (x, t), (x, t))
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x, x)
-        with pytest.raises(NotImplementedError, match="no forward-mode"):
-            loss(dual, t)
-        with pytest.raises(NotImplementedError, match="no forward-mode"), Recorder():
-            loss(dual, t)
+def test_a_tangent_is_not_lost_under_a_mode(pair, loss):
+    (x, t), forward_ad = pair(), torch.autograd.forward_ad
+    with forward_ad.dual_level(), Recorder():
+        tangent = forward_ad.unpack_dual(loss(forward_ad.make_dual(x.detach(), t.detach()), t.detach())).tangent
+    torch.testing.assert_close(tangent, (with_gradients(loss, x, t)[1] * t).sum())
 
 
-def test_kl_div_backward_does_not_detach(pair):
-    by_input, _ = acl_cupy.kl_div_backward(1, *pair())
-    with pytest.raises(NotImplementedError, match="has no derivative"):
-        by_input.sum().backward()
+def test_a_zero_target_has_finite_second_derivatives():
+    x, t = torch.tensor([[-torch.inf, -1], [0, 0.5]], dtype=torch.float64)
+    hessian = torch.autograd.functional.hessian(lambda t: acl_cupy.kl_div(x, t, "sum"), t)
+    assert hessian.tolist() == [[0, 0], [0, 2]]
+
+
+def test_the_loss_module_can_be_traced_symbolically(pair):
+    from acl_cupy.torch import KLDivLoss
+
+    loss = KLDivLoss(reduction="batchmean", log_target=1)
+    assert torch.fx.symbolic_trace(loss)(*pair()) == loss(*pair())
 
 
 @each_loss
 def test_function_transforms(pair, loss):
     x, t = pair((2, 3, 5))
     expected = torch.stack([with_gradients(loss, *sample)[1] for sample in zip(x, t, strict=True)])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(x, t), expected)
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(x, t), expected)
 
 
 @each_loss
@@ -204,18 +198,24 @@ def test_autocast_gives_float32_and_reads_the_inputs_as_they_are(pair):
 
 @pytest.mark.portable
 def test_opcheck(pair):
+    from acl_cupy.torch import linear_distillation_loss
+
     x, t = pair()
     with Recorder() as recorder:
         for loss in LOSSES.values():
-            loss(x, t.detach()).backward()
+            loss(x, t).backward()
         acl_cupy.dot(x[0], t[0])
-    assert len({operator for operator, _, _ in recorder.calls}) == 5
+        loss, saved = torch.ops.acl_cupy.kl_div_from_logits(x, t, None, "mean", 2.0)
+        torch.ops.acl_cupy.kl_div_from_logits_backward(loss, x, t, saved, 2.0, True, False)
+        linear_distillation_loss(x, t, x, t.flip(0)).backward()
+    assert len({operator for operator, _, _ in recorder.calls}) == 9
     for operator, arguments, _ in recorder.calls:
         has_gradient = "backward" not in operator.name()
-        arguments = [
-            of.detach().requires_grad_(has_gradient and of.is_floating_point()) if torch.is_tensor(of) else of
-            for of in arguments
-        ]
+        arguments = torch.utils._pytree.tree_map_only(
+            torch.Tensor,
+            lambda of, wanted=has_gradient: of.detach().requires_grad_(wanted and of.requires_grad),
+            arguments,
+        )
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}
 
 
