@@ -35,7 +35,7 @@ def reduced(input: Shape, target: Shape, reduction: str, axis: Shape | None) -> 
     axes = range(rank) if axis is None else {each % rank for each in axis if -rank <= each < rank}
     if axis is not None and len(axes) != len(axis):
         raise ValueError(f"axis must name distinct axes of the shape {shape}, but is {(*axis,)}")
-    count, batch = math.prod(shape[each] for each in axes), input[0] if input else 1
+    count, batch = math.prod([shape[each] for each in axes]), input[0] if input else 1
     divisor = {"sum": 1, "mean": count, "batchmean": batch}[reduction]
     return Reduced(tuple(shape[each] for each in range(rank) if each not in axes), tuple(sorted(axes)), divisor)
 

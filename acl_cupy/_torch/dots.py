@@ -90,7 +90,24 @@ def _batch(info: Any, dims: Any, x: Any, y: Any, conjugate: bool, axis: int | No
     return _VECDOT(rows(x), rows(y), conjugate, -1, dtype), 0
 
 
-_RULES = compute, _fake, _save, _backward, _tangent, _batch
+def _on_shards(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None) -> Any:
+    """Shards' sums are added in 64 bits, and rounded once."""
+    from .sharding import Shards
+
+    shape, dtype = _result_shape((*x.shape,), (*y.shape,), conjugate, axis), result_type(x, y, axis, dtype)
+
+    def axes_of(of: Any) -> list[Any]:
+        if axis is None:  # the shards of different shapes would not pair up
+            return [*range(of.ndim)] if x.shape == y.shape else [None] * of.ndim
+        others = [*range(len(shape) + 1 - of.ndim, len(shape))]
+        return [*others[: axis % of.ndim], len(shape), *others[axis % of.ndim :]]
+
+    shards = Shards({"x": (x, axes_of(x)), "y": (y, axes_of(y))})
+    wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
+    return shards.join(_VECDOT(*shards.local, conjugate, axis, wide), range(len(shape)), shape).to(dtype)
+
+
+_RULES = compute, _fake, _save, _backward, _tangent, _batch, _on_shards
 _DOT = register(Operator("dot(Tensor x, Tensor y, bool conjugate) -> Tensor", *_RULES))
 _VECDOT = register(
     Operator("vecdot(Tensor x, Tensor y, bool conjugate, int? axis, ScalarType? dtype) -> Tensor", *_RULES)
