@@ -1,16 +1,20 @@
 """Sparse addition, sparse transposes, dot products and KL divergence on NVIDIA GPUs."""
 
+from ._api.cupy_patch import patch_cupy
 from ._api.dots import dot, vdot, vecdot
 from ._api.kl_div import kl_div, kl_div_backward
 from ._api.logits import DistillationTerms, distillation_terms, js_div_from_logits, kl_div_from_logits, kl_div_topk
-from ._compute.sparse import Csr2cscPlan, Csrgeam2Plan, csr2csc, csrgeam2, plan_csr2csc, plan_csrgeam2, transpose
+from ._api.sparse import add, csr2csc, csrgeam2, tocsc, tocsr, transpose
+from ._api.sparse_plans import AddPlan, Csr2cscPlan, Csrgeam2Plan, plan_add, plan_csr2csc, plan_csrgeam2
 from ._version import __version__
 
 __all__ = [
+    "AddPlan",
     "Csr2cscPlan",
     "Csrgeam2Plan",
     "DistillationTerms",
     "__version__",
+    "add",
     "csr2csc",
     "csrgeam2",
     "distillation_terms",
@@ -20,8 +24,12 @@ __all__ = [
     "kl_div_backward",
     "kl_div_from_logits",
     "kl_div_topk",
+    "patch_cupy",
+    "plan_add",
     "plan_csr2csc",
     "plan_csrgeam2",
+    "tocsc",
+    "tocsr",
     "transpose",
     "vdot",
     "vecdot",

@@ -13,7 +13,7 @@ import torch
 from ._api import logits as _logits
 from ._api.kl_div import kl_div as _kl_div
 from ._compute.kl_checks import check_choice as _check_choice
-from ._torch import dots, exported_logits, kl_div, logits  # noqa: F401
+from ._torch import dots, exported_logits, kl_div, logits, sparse_plans  # noqa: F401
 from ._torch import linear as _linear
 
 __all__ = ["KLDivLoss", "linear_distillation_loss"]

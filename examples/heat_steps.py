@@ -19,7 +19,7 @@ def square_plate(side: int) -> tuple[sp.csr_array, sp.csr_array]:
 
 def cool(mass: sp.csr_array, stiffness: sp.csr_array, heat: np.ndarray, steps: np.ndarray) -> np.ndarray:
     plan = acl_cupy.plan_csrgeam2(mass, stiffness)
-    system = sp.csr_array((np.empty(plan.nnz), plan.indices, plan.indptr), shape=plan.shape)
+    system = plan.matrix(np.empty(plan.nnz))
     for dt in steps:
         plan(mass.data, stiffness.data, beta=dt, out=system.data)
         heat, _ = cg(system, mass @ heat, x0=heat, rtol=1e-10)

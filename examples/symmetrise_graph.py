@@ -13,8 +13,7 @@ import acl_cupy
 def normalised_adjacency(sources: np.ndarray, targets: np.ndarray, nodes: int) -> sp.csr_array:
     """The edge list may be in any order, and may repeat edges."""
     edges = sp.coo_array((np.ones(len(sources), np.float32), (sources, targets)), shape=(nodes, nodes))
-    undirected = acl_cupy.csrgeam2(edges, edges.T)
-    graph = acl_cupy.csrgeam2(undirected, sp.eye_array(nodes, dtype=np.float32, format="csr"))
+    graph = acl_cupy.add(edges, edges.T, sp.eye_array(nodes, dtype=np.float32))
     degrees = np.diff(graph.indptr)
     scale = degrees.astype(np.float32) ** -0.5
     graph.data = np.repeat(scale, degrees) * scale[graph.indices]

@@ -15,7 +15,9 @@ FUNCTIONS = [getattr(acl_cupy, name) for name in acl_cupy.__all__ if inspect.isf
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
-def test_each_function_has_an_example_that_holds(function):
+def test_each_function_has_an_example_that_holds(function, device):
+    if function is acl_cupy.patch_cupy and device.name != "cuda":
+        pytest.skip("needs the cuda device")
     (example,) = doctest.DocTestFinder().find(function, globs={"acl_cupy": acl_cupy})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted

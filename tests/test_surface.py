@@ -27,7 +27,7 @@ def declarations(module):
 
 def plan_declarations():
     a = sp.eye_array(2, format="csr")
-    for plan in (acl_cupy.plan_csr2csc(a), acl_cupy.plan_csrgeam2(a, a)):
+    for plan in (acl_cupy.plan_add(a), acl_cupy.plan_csr2csc(a), acl_cupy.plan_csrgeam2(a, a)):
         attributes = ", ".join(name for name in dir(plan) if not name.startswith("_"))
         yield f"a {type(plan).__name__} has {attributes}, and takes {signature(plan)}"
 

@@ -26,6 +26,8 @@ def arrays_of(matrix):
 
 
 class ScipyLike:
+    allows_duplicates = True
+
     def __init__(self, dense, module):
         self.dense, self.module = dense, module
 
@@ -43,6 +45,8 @@ class ScipyLike:
 
 
 class TorchSparse:
+    allows_duplicates = False
+
     def __init__(self, device):
         self.dense = Torch(device)
         self.module = self.dense.module

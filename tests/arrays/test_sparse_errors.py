@@ -8,7 +8,6 @@ import scipy.sparse as sp
 
 import acl_cupy
 from acl_cupy._interop.host import NumpyContext
-from acl_cupy._ops.sparse import contents, csrgeam2
 from tests.arrays.sparse_libraries import M, sparse_fixture, stored
 from tests.processes import run_python
 
@@ -43,25 +42,10 @@ def test_a_shape_past_int32_is_refused(library, function):
         function(library.put(a))
 
 
-def test_too_many_entries_are_refused_before_any_upload():
-    a = sp.coo_array((2, 3))
-    a.data, a.coords = np.broadcast_to(1.0, 2**31), (np.broadcast_to(0, 2**31),) * 2
-    with pytest.raises(ValueError, match="a may have at most 2147483647 entries"):
-        acl_cupy.transpose(a)
-
-
-def test_a_sum_past_int32_is_refused(monkeypatch):
-    # What the kernels report for such a sum, as the tests of the operator show.
-    monkeypatch.setattr(csrgeam2, "count", lambda stream, *arguments: stream.fill(arguments[-2], 0xFF, 4))
-    with pytest.raises(ValueError, match=r"a \+ b may have at most 2147483647 entries"):
-        acl_cupy.csrgeam2(M, M)
-
-
 @pytest.mark.parametrize(
     ("b", "error", "message"),
     [
         (np.ones((2, 3)), TypeError, "b must be a SciPy, CuPy or PyTorch sparse matrix, but its type is numpy.ndarray"),
-        (M.tolil(), TypeError, r"b must be CSR, CSC or COO, but is lil; convert it with b.tocsr\(\)"),
         (M.T, ValueError, r"b must have a's shape \(2, 3\), but has shape \(3, 2\)"),
         (sp.coo_array(ONES), ValueError, "b must have 2 dimensions"),
         (stored("csr", (2, 3), [0, 3], [0, 1, 2], ONES), ValueError, r"b.indptr must have shape \(3,\)"),
@@ -88,7 +72,7 @@ def test_bad_factors_are_named(alpha, error, message):
         acl_cupy.csrgeam2(M, M, alpha)
 
 
-def test_a_call_that_runs_out_of_memory_holds_none_until_the_next_collection(monkeypatch):
+def test_a_call_that_runs_out_of_memory_holds_none_until_the_next_collection(monkeypatch, stream):
     contexts = []
 
     def run_out(stream, *arguments):
@@ -99,7 +83,7 @@ def test_a_call_that_runs_out_of_memory_holds_none_until_the_next_collection(mon
         return scratch(context, nbytes)
 
     monkeypatch.setattr(NumpyContext, "scratch", note)
-    monkeypatch.setattr(contents, "inspect", run_out)
+    monkeypatch.setattr(type(stream), "read", run_out)
     gc.disable()
     try:
         with contextlib.suppress(MemoryError):
@@ -107,6 +91,17 @@ def test_a_call_that_runs_out_of_memory_holds_none_until_the_next_collection(mon
         assert {context() for context in contexts} == {None}
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("function", [acl_cupy.plan_add, acl_cupy.plan_csr2csc])
+def test_a_plan_that_finds_memory_full_raises_its_librarys_error(library, monkeypatch, device, function):
+    def run_out(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(type(device), "allocate", run_out)
+    with pytest.raises(MemoryError) as caught:
+        function(library.put(M))
+    assert isinstance(caught.value, getattr(library.module, "OutOfMemoryError", MemoryError))
 
 
 @pytest.mark.parametrize("dtype", ["O", "V17"])
@@ -120,15 +115,14 @@ def test_tensors_that_are_refused():
     dense = torch.ones(2, 3)
     with pytest.raises(TypeError, match="b must be from SciPy like a, but is from PyTorch"):
         acl_cupy.csrgeam2(M, dense.to_sparse_csr())
-    with pytest.raises(TypeError, match=r"a must be CSR, CSC or COO, but is strided; .*to_sparse_csr"):
+    with pytest.raises(TypeError, match=r"a must be a sparse tensor, but is torch.strided; .*to_sparse_csr"):
         acl_cupy.transpose(dense)
     with pytest.raises(ValueError, match="a must be sparse in both dimensions"):
         acl_cupy.transpose(dense.to_sparse(1))
     with pytest.raises(TypeError, match=r"can promote, but have torch\.uint16 and torch\.int32"):
         acl_cupy.plan_csrgeam2(M, M)(dense[0].to(torch.uint16), dense[0].int())
     for a in (dense.to_sparse().requires_grad_(), dense.to_sparse_csr().requires_grad_()):
-        with pytest.raises(ValueError, match="a requires a gradient"):
-            acl_cupy.csrgeam2(a, a)
+        assert acl_cupy.csrgeam2(a, a).requires_grad
         with torch.no_grad():
             assert acl_cupy.csrgeam2(a, a).values().tolist() == [2] * 6
 

@@ -1,11 +1,10 @@
-import copy
-
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import acl_cupy
 from acl_cupy._ops.sparse.csrgeam2 import SumTuning
-from tests.arrays.sparse_libraries import D, M, messy, sparse_fixture
+from tests.arrays.sparse_libraries import D, M, assert_same_matrix, messy, sparse_fixture
 from tests.memory import assert_same_bits
 from tests.patterns import exactly, triplet_sum
 
@@ -69,6 +68,11 @@ def test_a_plan_does_not_rely_on_the_arrays_that_it_was_made_from_or_shows(libra
         array[...] = 99
     values = library.dense.put(D.data)
     assert (add(values, values).tolist(), move(values).tolist()) == ([4, 10, 16], [2, 1, 4, 8])
+    assert (add.indptr.tolist(), add.indices.tolist(), move.permutation.tolist()) == (
+        [0, 2, 3],
+        [0, 2, 2],
+        [1, 0, 2, 3],
+    )
 
 
 def test_misuse_is_named_and_writes_nothing(library):
@@ -85,8 +89,52 @@ def test_misuse_is_named_and_writes_nothing(library):
     with pytest.raises(TypeError, match="beta must be a number"):
         plan(a, b, 1, "2", out=out)
     assert out.tolist() == [7] * 4
-    with pytest.raises(TypeError, match="cannot be pickled or copied"):
-        copy.deepcopy(plan)
+
+
+def test_a_plan_names_a_wrong_number_of_arrays_and_uneven_features():
+    plan, table = acl_cupy.plan_add(M, M), np.ones((3, 2), "f4")
+    with pytest.raises(TypeError, match="takes the values of each of its 2 matrices, but got 1"):
+        plan(M.data)
+    with pytest.raises(ValueError, match=r"values\[1\] must have the features \(\) of values\[0\]"):
+        plan(M.data, table)
+    with pytest.raises(ValueError, match=r"values must have shape \(3,\), the plan's nnz, but has shape \(3, 2\)"):
+        plan.matrix(table)
+
+
+@pytest.mark.parametrize("features", [(0,), (3,), (2, 3)])
+def test_each_feature_is_summed_and_moved_by_itself(library, features):
+    put, get = library.dense.put, library.dense.get
+    add, move = acl_cupy.plan_add(D, M), acl_cupy.plan_csr2csc(D)
+    scales = np.arange(np.prod(features), dtype="f4").reshape(features)
+    a, b = (put(np.multiply.outer(each.data, scales)) for each in (D, M))
+    expected = np.multiply.outer(np.float32([4, 9, 6, 8]), scales)
+    assert_same_bits(get(add(a, b, factors=(1, 2))), expected)
+    out = put(np.zeros((4, 2, *features), "f4"))
+    add(a, b, factors=(1, 2), out=out[:, 0])
+    move(a, out=out[:, 1])
+    assert_same_bits(get(out), np.stack([expected, get(a)[[1, 0, 2, 3]]], 1))
+
+
+def test_a_plans_matrix_is_of_the_operands_kind_and_knows_its_order(library):
+    values = library.dense.put(D.data)
+    for plan in (acl_cupy.plan_add(library.put(D)), acl_cupy.plan_csr2csc(library.put(D))):
+        matrix = plan.matrix(plan(values))
+        stored_as = library.get(matrix)
+        assert stored_as.format == ("csr" if isinstance(plan, acl_cupy.AddPlan) else "csc")
+        assert stored_as.toarray().tolist() == D.toarray().tolist()
+        has_duplicates = stored_as.format == "csc" and library.allows_duplicates
+        assert len(stored_as.data) == 3 + has_duplicates
+        assert getattr(matrix, "has_canonical_format", True) != has_duplicates
+    assert type(acl_cupy.plan_csr2csc(sp.csr_matrix(M)).matrix(M.data)) is sp.csc_matrix
+
+
+def test_changing_what_a_plan_handed_out_shows_nowhere_later():
+    plan = acl_cupy.plan_csrgeam2(M, M)
+    zeros_first = np.float32([0, 2, 3])
+    sp.csr_array((zeros_first.copy(), plan.indices, plan.indptr), shape=plan.shape).eliminate_zeros()
+    plan.matrix(zeros_first.copy()).eliminate_zeros()
+    for matrix in (plan.matrix(M.data), sp.csr_array((M.data, plan.indices, plan.indptr))):
+        assert_same_matrix(matrix, M)
 
 
 def test_out_must_be_writeable():

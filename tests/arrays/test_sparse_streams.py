@@ -1,12 +1,12 @@
 """What only device data shows: waits, streams, graphs and several devices."""
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
 
 import acl_cupy
-from acl_cupy._compute.sparse import direct
 from tests.arrays.sparse_libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
 from tests.patterns import exactly, junk_indices, triplet_sum
 
@@ -114,14 +114,15 @@ def test_a_captured_plan_keeps_the_temporary_of_a_converted_factor(library):
 
 def test_misuse_of_a_plan_on_the_device_is_named(library):
     a = library.put(M)
+    acl_cupy.plan_csr2csc(a)(a.data)
     add, move, out = acl_cupy.plan_csrgeam2(a, a), acl_cupy.plan_csr2csc(a), a.data.copy()
     with pytest.raises(ValueError, match="out must not share memory with alpha"):
         add(a.data, a.data, out[1], out=out)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        with pytest.raises(ValueError, match=r"permutation .* before a capture"):
-            _ = move.permutation
-        stream.end_capture()
+        permutation, matrix = move.permutation, move.matrix(move(a.data))
+        stream.end_capture().launch()
+        assert (permutation.tolist(), matrix.get().toarray().tolist()) == ([0, 2, 1], M.toarray().tolist())
 
 
 def test_a_plan_may_have_the_memory_that_the_pool_holds_unused(library, monkeypatch):
@@ -146,6 +147,25 @@ def test_a_matrix_flagged_as_unsorted_is_not_canonical_whatever_its_other_flag_s
     assert acl_cupy.csrgeam2(a, library.put(M)).data.tolist() == [3, 7, 3, 8]
 
 
+def test_no_flag_is_believed(library):
+    a, b = (library.put(stored("csr", (1, 2), [0, 2], [0, 1], np.float32(each))) for each in ([1, 2], [10, 20]))
+    a.has_canonical_format = b.has_canonical_format = True
+    a.indices[:] = cupy.array([1, 0])
+    assert acl_cupy.csrgeam2(a, b).data.tolist() == acl_cupy.plan_add(a, b)(a.data, b.data).tolist() == [12, 21]
+    assert acl_cupy.tocsr(a).data.tolist() == [2, 1]
+    a.indices[:] = 0
+    assert not acl_cupy.csr2csc(a).has_canonical_format
+
+
+def test_a_plans_matrix_never_waits(either, waits):
+    a = either.put(D)
+    plans, values = (acl_cupy.plan_add(a), acl_cupy.plan_csr2csc(a)), either.arrays(a)[2]
+    waits.clear()
+    matrices = [plan.matrix(plan(values)) for plan in plans]
+    assert not waits
+    assert [either.get(each).toarray().tolist() for each in matrices] == [D.toarray().tolist()] * 2
+
+
 def test_a_sum_checks_an_operand_of_one_entry(library):
     a = library.put(stored("csr", (1, 3), [0, 1], [9], np.float32([1])))
     with pytest.raises(ValueError, match=r"a\.indices\[0\] is 9"):
@@ -161,8 +181,11 @@ def test_unchecked_junk_stays_in_bounds(library, layout):
         assert sorted(acl_cupy.transpose(a).data.tolist()) == sorted(values)
         b = a.T
         a.has_canonical_format = b.has_canonical_format = True
-        plan = acl_cupy.plan_csrgeam2(a, b)
-        assert plan(a.data, a.data).get().size == plan.nnz <= 2 * 700 + 50
+        for call in (acl_cupy.csrgeam2, acl_cupy.plan_csrgeam2):
+            try:
+                assert call(a, b).nnz <= 2 * 700
+            except ValueError as error:
+                assert re.match(r"a\.\w+\[\d+\] is -?\d+, but ", str(error))  # noqa: PT017
 
 
 def test_two_devices(library, device):
@@ -181,18 +204,17 @@ def test_two_devices(library, device):
 
 @pytest.mark.parametrize("flavour", ["matrix", "array"])
 @pytest.mark.parametrize("flagged", [False, True])
-def test_the_short_cut_gives_what_the_general_route_does(library, monkeypatch, flavour, flagged):
+def test_checking_contents_changes_no_result(library, monkeypatch, flavour, flagged):
     kind, rng = getattr(library.module, f"csr_{flavour}"), np.random.default_rng(4)
     a, b = (kind(library.put(exactly(rng, 50, 1100, 4000))) for _ in range(2))
     if flagged:
         a.has_canonical_format = True
-    assert direct.add(a, b, 2, 0.5) is not None
-    assert direct.by_columns(a, "csc") is not None
     results = []
     for check in ("0", "1"):
         monkeypatch.setenv("ACL_CUPY_CHECK", check)
         results.append([acl_cupy.csrgeam2(a, b, 2, 0.5), acl_cupy.csr2csc(a), acl_cupy.transpose(a)])
-    for short, general in zip(*results, strict=True):
-        assert type(short) is type(general)
-        assert short.has_canonical_format
-        assert_same_matrix(short.get(), general.get())
+    for unchecked, checked in zip(*results, strict=True):
+        assert type(unchecked) is type(checked)
+        assert type(checked).__name__.endswith(flavour)
+        assert unchecked.has_canonical_format
+        assert_same_matrix(unchecked.get(), checked.get())

@@ -9,6 +9,7 @@ from tests.memory import assert_same_bits
 
 library = sparse_fixture()
 flagged = sparse_fixture("scipy", "cupy")
+tensors = sparse_fixture("torch-cpu", "torch-cuda")
 
 
 def by_columns(a):
@@ -21,10 +22,17 @@ def by_columns(a):
     return stored("csc", a.shape, pointers, entries.row[order], a.data[order])
 
 
-def test_duplicates_keep_their_order(library):
+def test_duplicates_keep_their_order(flagged):
     expected = stored("csc", (2, 3), [0, 1, 1, 4], [0, 0, 0, 1], np.float32([2, 1, 4, 8]))
-    assert_same_matrix(library.get(acl_cupy.csr2csc(library.put(D))), expected)
-    assert_same_matrix(library.get(acl_cupy.transpose(library.put(D))), expected.T)
+    assert_same_matrix(flagged.get(acl_cupy.csr2csc(flagged.put(D))), expected)
+    assert_same_matrix(flagged.get(acl_cupy.transpose(flagged.put(D))), expected.T)
+
+
+def test_a_transpose_for_pytorch_sums_duplicates(tensors):
+    a = tensors.put(stored("coo", (1, 2), [0, 0], [1, 1], np.float32([9, 16])))
+    assert acl_cupy.transpose(a).sqrt().to_dense().tolist() == [[0], [5]]
+    assert acl_cupy.csr2csc(a).values().tolist() == [25]
+    assert acl_cupy.csr2csc(a.coalesce()).values().tolist() == [25]
 
 
 def test_values_move_as_bits(library):
@@ -36,6 +44,8 @@ def test_values_move_as_bits(library):
 @pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
 def test_each_layout_and_size_of_value(library, layout, dtype):
     a = messy(0, layout, (23, 31), 400, dtype)
+    if not library.allows_duplicates:
+        a.sum_duplicates()
     assert_same_matrix(library.get(acl_cupy.csr2csc(library.put(a))), by_columns(a))
 
 

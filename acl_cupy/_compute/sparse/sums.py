@@ -2,113 +2,118 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from ..._interop import untraced
-from ..._ops.plan import Array, packed_spec
-from ..._ops.sizes import INT32_MAX
-from ..._ops.sparse import csrgeam2 as merge
-from ..._ops.sparse import planned_sum
-from ..._ops.sparse.csr import Csr
-from . import direct
-from .call import INT32, Call
-from .containers import take_apart
-from .operand import Operand
-from .ordering import PLACES, Payload, Rows, join_duplicates, sorted_rows
-from .terms import Terms
+import numpy as np
+
+from ..._device import Card
+from ..._interop.promotion import Promotion
+from ..._interop.sparse import Family, Order
+from ..._ops.plan import packed_spec, planner
+from ..._ops.sparse import ordering, pair_sum, planned_sum
+from ..._ops.sparse.counted import CountedPlan
+from ..._ops.sparse.factors import Factor
+from ..._ops.sparse.matrix import Sparse, SparseSpec
+from ..call import execute
+from .operands import Operands, array_names, describe, numbered, sparse_from
+from .stages import copy_of, deliver_counted, execute_counted
+from .terms import Kinds, SumTypes, Wanted, check_summable, read_factors, sum_types
+from .union import find_union, term_specs
 
 
-class Union:
-    """The pattern of a sum: the operands in canonical order, and C's arrays with its pointers filled in."""
-
-    def __init__(self, a: Any, b: Any) -> None:
-        containers = take_apart("a", a), take_apart("b", b)
-        containers[0].check_matches(containers[1])
-        self.call, self.shape = Call(containers[0]), containers[0].shape
-        self.a, self.b = (Operand(self.call, container) for container in containers)
-        self.is_wide = self.a.is_wide or self.b.is_wide
-        self.call.require_waiting()
-
-    def count(self, payloads: tuple[Payload, Payload] = (PLACES, PLACES)) -> None:
-        """`payloads` go with the operands that prove canonical; any other carries its places."""
-        call, operands, rows = self.call, (self.a, self.b), self.shape[0]
-        for operand in operands:
-            operand.load(check=True)
-        if call.is_strict:
-            call.settle()
-        self.pointers = call.context.empty(packed_spec((rows + 1,), INT32))
-        self.scratch = call.context.scratch(merge.most_scratch_bytes(call.stream.card.multiprocessors))
-        # Most matrices are canonical, so the count starts before the check has answered, and one wait serves both.
-        hopeful = [operand.canonical is None and operand.layout != "coo" for operand in operands]
-        self.rows = [self._arrange(*each) for each in zip(operands, payloads, hopeful, strict=True)]
-        entries = self._count()
-        if mistaken := [side for side in range(2) if hopeful[side] and not operands[side].canonical]:
-            for side in mistaken:
-                self.rows[side] = self._arrange(operands[side], PLACES, hopeful=False)
-            entries = self._count()
-        if entries < 0:
-            raise ValueError(f"a + b may have at most {INT32_MAX} entries (int32), but has more")
-        self.indices = call.context.empty(packed_spec((entries,), INT32))
-        self.c = Csr(self.pointers.address, self.indices.address, entries)
-
-    def _arrange(self, operand: Operand, payload: Payload, hopeful: bool) -> Rows:
-        if hopeful and operand.layout == "csr":
-            return Rows(operand.stored, payload)
-        if hopeful or operand.canonical:
-            return sorted_rows(operand, payload)
-        return join_duplicates(self.call, self.shape[0], sorted_rows(operand, PLACES))
-
-    @property
-    def patterns(self) -> tuple[int, Csr, Csr]:
-        return self.shape[0], self.rows[0].pattern, self.rows[1].pattern
-
-    def _count(self) -> int:
-        merge.count(self.call.stream, *self.patterns, self.pointers.address, 0, self.call.total_address(), self.scratch)
-        return self.call.settle(total=True)
+def csrgeam2(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
+    return _sum(describe(("a", "b"), (a, b)), ("alpha", "beta"), (alpha, beta), "floating")
 
 
-def _payload(values: Array, terms: Terms) -> Payload:
-    """Values travel with their entries if the fused kernel could read them afterwards."""
-    travel = values.dtype == terms.dtype and values.strides == (1,) and values.dtype.itemsize <= 8
-    return Payload(values.address, values.dtype.itemsize, holds_values=True) if travel else PLACES
+def add(matrices: Sequence[Any], factors: Sequence[Any] | None, dtype: Any) -> Any:
+    operands = describe(numbered("matrices", len(matrices)), matrices)
+    try:
+        wanted = None if dtype is None else operands.context.named_type(dtype)
+    except (KeyError, TypeError):
+        raise TypeError(f"dtype must be a type of {operands.family.library}'s, but is {dtype!r}") from None
+    return _sum(operands, numbered("factors", len(matrices)), factors, wanted)
 
 
-def _term(values: Array, rows: Rows) -> planned_sum.Operand:
-    if rows.payload.holds_values:
-        return planned_sum.Operand(rows.payload.address, 1, 0, 0, rows.pattern.entries)
-    return planned_sum.Operand(values.address, values.strides[0], rows.runs, rows.payload.address, rows.pattern.entries)
+def _sum(operands: Operands, factor_names: Sequence[str], factors: Sequence[Any] | None, wanted: Wanted) -> Any:
+    family, context, names, matrices, index_dtype = operands
+    factor_arrays: dict[str, Any] = {}
+    kinds, read = read_factors(context, factor_names, factors, factor_arrays)
+    specs = tuple([matrix.spec for matrix in matrices])
+    types, pair = _route(context.stream.card, family, family.promotion(), names, specs, kinds, wanted, index_dtype)
+    operands.require_waiting()
+    arrays = (pair and _merge_pair(operands, pair, read)) or _gather_terms(operands, types, read)
+    return family.build("csr", specs[0].shape, arrays, Order.CANONICAL)
 
 
-@untraced
-def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
-    """`alpha * a + beta * b`, as a canonical CSR matrix of the operands' library.
+@planner
+def _route(
+    card: Card,
+    family: Family,
+    promotion: Promotion,
+    names: tuple[str, ...],
+    specs: tuple[SparseSpec, ...],
+    kinds: Kinds,
+    wanted: Wanted,
+    index_dtype: np.dtype,
+) -> tuple[SumTypes, CountedPlan | None]:
+    """The sum's types, and the plan that merges two operands with their values, if it can read them."""
+    for name, spec in zip(names, specs, strict=True):
+        check_summable(array_names(family, name, spec.layout)[2], spec.values.dtype)
+    types = sum_types(promotion, tuple(spec.values.dtype for spec in specs), kinds, wanted)
+    is_pair = len(specs) == 2 and set(types.products) == {types.result}
+    if not is_pair or any(
+        s.layout == "coo" or s.values.dtype != types.result or s.values.strides != (1,) for s in specs
+    ):
+        return types, None
+    a, b = (_spec_by_rows(card, spec, index_dtype) for spec in specs)
+    return types, pair_sum.plan_pair_sum(card, a, b, index_dtype)
 
-    `a` and `b` are SciPy, CuPy or PyTorch sparse matrices of one shape, each CSR, CSC or COO, and may have unsorted
-    rows and duplicates. The result stores the union of their patterns, zeros included. The call waits for the size of
-    the result; `plan_csrgeam2` does that once for many sums.
 
-    >>> import scipy.sparse, acl_cupy
-    >>> s = scipy.sparse.csr_array([[1.0, 2.0], [0.0, 3.0]])
-    >>> acl_cupy.csrgeam2(s, s.T, beta=-1).data
-    array([ 0.,  2., -2.,  0.])
-    """
-    if (result := direct.add(a, b, alpha, beta)) is not None:
-        return result
-    union = Union(a, b)
-    call, context, stream = union.call, union.call.context, union.call.stream
-    terms = Terms(context, {side.container.values.name: side.values for side in (union.a, union.b)}, alpha, beta)
-    values_a, values_b = context.view(union.a.values), context.view(union.b.values)
-    union.count((_payload(values_a, terms), _payload(values_b, terms)))
+def _spec_by_rows(card: Card, spec: SparseSpec, index_dtype: np.dtype) -> SparseSpec:
+    if spec.layout == "csr":
+        return spec
+    return SparseSpec._make(("csr", spec.shape, *ordering.plan(card, spec, "csr", "values", index_dtype).outputs))
 
-    c, term_a, term_b = union.c, _term(values_a, union.rows[0]), _term(values_b, union.rows[1])
-    out, dtypes = context.empty(packed_spec((c.entries,), terms.dtype)), (values_a.dtype, values_b.dtype, terms.dtype)
-    if len(set(dtypes)) == 1 and term_a[1:4] == term_b[1:4] == (1, 0, 0):
-        addresses = term_a.values, term_b.values, out.address
-        merge.fill(stream, *union.patterns, c, terms.dtype, *addresses, terms.alpha, terms.beta, union.scratch)
-    else:
-        sources = call.workspace(merge.sources_bytes(c.entries))
-        merge.record(stream, *union.patterns, c, sources, union.scratch)
-        planned_sum.add(stream, sources, c.entries, dtypes, term_a, term_b, out.address, 1, terms.alpha, terms.beta)
-    pointers, indices = (call.deliver_indices(array, union.is_wide) for array in (union.pointers, union.indices))
-    values = context.deliver(out)
-    return union.a.container.build("csr", union.shape, pointers, indices, values, has_canonical_format=True)
+
+def _merge_pair(operands: Operands, plan: CountedPlan, factors: list[Factor]) -> tuple[Any, ...] | None:
+    """Most operands are canonical, and the count finds out as it goes. None if one is not."""
+    context, (a, b) = operands.context, operands.matrices
+    verdicts = []
+    if not a.spec.layout == b.spec.layout == "csr":
+        # A transpose hides bad indices from the count, so they are looked for, and the count's wait serves both.
+        verdicts = [operands.inspect(term) for term, side in enumerate((a, b)) if side.spec.layout != "csr"]
+        a, b = _by_rows(operands, a), _by_rows(operands, b)
+    entries, outputs = execute_counted(context, plan, *a.addresses, *b.addresses, *factors)
+    if entries < 0:
+        return None
+    for verdict in verdicts:
+        verdict()
+    return deliver_counted(operands, entries, outputs)
+
+
+def _by_rows(operands: Operands, matrix: Sparse) -> Sparse:
+    if matrix.spec.layout == "csr":
+        return matrix
+    plan = ordering.plan(operands.context.stream.card, matrix.spec, "csr", "values", operands.index_dtype)
+    return sparse_from("csr", matrix.spec.shape, *execute(operands.context, plan, *matrix.addresses))
+
+
+def _gather_terms(operands: Operands, types: SumTypes, factors: list[Factor]) -> tuple[Any, ...]:
+    """Finds the pattern first, and then the values, as a plan would."""
+    context, matrices = operands.context, operands.matrices
+    pattern, presence, sizes, ways = find_union(operands, operands.check_contents())
+    entries = pattern.spec.second.shape[0]
+    values = context.empty(packed_spec((entries,), types.result))
+    specs = term_specs(sizes, tuple(matrix.spec.values for matrix in matrices), types)
+    _, workspace_bytes, run = planned_sum.plan_values(context.stream.card, specs, values.spec)
+    terms = [
+        (matrix.addresses[2], *way.addresses, factor)
+        for matrix, way, factor in zip(matrices, ways, factors, strict=True)
+    ]
+    workspace = workspace_bytes and context.scratch(workspace_bytes)
+    run(context.stream, presence.address if presence else 0, terms, values.address, workspace)
+    pointers, indices = pattern.owner[:2]
+    if pattern is matrices[0]:
+        pointers, indices = (copy_of(context, each, operands.index_dtype) for each in (pointers, indices))
+    return deliver_counted(operands, entries, (pointers, indices, values))

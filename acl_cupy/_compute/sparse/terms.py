@@ -1,63 +1,135 @@
-"""The types, values and factors of a sparse sum, for the planned call and the unplanned one."""
+"""The factors of a sparse sum, and the types that it is computed in."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import numbers
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..._interop import Context
 from ..._interop.context import type_name
-from ..._ops.plan import Array
-from ..._ops.sparse.csrgeam2 import Scalar, scalar, scalar_at
-from ..._ops.sparse.planned_sum import OPERAND_TYPES
-from ..._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
+from ..._interop.promotion import FactorKind, Promotion
+from ..._ops.plan import planner
+from ..._ops.sparse.factors import ONE, VALUE_TYPES, Factor, factor, factor_at
+from ..._ops.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT64
 
-_NUMBERS = (int, float, complex, np.number, np.bool_, BFLOAT16.type, numbers.Number)
+# The type that a sum must have; None for its library's; or `csrgeam2`'s, which no factor widens except to complex.
+Wanted = np.dtype | Literal["floating"] | None
+Kinds = tuple[FactorKind, ...] | None  # None where the terms are added as they are
+
+_NUMBERS = {  # each can hold those before it
+    bool: (bool, np.bool_),
+    int: numbers.Integral,
+    float: (numbers.Real, BFLOAT16.type),
+    complex: numbers.Complex,
+}
 
 
-class Terms:
-    """alpha a + beta b. The factors do not widen the result, except to make it complex."""
+class SumTypes(NamedTuple):
+    products: tuple[np.dtype, ...]  # of each term, once it is scaled
+    partials: tuple[np.dtype, ...]  # of the sum up to each term
 
-    def __init__(self, context: Context, values: dict[str, Any], alpha: Any, beta: Any) -> None:
-        """`values` are A's and B's by name, already accepted."""
-        self._context, self._views = context, list[Array]()
-        self.inputs = dict(values)  # every array that the sum reads, as a vector
-        for name, array in values.items():
-            self._check_type(name, array)
-        factors = self._accept("alpha", alpha), self._accept("beta", beta)
-        self.dtype = context.promote(*values.values())
-        if factors[0][1] or factors[1][1]:
-            self.dtype = COMPLEX128 if self.dtype in (FLOAT64, COMPLEX128) else COMPLEX64
-        self.alpha, self.beta = self._scalar(factors[0][0]), self._scalar(factors[1][0])
+    @property
+    def result(self) -> np.dtype:
+        return self.partials[-1]
 
-    def _check_type(self, name: str, array: Any) -> None:
-        if self._context.dtype(array) not in OPERAND_TYPES:
-            raise TypeError(
-                f"{name} must hold integers, or real or complex floats of 16 to 64 bits, but its type is {array.dtype}"
-            )
 
-    def _accept(self, name: str, factor: Any) -> tuple[Any, bool]:
-        """The factor as a Python complex or an accepted array, and whether its type is complex."""
-        if isinstance(factor, np.ndarray) and not factor.ndim:
-            factor = factor[()]
-        if isinstance(factor, _NUMBERS):
-            try:
-                return complex(factor), isinstance(factor, complex | np.complexfloating)  # type: ignore[arg-type]
-            except OverflowError:
-                raise ValueError(f"{name} must fit a float64, but is larger") from None
-        if not hasattr(factor, "shape"):
-            raise TypeError(f"{name} must be a number or an array of rank 0, but its type is {type_name(factor)}")
-        if len(factor.shape):
-            raise ValueError(f"{name} must be a number or an array of rank 0, but has shape {tuple(factor.shape)}")
-        factor = self._context.accept(name, factor)
-        self._check_type(name, factor)
-        self.inputs[name] = factor[None]
-        return factor, self._context.dtype(factor).kind == "c"
+def sum_types(promotion: Promotion, dtypes: tuple[np.dtype, ...], kinds: Kinds, wanted: Wanted) -> SumTypes:
+    if isinstance(wanted, str):
+        common = functools.reduce(promotion.sum_type, dtypes)
+        common = promotion.default_float if common.kind in "biu" else common
+        if any(_python_type(kind) is complex for kind in kinds or ()):
+            common = COMPLEX128 if common in (FLOAT64, COMPLEX128) else COMPLEX64
+        return SumTypes((common,) * len(dtypes), (common,) * len(dtypes))
+    if wanted is None:
+        products = tuple(map(promotion.product_type, dtypes, kinds)) if kinds else dtypes
+        for product in products:
+            check_summable("each term times its factor", product)
+        return SumTypes(products, tuple(itertools.accumulate(products, promotion.sum_type)))
+    check_summable("dtype", wanted)
+    ranked = list(_NUMBERS)
+    widest = max(map(_python_type, (*dtypes, *(kinds or ()))), key=ranked.index)
+    if ranked.index(widest) > ranked.index(_python_type(wanted)):
+        raise TypeError(f"dtype must be able to hold the terms' {widest.__name__} values, but is {wanted}")
+    return SumTypes((wanted,) * len(dtypes), (wanted,) * len(dtypes))
 
-    def _scalar(self, factor: Any) -> Scalar:
-        if isinstance(factor, complex):
-            return scalar(factor)
-        self._views.append(self._context.view(factor, FLOAT32 if self.dtype.itemsize == 2 else self.dtype))
-        return scalar_at(self._views[-1].address, self._views[-1].dtype)
+
+def check_summable(name: str, dtype: np.dtype) -> None:
+    if dtype not in VALUE_TYPES:
+        raise TypeError(
+            f"{name} must hold integers, or real or complex floats of 16 to 64 bits, but its type is {dtype}"
+        )
+
+
+def read_factors(
+    context: Context, names: Sequence[str], factors: Sequence[Any] | None, arrays: dict[str, Any]
+) -> tuple[Kinds, list[Factor]]:
+    """The factors' kinds, and the factors as kernels take them. Those on the device join `arrays`, by name."""
+    if factors is None:
+        return None, [ONE] * len(names)
+    kinds, read = [], []
+    for term, value in enumerate(factors):
+        kind, as_python = _number_kind(type(value))
+        try:
+            if as_python is None:
+                kind, each = _read_array(context, names[term], value, arrays)
+            else:
+                each = factor(as_python(value))
+        except OverflowError:
+            raise ValueError(f"{names[term]} must fit a float64, but is larger") from None
+        kinds.append(kind)
+        read.append(each)
+    return tuple(kinds), read
+
+
+def as_python_number(name: str, value: Any) -> Any:
+    """A number of any class, or NumPy's array of rank 0, which every library takes."""
+    if as_python := _number_kind(type(value))[1]:
+        return as_python(value)
+    _check_rank(name, value)
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"{name} must be from the library of the other operands, but its type is {type_name(value)}")
+    if not _number_kind(type(np.asarray(value)[()]))[1]:
+        check_summable(name, value.dtype)
+    return as_python_number(name, np.asarray(value)[()])
+
+
+def _check_rank(name: str, value: Any) -> None:
+    if not hasattr(value, "shape"):
+        raise TypeError(f"{name} must be a number or an array of rank 0, but its type is {type_name(value)}")
+    if len(value.shape):
+        raise ValueError(f"{name} must be a number or an array of rank 0, but has shape {tuple(value.shape)}")
+
+
+def _read_array(context: Context, name: str, value: Any, arrays: dict[str, Any]) -> tuple[FactorKind, Factor]:
+    if isinstance(value, np.ndarray | np.generic):
+        number = as_python_number(name, value)
+        return _number_kind(type(np.asarray(value)[()]))[0], factor(number)
+    _check_rank(name, value)
+    value = context.accept(name, value)
+    check_summable(name, dtype := context.dtype(value))
+    if context.on_host:
+        return dtype, factor(value.item())
+    array = context.view(value)
+    arrays[name] = array.owner
+    return dtype, factor_at(array.address, dtype)
+
+
+def _find_number_kind(kind: type) -> tuple[FactorKind, Any]:
+    """The class that decides the result's type, and Python's own class for such numbers; None if they are none."""
+    if issubclass(kind, np.timedelta64) or not issubclass(kind, numbers.Number | np.bool_ | BFLOAT16.type):
+        return kind, None
+    as_python = _python_type(kind)
+    return kind if issubclass(kind, np.generic) else as_python, as_python
+
+
+_number_kind: Callable[[type], tuple[FactorKind, Any]] = planner(_find_number_kind)
+
+
+def _python_type(kind: FactorKind) -> type:
+    number = kind.type if isinstance(kind, np.dtype) else kind
+    return next((python for python, likes in _NUMBERS.items() if issubclass(number, likes)), float)  # type: ignore[arg-type]

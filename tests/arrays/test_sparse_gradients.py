@@ -1,0 +1,176 @@
+import gc
+
+import numpy as np
+import pytest
+
+import acl_cupy
+from tests.arrays.sparse_libraries import D, M, messy, sparse_fixture
+from tests.patterns import exactly
+
+torch = pytest.importorskip("torch")
+library = sparse_fixture("torch-cpu", "torch-cuda")
+A, B = messy(0, "coo", (3, 4), 9, "f8"), exactly(np.random.default_rng(1), 3, 4, 5).astype("f8")
+
+
+def leaf(library, shape, dtype="f8", seed=0):
+    parts = np.random.default_rng(seed).standard_normal((2, *shape))
+    return library.dense.put((parts[0] + 1j * parts[1] if dtype == "c16" else parts[0]).astype(dtype)).requires_grad_()
+
+
+def assert_derivatives(function, *arguments):
+    assert torch.autograd.gradcheck(function, arguments, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, arguments, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize(("features", "factor_type"), [((), "f8"), ((2, 2), "f8"), ((), "c16")])
+def test_a_sum_plan_by_its_values_and_factors(library, features, factor_type):
+    plan = acl_cupy.plan_add(A, B, A)
+    a, b, factor = leaf(library, (9, *features)), leaf(library, (5, *features)), leaf(library, (), factor_type, 1)
+    assert_derivatives(lambda a, b, f: plan(a, b, a * a, factors=(f, 0.5, f * f)), a, b, factor)
+
+
+def test_the_released_plans(library):
+    add, move = acl_cupy.plan_csrgeam2(A, B), acl_cupy.plan_csr2csc(A)
+    assert_derivatives(lambda a, b, f: add(move(a) ** 2, b, 3, f), *(leaf(library, s) for s in [(9,), (5,), ()]))
+
+
+def test_a_backward_pass_is_a_launch_for_each_operand_with_no_wait(library, monkeypatch, stream):
+    plan, move, events = acl_cupy.plan_add(A, B), acl_cupy.plan_csr2csc(A), []
+    a, b = leaf(library, (9,), "f4"), leaf(library, (5,))
+    result = plan(move(a), b, factors=(2, 3))
+    for name in ("launch", "fill", "synchronize"):
+        method = getattr(type(stream), name)
+        monkeypatch.setattr(type(stream), name, lambda *e, m=method, n=name, **k: events.append(n) or m(*e, **k))
+    result.backward(torch.ones_like(result))
+    assert [each for each in events if a.is_cuda or each != "synchronize"] == ["launch"] * 3
+    assert (a.grad.tolist(), b.grad.tolist()) == ([2] * 9, [3] * 5)
+
+
+def test_out_is_refused_beside_a_gradient(library):
+    plan, move = acl_cupy.plan_add(B), acl_cupy.plan_csr2csc(B)
+    wanted, plain, out = leaf(library, (5,)), leaf(library, (5,)).detach(), library.dense.put(np.full(5, 7.0))
+    for call in (
+        lambda: plan(wanted, out=out),
+        lambda: plan(plain, factors=[wanted[0]], out=out),
+        lambda: move(wanted, out=out),
+        lambda: move(plain, out=wanted),
+    ):
+        with pytest.raises(ValueError, match="out cannot be given where it or an operand requires a gradient"):
+            call()
+    assert out.tolist() == [7] * 5
+    with torch.no_grad():
+        assert plan(wanted, out=out).tolist() == wanted.tolist()
+
+
+FUNCTIONS = {
+    "add": (lambda a, b, f: acl_cupy.add(a, b, b, factors=(f, 2, -0.5)), lambda a, b, f: f * a + 1.5 * b),
+    "csrgeam2": (lambda a, b, f: acl_cupy.csrgeam2(a, b, 3, f), lambda a, b, f: 3 * a + f * b),
+    "transpose": (lambda a, b, f: acl_cupy.transpose(a), lambda a, b, f: a.T),
+    **{
+        name: (lambda a, b, f, n=name: getattr(acl_cupy, n)(a), lambda a, b, f: a)
+        for name in ("csr2csc", "tocsr", "tocsc")
+    },
+}
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_an_operands_gradient_is_the_dense_one_on_its_pattern(library, name, layout):
+    first = A if layout == "coo" else A.asformat(layout)
+    operands = library.put(first).requires_grad_(), library.put(B).requires_grad_(), leaf(library, ())
+    dense = [each.detach().to_dense().requires_grad_() for each in operands]
+    results = FUNCTIONS[name][0](*operands), FUNCTIONS[name][1](*dense)
+    weights = leaf(library, results[1].shape, seed=2).detach()
+    ours, theirs = (
+        torch.autograd.grad((result.to_dense() * weights).sum(), inputs, allow_unused=True)
+        for result, inputs in zip(results, (operands, dense), strict=True)
+    )
+    for gradient, expected, operand, pattern in zip(ours, theirs, operands, (first, B, None), strict=True):
+        assert (gradient is None) == (expected is None)
+        if gradient is not None and pattern is not None:
+            places = library.get(gradient.detach()).tocoo().coords
+            assert gradient.layout is operand.layout
+            assert sorted(zip(*places, strict=True)) == sorted(set(zip(*pattern.tocoo().coords, strict=True)))
+            torch.testing.assert_close(gradient.to_dense()[places], expected[places])
+        elif gradient is not None:
+            torch.testing.assert_close(gradient, expected)
+
+
+def test_triplets_that_repeat_each_get_their_places_gradient(library):
+    values, places = leaf(library, (9,)), library.dense.put(np.stack(A.coords))
+    weights = leaf(library, (3, 4)).detach()
+    matrix = acl_cupy.tocsr(torch.sparse_coo_tensor(places, values, (3, 4), check_invariants=True))
+    (matrix.to_dense() * weights).sum().backward()
+    assert values.grad.equal(weights[A.coords])
+
+
+def test_third_derivatives_through_matrices(library):
+    plan, move, ones = acl_cupy.plan_add(A), acl_cupy.plan_csr2csc(A), library.dense.put(np.ones(9))
+
+    def sparse(x):
+        a, b = plan.matrix(plan(x * x * ones)), move.matrix(move(x * ones))
+        return acl_cupy.transpose(acl_cupy.add(a, b, factors=(x, 2))) @ ones.new_ones(3, 1)
+
+    def dense(x):
+        counts = ones.new_zeros(3, 4).index_put(tuple(library.dense.put(np.stack(A.coords))), ones, accumulate=True)
+        return (x**3 + 2 * x) * counts.sum(0)
+
+    found = []
+    for function in (sparse, dense):
+        x = leaf(library, ())
+        derivative = function(x).square().sum()
+        for _ in range(3):
+            (derivative,) = torch.autograd.grad(derivative, x, create_graph=True)
+            found.append(derivative.item())
+    assert found[:3] == pytest.approx(found[3:])
+
+
+def test_a_matrix_of_a_plan_is_never_made_dense(library):
+    plan = acl_cupy.plan_add(messy(0, "coo", (2**16, 2**30), 5))
+    values = leaf(library, (5,))
+    plan.matrix(plan(values)).values().square().sum().backward()
+    assert values.grad.equal(2 * values)
+
+
+def test_a_matrix_with_features(library):
+    plan, values = acl_cupy.plan_add(B), leaf(library, (5, 2))
+    dense = plan.matrix(values).to_dense()
+    assert dense[B.tocoo().coords].equal(values)
+    dense.square().sum().backward()
+    assert values.grad.equal(2 * values)
+
+
+def test_transforms(library):
+    plan, batch = acl_cupy.plan_add(D), leaf(library, (2, 4)).detach()
+    assert torch.func.vmap(plan)(batch).equal(plan(batch.T).T)
+    assert torch.func.jacrev(plan)(batch[0]).tolist() == [[0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1]]
+
+
+def test_applying_a_plan_breaks_no_graph_and_a_new_plan_or_factor_makes_few(library):
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def step(add, move, values, dt):
+        return add(move(values), values, factors=(1, dt)).square().sum()
+
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    for seed, dt in enumerate([0.1, 0.2, 0.3, 0.9]):
+        a, values = messy(seed, "coo", (5, 5), 10 + seed), leaf(library, (10 + seed,))
+        plans = acl_cupy.plan_add(a, a), acl_cupy.plan_csr2csc(a)
+        loss, expected = compiled(*plans, values, dt), step(*plans, values, dt)
+        (wanted,) = torch.autograd.grad(expected, values)
+        del plans, expected
+        gc.collect()  # the compiled backward pass must keep the plans alive by itself
+        assert torch.autograd.grad(loss, values)[0].equal(wanted)
+    assert len(graphs) <= 2
+
+
+def test_out_breaks_no_graph(library):
+    add, move, values = acl_cupy.plan_csrgeam2(M, M), acl_cupy.plan_csr2csc(M), library.dense.put(M.data)
+    first, second = torch.zeros_like(values), torch.zeros_like(values)
+    torch.compile(lambda: move(add(values, values, out=first), out=second), backend="aot_eager", fullgraph=True)()
+    assert (first.tolist(), second.tolist()) == ([2, 4, 6], [2, 6, 4])
