@@ -33,7 +33,7 @@ TYPES = {
     "fp16": (np.float16, "ACL_FLOAT16"),
     "bf16": (ml_dtypes.bfloat16, "ACL_BF16"),
 }
-_BLOCK_TOKENS = 32
+BLOCK_TOKENS = 32
 _FP32_TOLERANCE = 1e-5
 
 
@@ -72,13 +72,20 @@ def our_loss(loss: Loss) -> Callable[..., Any]:
     return partial(acl_cupy.kl_div, reduction="sum", axis=-1 if loss.per_token else None)
 
 
+def compiled(machine: Machine, function: Callable[..., Any]) -> Callable[..., Any]:
+    machine.require_cuda("triton")
+    torch = machine.require_torch()
+    torch.compiler.reset()  # past a few shapes and types of one function, PyTorch would stop compiling it
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
 class Divergence:
     """A student near its teacher, as logits or as the log-probabilities and probabilities that `kl_div` takes."""
 
     def __init__(self, machine: Machine, name: str, shape: tuple[int, int], type_name: str) -> None:
         self.machine, self.name, self.loss, self.shape = machine, name, LOSSES[name], shape
         self.dtype, self.acl_type = np.dtype(TYPES[type_name][0]), getattr(acl, TYPES[type_name][1])
-        tokens = math.gcd(shape[0], _BLOCK_TOKENS)
+        tokens = math.gcd(shape[0], BLOCK_TOKENS)
         self.repeats = shape[0] // tokens
         teacher, noise = np.random.default_rng(2).standard_normal((2, tokens, shape[1]), np.float32)
         student, teacher = 2 * teacher + noise, 2 * teacher
@@ -177,12 +184,6 @@ class Divergence:
                 raise
         return self.on_arrays()
 
-    def compiled(self) -> Job:
-        self.machine.require_cuda("triton")
-        torch = self.machine.require_torch()
-        torch.compiler.reset()  # past a few shapes and types of one function, PyTorch would stop compiling it
-        return self.on_tensors(torch.compile(torch_loss(self.loss), fullgraph=True, dynamic=False))
-
     def liger(self) -> Job:
         module = self.machine.require_cuda("liger_kernel.transformers.kl_div")
         loss = module.LigerKLDIVLoss(reduction="sum", log_target=self.loss.from_logits)
@@ -201,7 +202,7 @@ class Divergence:
         calls: Contenders = {
             OURS: self._ours,
             "PyTorch": lambda: self.on_tensors(torch_loss(loss)),
-            "torch.compile": self.compiled,
+            "torch.compile": lambda: self.on_tensors(compiled(self.machine, torch_loss(loss))),
         }
         if not loss.per_token:
             calls["Liger-Kernel"] = self.liger

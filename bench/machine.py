@@ -52,6 +52,7 @@ class Machine:
         self.is_cuda = self.device.name == "cuda"
         self.stream = self.device.stream(self.device.current())
         self.arrays = require("cupy") if self.is_cuda else np
+        self.torch_device = "cuda" if self.is_cuda else "cpu"
         self.host_bytes = self.device_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         if self.is_cuda:
             self.device_bytes = self.arrays.cuda.runtime.memGetInfo()[0]

@@ -23,8 +23,7 @@ def matrix(machine: Machine, a: Any, index: type = np.int32) -> Any:
 
 
 def tensor(machine: Machine, host: np.ndarray) -> Any:
-    torch = machine.require_torch()
-    device = "cuda" if machine.is_cuda else "cpu"
+    torch, device = machine.require_torch(), machine.torch_device
     if host.dtype.name == "bfloat16":  # which PyTorch does not take from NumPy
         return torch.from_numpy(host.view(np.int16)).to(device).view(torch.bfloat16)
     return torch.from_numpy(host).to(device)

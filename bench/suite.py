@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import dots, kl, matrices, python_time, sparse
+from . import distillation, dots, kl, matrices, python_time, sparse
 from .machine import Machine
 from .method import Case, measure_all
 from .results import PYTHON_TIME, Row
@@ -25,13 +25,15 @@ class Size(NamedTuple):
     vocabularies: Sequence[int]
     types: Sequence[str]
     samples: int
+    hidden: int
+    large_heads: Sequence[tuple[int, int, int]] = ()  # more tokens, vocabularies and widths for the linear loss
 
 
 _ALL_TYPES = ("bf16", "fp16", "fp32")
 SIZES = {
-    "tiny": Size([1000], [1 << 12], 64, [257], ["fp32"], 3),
-    "small": Size([100_000, 1000], [1 << 22, 1 << 12], 8, [50_257], _ALL_TYPES, 5),
-    "short": Size([10**7, 10**6, 10**4], [1 << 28, 1 << 16, 1 << 24], 4096, [50_257], ["bf16"], 11),
+    "tiny": Size([1000], [1 << 12], 64, [257], ["fp32"], 3, 16),
+    "small": Size([100_000, 1000], [1 << 22, 1 << 12], 8, [50_257], _ALL_TYPES, 5, 64),
+    "short": Size([10**7, 10**6, 10**4], [1 << 28, 1 << 16, 1 << 24], 4096, [50_257], ["bf16"], 11, 4096),
     "full": Size(
         [10**power for power in (7, 6, 5, 4, 3, 8)],
         [1 << power for power in (27, 12, 16, 20, 24, 30)],
@@ -39,6 +41,8 @@ SIZES = {
         [50_257, 32_000, 151_936],
         _ALL_TYPES,
         25,
+        4096,
+        [(8192, 128_256, 4096)],
     ),
 }
 REAL_SIZES = ("short", "full")  # the others are for the emulator and for rehearsals
@@ -68,32 +72,49 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
         blank, make = Row(operator, "", input, ""), partial(cases, machine, *arguments)
         return Workload(operator, input, partial(measure_all, machine, blank, make, size.samples), make)
 
-    def generated(count: int) -> list[Workload]:
+    def on_matrices(count: int) -> list[Workload]:
         return [
             workload(operator, f"{family} {_count(count)}", _family_cases, operator, family, count)
             for family in matrices.FAMILIES
             for operator in _ON_MATRICES
         ]
 
-    def vectors(nbytes: int) -> list[Workload]:
+    def on_vectors(nbytes: int) -> list[Workload]:
         return [workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes) for name in dots.KINDS]
 
-    def losses(vocabulary: int, type_name: str) -> list[Workload]:
-        input, shape = f"{size.tokens:,} x {vocabulary:,} {type_name}", (size.tokens, vocabulary)
-        return [workload(name, input, _kl_cases, name, shape, type_name) for name in kl.LOSSES]
+    def on_logits(vocabulary: int, type_name: str) -> list[Workload]:
+        shape = size.tokens, vocabulary
+        # In fp16 the gradient of a mean over thousands of tokens underflows.
+        trained = [
+            distilled(name, (*shape, size.hidden), type_name) for name in distillation.LOSSES if type_name != "fp16"
+        ]
+        return [
+            workload(name, _sizes(shape, type_name), _kl_cases, name, shape, type_name) for name in kl.LOSSES
+        ] + trained
+
+    def distilled(name: str, shape: tuple[int, int, int], type_name: str) -> Workload:
+        shown = _sizes(shape if name == distillation.LINEAR else shape[:2], type_name)
+        return workload(name, shown, _distillation_cases, name, shape, type_name)
 
     own = [workload(op, name, _file_cases, op, path) for name, path in files.items() for op in _ON_MATRICES]
-    sparse_inputs, (sdot, *complex_dots) = generated(size.entries[0]), vectors(size.vector_bytes[0])
-    first_losses, *other_losses = (losses(*pair) for pair in itertools.product(size.vocabularies, size.types))
-    # Every operator has a figure before any has its second.
-    headline = [*sparse_inputs[:2], sdot, *(w for w in first_losses if w.operator in _HEADLINE_LOSSES)]
-    headline += sparse_inputs[2:]
+    losses = [on_logits(*pair) for pair in itertools.product(size.vocabularies, size.types)]
+    first_matrices, first_vectors = on_matrices(size.entries[0]), on_vectors(size.vector_bytes[0])
+    first_losses = [w for w in losses[0] if w.operator in _HEADLINE_LOSSES]
+    headline = _each_operator_first([*first_matrices, *first_vectors, *first_losses])
     others = [Workload(PYTHON_TIME, name, partial(python_time.measure, machine, name)) for name in python_time.GROUPS]
-    others += itertools.chain(*(generated(count) for count in size.entries if count < size.entries[0]))
-    others += itertools.chain(complex_dots, *map(vectors, size.vector_bytes[1:]))
-    others += itertools.chain([w for w in first_losses if w not in headline], *other_losses)
-    others += itertools.chain(*(generated(count) for count in size.entries if count > size.entries[0]))
+    others += itertools.chain(*(on_matrices(count) for count in size.entries if count < size.entries[0]))
+    others += itertools.chain(*map(on_vectors, size.vector_bytes[1:]))
+    others += [w for w in itertools.chain(*losses) if w not in first_losses]
+    others += [distilled(distillation.LINEAR, shape, "bf16") for shape in size.large_heads]
+    others += itertools.chain(*(on_matrices(count) for count in size.entries if count > size.entries[0]))
     return [*(w._replace(part=FILES) for w in own), *(w._replace(part=HEADLINE) for w in headline), *others]
+
+
+def _each_operator_first(listed: list[Workload]) -> list[Workload]:
+    """Every operator has a figure before any has its second. The slow peers of the last family wait until the end."""
+    operators = [workload.operator for workload in listed]
+    firsts = [listed[operators.index(operator)] for operator in dict.fromkeys(operators)]
+    return firsts + sorted((w for w in listed if w not in firsts), key=lambda w: w.operator in _ON_MATRICES)
 
 
 def _family_cases(machine: Machine, operator: str, family: str, size: int) -> Iterator[Case]:
@@ -122,6 +143,16 @@ def _kl_cases(machine: Machine, name: str, shape: tuple[int, int], type_name: st
     input_bytes = shape[0] * shape[1] * np.dtype(kl.TYPES[type_name][0]).itemsize
     machine.require_memory(kl.LOSSES[name].tensors_held * input_bytes, 0)
     return kl.Divergence(machine, name, shape, type_name).cases()
+
+
+def _distillation_cases(machine: Machine, name: str, shape: tuple[int, int, int], type_name: str) -> Iterator[Case]:
+    loss = distillation.Distillation(machine, name, shape, type_name)
+    machine.require_memory(loss.most_bytes(), 0)
+    return loss.cases()
+
+
+def _sizes(shape: tuple[int, ...], type_name: str) -> str:
+    return f"{' x '.join(f'{size:,}' for size in shape)} {type_name}"
 
 
 def _count(count: int) -> str:

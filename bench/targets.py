@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from . import distillation
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
 
 _MANY_ENTRIES = 100_000
 _LARGE_ENTRIES = 500_000  # parts the inputs of a million entries, which lose some to repeats, from the smaller
 _LARGE_VECTOR_BYTES = 16 << 20
 _LEAST_NOISE = 0.03
+_LOSS_PEERS = ("PyTorch", "torch.compile", "Liger-Kernel")
 MET, MISSED, TOO_CLOSE = "met", "MISSED", "within noise"
 
 
@@ -173,8 +175,10 @@ TARGETS = [
     _speed("kl_div", "call", _ALL, 1, "torch.compile"),
     _speed("kl_div + backward", "call", _ALL, 3, "PyTorch"),
     _speed("from logits + backward", "call", _ALL, 5, "PyTorch"),
+    *(_never_slower(loss, "call", _ALL, peer) for loss in distillation.LOSSES for peer in _LOSS_PEERS),
     _peak_over_gradient("kl_div + backward"),
     _peak_over_gradient("from logits + backward"),
+    *(_peak_over_gradient(loss) for loss in distillation.LOSSES if loss != distillation.LINEAR),
     _workspace("workspace, bytes per entry", "csr2csc", "buffers", _has_long_lines, None, 25),
     _workspace("workspace, KiB at any size", "kl_div", "buffers", _ALL.selects, 1 << 10, 64),
     _python_time("C-shaped dots", "buffers", ("dot", "vdot"), 5),

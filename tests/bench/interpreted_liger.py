@@ -2,29 +2,36 @@
 
 import importlib
 
+import numpy as np
 from triton.runtime import interpreter
 
-from bench import kl
+from bench import distillation, kl
 from bench.machine import Machine
 from bench.method import measure
 
 
-def allow_loops_over_arguments():
-    """Triton 3.6 calls int() on a one-element array there, which NumPy refuses from 2.4 on."""
+def mend_interpreter():
+    """Two faults of Triton 3.6's interpreter, which Liger's kernels meet."""
     prepare = interpreter._patch_lang_tensor
 
-    def prepare_and_mend(tensor, scope):
+    def prepare_for_loops(tensor, scope):  # it calls int() on a one-element array, which NumPy refuses from 2.4 on
         prepare(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    interpreter._patch_lang_tensor = prepare_and_mend
+    def splat(_, block, scalar):  # it gives the result of comparing two floats their type
+        return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+    interpreter._patch_lang_tensor = prepare_for_loops
+    interpreter.InterpreterBuilder.create_splat = splat
 
 
 def main():
-    allow_loops_over_arguments()
+    mend_interpreter()
     machine = Machine()
     machine.require_cuda = importlib.import_module
-    for loss in (kl.Divergence(machine, name, (4, 33), "fp32") for name in kl.LOSSES):
+    losses = [kl.Divergence(machine, name, (4, 33), "fp32") for name in kl.LOSSES]
+    losses += [distillation.Distillation(machine, name, (6, 33, 8), "fp32") for name in distillation.LOSSES]
+    for loss in losses:
         for case in (case for case in loss.cases() if "Liger-Kernel" in case.contenders):
             case.contenders = {"Liger-Kernel": case.contenders["Liger-Kernel"]}
             row = measure(machine, case, "", samples=1)[0]

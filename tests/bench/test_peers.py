@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from bench import dots, kl, matrices, sparse, vendor
+from bench import distillation, dots, kl, matrices, sparse, vendor
 from bench.buffers import Compressed
 from bench.method import measure
 from tests.processes import run_python
@@ -108,15 +108,17 @@ def torch(machine, monkeypatch):
     """PyTorch on the processor, standing in for its CUDA build."""
     module = pytest.importorskip("torch")
     monkeypatch.setattr(machine, "is_cuda", False)
+    monkeypatch.setattr(machine, "torch_device", "cpu")
     return module
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("name", kl.LOSSES)
+@pytest.mark.parametrize("name", [*kl.LOSSES, *distillation.LOSSES])
 def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name):
     monkeypatch.setattr(machine, "require_cuda", lambda _: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    assert measured(machine, kl.Divergence(machine, name, (64, 33), "fp32"), "call", "torch.compile").error < 1e-5
+    kind, shape = (kl.Divergence, (64, 33)) if name in kl.LOSSES else (distillation.Distillation, (64, 33, 8))
+    assert measured(machine, kind(machine, name, shape, "fp32"), "call", "torch.compile").error < 1e-5
 
 
 @pytest.mark.portable
@@ -124,7 +126,7 @@ def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name):
 def test_ligers_own_kernels_give_the_expected_losses():
     script = "from tests.bench.interpreted_liger import main; main()"
     checked = run_python(script, TRITON_INTERPRET="1", ACL_CUPY_DEVICE="emulator").stdout.splitlines()
-    assert set(checked) == set(kl.LOSSES) - {"kl_div per token"}
+    assert set(checked) == {*kl.LOSSES, *distillation.LOSSES} - {"kl_div per token"}
 
 
 @pytest.mark.portable
@@ -136,3 +138,15 @@ def test_one_wrong_gradient_in_a_repeated_block_is_seen(machine):
     assert job.error((loss, gradient)) < 1e-6
     gradient[70, 3] += 0.1
     assert job.error((loss, gradient)) > 0.05
+
+
+@pytest.mark.portable
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("wrong", [0, 1, 2], ids=["loss", "hidden", "weight"])
+@pytest.mark.parametrize("factor", [2, float("nan")])
+def test_one_wrong_element_of_a_loss_from_hidden_states_is_seen(machine, wrong, factor):
+    loss = distillation.Distillation(machine, distillation.LINEAR, (96, 9, 4), "fp32")
+    results = [result.detach().flatten() for result in loss.job(loss.eager).run()]
+    assert loss.error(results) < 1e-5
+    results[wrong][results[wrong].abs().argmax()] *= factor
+    assert loss.error(results) > 0.5

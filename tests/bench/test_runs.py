@@ -39,7 +39,7 @@ def cases_of(results, contender):
 
 
 def test_sparse_operators_and_dots(run, machine, tmp_path, capsys):
-    results = run("--only", "csr banded", "--only", "dot KiB")
+    results = run("--only", "csr banded", "--only", "sdot", "--only", "cdotu", "--only", "cdotc")
     names = ["buffers", "call", "plan"] + ["device"] * machine.is_cuda
     levels = {(operator, level) for operator in ("csrgeam2", "csr2csc", "dot") for level in names}
     assert cases_of(results, OURS) == cases_of(results, COPY) == levels - {("dot", "plan")}
@@ -50,14 +50,15 @@ def test_sparse_operators_and_dots(run, machine, tmp_path, capsys):
     assert "No plots" in capsys.readouterr().out
 
 
-def test_kl(run, machine, monkeypatch):
-    monkeypatch.setattr(suite.kl.Divergence, "compiled", mock.Mock(side_effect=RuntimeError("too slow for a test")))
+def test_losses(run, machine, monkeypatch):
+    for module in (suite.kl, suite.distillation):
+        monkeypatch.setattr(module, "compiled", mock.Mock(side_effect=RuntimeError("too slow for a test")))
     results = run("--only", "fp32")
     forward = {("kl_div", "buffers"), ("kl_div", "call"), ("kl_div per token", "call"), ("from logits", "call")}
     forward |= {("kl_div", "device")} if machine.is_cuda else set()
     assert cases_of(results, OURS) == forward | cases_of(results, "PyTorch")
     if not machine.is_cuda and "torch" in sys.modules:
-        assert len(cases_of(results, "PyTorch")) == len(suite.kl.LOSSES)
+        assert len(cases_of(results, "PyTorch")) == len(suite.kl.LOSSES) + len(suite.distillation.LOSSES)
 
 
 def test_python_time_sends_nothing_to_the_device(machine):
@@ -123,7 +124,7 @@ def test_file_names_stay_plain_text_in_one_cell(run, tmp_path):
 @pytest.mark.parametrize("size", ["short", "full"])
 def test_every_operator_comes_first_at_ten_million_entries(machine, size):
     listed = suite.workloads(machine, suite.SIZES[size], {})
-    assert {w.operator for w in listed[:4]} == {"csrgeam2", "csr2csc", "dot", "kl_div"}
+    assert [w.operator for w in listed[:4]] == ["csrgeam2", "csr2csc", "dot", "kl_div"]
     headline, others = ([w for w in listed if w.matches(part)] for part in ("headline", "others"))
     assert headline + others == listed
     assert not any("10M" in w.input for w in others)
@@ -139,7 +140,7 @@ def test_a_wrong_result_fails_the_run(run, monkeypatch):
 @pytest.mark.portable
 def test_an_interrupted_run_reports_what_it_has(run, monkeypatch):
     monkeypatch.setattr(acl_cupy, "vdot", mock.Mock(side_effect=KeyboardInterrupt))
-    results = run("--only", "dot KiB", status=130)
+    results = run("--only", "sdot", "--only", "cdotu", "--only", "cdotc", status=130)
     assert not results.complete
     assert {row.input for row in results.rows} == {"sdot 4 KiB", "cdotu 4 KiB"}
 
