@@ -1,8 +1,8 @@
 // The Jensen-Shannon divergence beta KL(p || m) + alpha KL(q || m), where alpha = 1 - beta and m = beta p + alpha q.
 //
-// An entry's term needs both softmaxes' normalisers, so it takes two passes: `Normalisers`, and then `Mixture`. The term
-// beta p log(p / m) + alpha q log(q / m) is never negative, and is of second order in the gap d = log(q / p). For a
-// small gap it comes from its series in d, whose coefficients the host works out from beta.
+// An entry's term needs both softmaxes' normalisers, so it takes two passes: `Normalisers`, and then `Mixture`. The
+// term beta p log(p / m) + alpha q log(q / m) is never negative, and is of second order in the gap d = log(q / p). For
+// a small gap it comes from its series in d, whose coefficients the host works out from beta.
 #pragma once
 
 #include "dense/logits/tally.cuh"
@@ -75,7 +75,7 @@ template <class Real, bool FINE, bool ROUGH> struct Mixture : TallyPolicy<Real, 
   static constexpr int LOG_COEFFICIENTS = ROUGH ? 3 : TERM_COEFFICIENTS;
   static constexpr Real TINY = IS_FLOAT ? 0x1p-125 : 0x1p-1021;  // keeps an entry of no weight from dividing 0 by 0
 
-  Real log_ratio;
+  Real log_ratio;  // of the stripe in hand
 
   DEVICE Real beta() const { return IS_FLOAT ? series().float_weights[0] : series().double_weights[0]; }
   DEVICE Real alpha() const { return IS_FLOAT ? series().float_weights[1] : series().double_weights[1]; }
@@ -112,10 +112,11 @@ template <class Real, bool FINE, bool ROUGH> struct Mixture : TallyPolicy<Real, 
     return gap * fma(gap, polynomial<COUNT>(series().float_log, series().double_log, gap), slope);
   }
 
-  DEVICE bool keeps(const TokenStripe& stripe) const { return !this->call.template saved<Mixture>(stripe.token).is_masked(); }
+  DEVICE Saved normalisers(i64 token) const { return this->call.template saved<Mixture>(token); }
+  DEVICE bool keeps(const TokenStripe& stripe) const { return !normalisers(stripe.token).is_masked(); }
 
   DEVICE Tally<Tops, Sums> begin(const TokenStripe& stripe) {
-    Saved saved = stripe.is_live ? this->call.template saved<Mixture>(stripe.token) : Saved{};
+    Saved saved = stripe.is_live ? normalisers(stripe.token) : Saved{};
     log_ratio = saved.log_ratio;
     return {saved.tops};
   }
@@ -123,7 +124,8 @@ template <class Real, bool FINE, bool ROUGH> struct Mixture : TallyPolicy<Real, 
   template <int N> DEVICE void add(Sums& sums, Tops tops, const LogitRun<Real, N>& run) const {
     UNROLL for (int i = 0; i < N; i++) {
       MixedEntry<Real> entry = weigh(run.x[i], run.t[i], tops, log_ratio);
-      Real gap = entry.gap, of_q = entry.q * pick(entry.is_close, close_log<LOG_COEFFICIENTS>(beta(), gap), entry.log_q);
+      Real gap = entry.gap;
+      Real of_q = entry.q * pick(entry.is_close, close_log<LOG_COEFFICIENTS>(beta(), gap), entry.log_q);
       Real close = gap * gap * polynomial<TERM_COEFFICIENTS>(series().float_term, series().double_term, gap);
       sums.terms = fma(entry.p, pick(entry.is_close, close, beta() * entry.log_p), sums.terms);
       if (!entry.is_close) sums.terms = fma(alpha(), of_q, sums.terms);
@@ -136,7 +138,7 @@ template <class Real, bool FINE, bool ROUGH> struct Mixture : TallyPolicy<Real, 
   // An error e in `log_ratio` adds beta e to KL(q || m), and alpha beta e^2 / 2 to the divergence. Where that could be
   // felt, the true KL(q || m) is far smaller still, so it shows e. In the gradients, e cancels by itself.
   DEVICE LossTerms<Real> finish(Tally<Tops, Sums> tally, i64 token, Saved& saved) const {
-    saved = this->call.template saved<Mixture>(token);
+    saved = normalisers(token);
     Real value = tally.sums.terms * saved.inverse_b;
     saved.of_q = tally.sums.of_q * saved.inverse_b;
     saved.of_p = fma(-alpha(), saved.of_q, value) / beta();

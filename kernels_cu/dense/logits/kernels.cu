@@ -3,9 +3,15 @@
 #include "dense/logits/labels.cuh"
 #include "dense/logits/top_k.cuh"
 
-// Arithmetic in fp64 needs more registers, and so does a variant that is HEAVY.
-template <class Policy, bool HEAVY = false>
-constexpr int RESIDENT_BLOCKS = HEAVY || is_same<typename Policy::Real, double> ? 2 : BLOCKS_PER_MULTIPROCESSOR;
+// Only the usual variants are held to the few registers that BLOCKS_PER_MULTIPROCESSOR leaves, since they are few
+// enough for a test to see that none spills. Two blocks still keep 32 KB of loads in flight.
+template <class Policy, class Reader, bool IS_USUAL = true> DEVICE constexpr int resident_blocks() {
+  using X = typename Reader::X;
+  bool is_one_type = is_same<X, typename Reader::T> || (!Reader::HAS_TEACHER && sizeof(X) == 2);
+  bool is_usual = IS_USUAL && is_one_type && Reader::IS_PLAIN && (Policy::TERMS == 1 || sizeof(X) == 2);
+  if (is_same<typename Policy::Real, double>) return is_usual ? 2 : 1;
+  return is_usual ? BLOCKS_PER_MULTIPROCESSOR : 2;
+}
 
 // The sums of the terms over the tokens that are kept, and their number.
 template <int TERMS> struct TermTotals {
@@ -77,7 +83,7 @@ template <class Policy> struct TallySink {
 
 // Tallies each stripe.
 template <class Policy, class Reader>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy>)
+__global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
     logits_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
   using Real = typename Policy::Real;
   __shared__ ForwardStorage<Policy> storage;
@@ -92,8 +98,9 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy>)
     Reader reader(call, stripe);
     typename Policy::State tally = tally_stripe(policy, reader, stripe, group, storage.tally);
     if (!exists || group.member) return;
-    if (inputs.witness && job < layout.tokens)
-      static_cast<Witness<Real>*>(inputs.witness)[job] = stripe.length ? reader.template witness<Real>(stripe) : Witness<Real>{};
+    auto* witnesses = static_cast<Witness<Real>*>(inputs.witness);
+    if (witnesses && stripe.first == 0)
+      witnesses[job] = stripe.length ? reader.template witness<Real>(stripe) : Witness<Real>{};
     sink.take(policy, job, stripe.is_live, tally);
   });
   sink.finish(layout.tokens);
@@ -190,13 +197,23 @@ template <class Policy, class Reader, class Out> struct DifferentiateTile {
   }
 };
 
-template <class Real> DEVICE Real upstream_at(const void* array, i64 offset) {
-  return array ? static_cast<const Real*>(array)[offset] : 0;
+template <class Policy>
+DEVICE LossTerms<typename Policy::Real> load_upstream(const GradientArrays& arrays, const TokenStripe& stripe) {
+  using Real = typename Policy::Real;
+  auto load = [](const void* array, i64 offset) { return array ? static_cast<const Real*>(array)[offset] : Real(0); };
+  return {load(arrays.of_divergence, stripe.offsets.gate),
+          Policy::TERMS > 1 ? load(arrays.of_cross_entropy, stripe.offsets.label_gate) : Real(0)};
+}
+
+template <class Real, class Reader> DEVICE bool was_overwritten(const Reader& reader, const TokenStripe& stripe) {
+  auto* witnesses = static_cast<const Witness<Real>*>(reader.call.inputs.witness);
+  return witnesses && stripe.length && !(reader.template witness<Real>(stripe) == witnesses[stripe.token]);
 }
 
 // A top-k teacher's gradient is not a stripe's: it is cleared beforehand, and `arrays.t` says whether it is wanted.
 template <class Policy, class Reader, bool WANTS_X, bool WANTS_T, bool WANTS_TEMPERATURE>
-__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy, WANTS_TEMPERATURE>)
+__global__ void
+__launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER && !WANTS_T && !WANTS_TEMPERATURE>()))
     logits_backward_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, GradientArrays arrays) {
   using Real = typename Policy::Real;
   using Out = GradientStripe<Reader, WANTS_X, WANTS_T>;
@@ -206,24 +223,21 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy, WANTS_TEMPERA
   double inverse = call.inverse_temperature(), stretch = 0;
   Policy policy(call, inverse);
   Real weight = call.saved_weight<Policy>(layout.tokens), cooled_weight = weight * Real(inverse);
+  Out gradients{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)};
   Group group(Reader::Walk::HAS_GROUPS ? layout.group_bits : 0);
   group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
     TokenStripe stripe(layout, exists ? job : 0);
     typename Policy::Saved saved = call.saved<Policy>(stripe.token);
-    LossTerms<Real> upstream{upstream_at<Real>(arrays.of_divergence, stripe.offsets.gate)};
-    if (Policy::TERMS > 1) upstream.cross_entropy = upstream_at<Real>(arrays.of_cross_entropy, stripe.offsets.label_gate);
+    LossTerms<Real> upstream = load_upstream<Policy>(arrays, stripe);
     if (exists && !saved.is_masked() && (upstream.divergence != 0 || upstream.cross_entropy != 0))
       stripe.open(call.counted_entries());
     Reader reader(call, stripe);
     upstream = {upstream.divergence * cooled_weight, upstream.cross_entropy * weight};
-    if (inputs.witness && stripe.length &&
-        !(reader.template witness<Real>(stripe) == static_cast<const Witness<Real>*>(inputs.witness)[stripe.token]))
-      upstream.divergence = not_a_number<Real>();
+    if (was_overwritten<Real>(reader, stripe)) upstream.divergence = not_a_number<Real>();
 
     if constexpr (Reader::HAS_TEACHER) policy.begin(stripe);
     else policy.mark(stripe, group, storage);
-    Out out = Out{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)}.after(
-        stripe.token * layout.entries + stripe.first);
+    Out out = gradients.after(stripe.token * layout.entries + stripe.first);
     int head = WANTS_X || WANTS_T ? out.entries_before_pack() : reader.entries_before_pack();
     DifferentiateTile<Policy, Reader, Out> differentiate{policy, reader, policy.slopes(saved, upstream), out, stretch};
     Reader::Walk::for_each_tile(stripe.length, head, group, differentiate);
@@ -231,6 +245,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<Policy, WANTS_TEMPERA
     if constexpr (!Reader::HAS_TEACHER)
       stretch += policy.differentiate_head(reader, stripe, group, upstream.divergence, out.of_x, arrays.t);
   });
-  if constexpr (WANTS_TEMPERATURE)
-    if (grid_sum(stretch, arrays.ticket, arrays.partials, grid)) *static_cast<Real*>(arrays.temperature) = -stretch * inverse;
+  if constexpr (WANTS_TEMPERATURE) {
+    bool has_total = grid_sum(stretch, arrays.ticket, arrays.partials, grid);
+    if (has_total) *static_cast<Real*>(arrays.temperature) = -stretch * inverse;
+  }
 }

@@ -1,7 +1,7 @@
 // The KL divergence between two softmaxes, from sums that one pass can keep.
 //
-// Measure the logits x (input) and t (target) down from their running maxima, in units of the temperature. An entry then
-// has the weights a = exp(x) and b = exp(t), the gap d = x - t, and the excess b (exp(d) - 1 - d), which is never
+// Measure the logits x (input) and t (target) down from their running maxima, in units of the temperature. An entry
+// then has the weights a = exp(x) and b = exp(t), the gap d = x - t, and the excess b (exp(d) - 1 - d), which is never
 // negative. With A, B, D and G the sums of a, b, b d and the excess, and L = log(A / B),
 //
 //     KL = L - D / B = G / B - (exp(L) - 1 - L).
@@ -47,7 +47,9 @@ template <class Real> struct KlSums {
     return to;
   }
 
-  DEVICE KlSums operator+(KlSums more) const { return {a + more.a, b + more.b, gaps + more.gaps, excess + more.excess}; }
+  DEVICE KlSums operator+(KlSums more) const {
+    return {a + more.a, b + more.b, gaps + more.gaps, excess + more.excess};
+  }
 };
 
 // KL(softmax(t) || softmax(x)). REVERSED swaps the two as they are weighed, and swaps their gradients back.

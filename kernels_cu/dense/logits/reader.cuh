@@ -25,13 +25,17 @@ template <class Real> struct Witness {
 };
 
 // A cap of 0 is none.
-template <class Real> DEVICE Real soft_capped(Real logit, Real cap) { return cap == 0 ? logit : cap * tanh(logit / cap); }
+template <class Real> DEVICE Real soft_capped(Real logit, Real cap) {
+  return cap == 0 ? logit : cap * tanh(logit / cap);
+}
 
-template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, class OwnWalk, bool CAPPED> struct LogitReader {
+template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, class OwnWalk, bool CAPPED>
+struct LogitReader {
   using X = Student;
   using T = Teacher;
   using Walk = OwnWalk;
   static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
+  static constexpr bool IS_PLAIN = X_ACCESS == Access::packed && T_ACCESS == X_ACCESS && Walk::HAS_GROUPS && !CAPPED;
   static constexpr int N = Walk::N;
 
   LossCall call;

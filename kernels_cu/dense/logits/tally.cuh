@@ -104,7 +104,8 @@ DEVICE void raise(const Policy& policy, typename Policy::State& tally, typename 
   tally.tops = higher;
 }
 
-template <class Policy> DEVICE void merge(const Policy& policy, typename Policy::State& tally, typename Policy::State part) {
+template <class Policy>
+DEVICE void merge(const Policy& policy, typename Policy::State& tally, typename Policy::State part) {
   raise(policy, tally, part.tops);
   raise(policy, part, tally.tops);
   tally.sums = tally.sums + part.sums;

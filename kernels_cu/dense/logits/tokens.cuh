@@ -109,15 +109,18 @@ template <int RUN, int DEPTH, int RUNS, int SINGLES> struct FixedLength {
   static constexpr bool HAS_GROUPS = false;
 
   template <class Visit> DEVICE static void for_each_tile(int length, int head, Group, Visit visit) {
-    constexpr int ODD_RUNS = RUNS ? (RUNS - 1) % DEPTH + 1 : 0;
+    constexpr int FIRST_RUNS = RUNS ? (RUNS - 1) % DEPTH + 1 : 0;
     if (length == 0) return;
     if constexpr (SINGLES > 0) {
       RunStarts<1, SINGLES, true> starts{{}, SINGLES};
       UNROLL for (int i = 0; i < SINGLES; i++) starts.of[i] = i < N - 1 && i < head ? i : i + RUNS * N;
       visit(starts);
     }
-    if constexpr (ODD_RUNS > 0) visit(runs_from<ODD_RUNS, SINGLES == 0>(SINGLES ? head : 0));
-    ROLLED for (int run = ODD_RUNS; run < RUNS; run += DEPTH) visit(runs_from<DEPTH, false>((SINGLES ? head : 0) + run * N));
+    int start = SINGLES ? head : 0;
+    if constexpr (FIRST_RUNS > 0) {
+      visit(runs_from<FIRST_RUNS, SINGLES == 0>(start));
+    }
+    ROLLED for (int run = FIRST_RUNS; run < RUNS; run += DEPTH) visit(runs_from<DEPTH, false>(start + run * N));
   }
 
   template <int COUNT, bool OPENS> DEVICE static RunStarts<N, COUNT, OPENS> runs_from(int start) {

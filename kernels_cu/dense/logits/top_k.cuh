@@ -60,7 +60,8 @@ template <class Wide> struct TopK {
   using Number = double;
   using Head = Kl<double, true, false>;
   static constexpr int TERMS = 1;
-  static constexpr int MARK_WORDS = MOST_MARKED_ENTRIES / 32 + 2;  // per thread; a run's second word may lie past the end
+  // Per thread. A run reads two words, of which the second may lie past the stripe's end.
+  static constexpr int MARK_WORDS = MOST_MARKED_ENTRIES / 32 + 2;
 
   struct State {
     Head::State head;
@@ -76,9 +77,9 @@ template <class Wide> struct TopK {
 
   // Each rule is the sum over S of w log(w / q), where w is p or p / P, plus the bucket's R log(R / (1 - Q)).
   struct Saved {
-    double total_weight;   // the sum of all w and R; 0 for a masked token
-    double log_scale;      // log(w / p)
-    double log_normaliser; // of the student
+    double total_weight;    // the sum of all w and R; 0 for a masked token
+    double log_scale;       // log(w / p)
+    double log_normaliser;  // of the student
     double tail_top, per_tail_weight;
     double teacher_offset;  // the derivative by a log-probability is w (log(w / q) - this)
 
@@ -151,6 +152,7 @@ template <class Wide> struct TopK {
     double odds = log_tail - log_head, rest = log1p(exp(-fabs(odds)));
     double log_q = -max(odds, 0.0) - rest, log_tail_q = min(odds, 0.0) - rest;
 
+    // The products with 0 pass on a NaN, from a student that has no softmax or from a bad index.
     double value = p == 0 ? 0 * rest : p * (within + log_p - log_q), bucket = 0;
     saved = {p, 0, max(log_head, log_tail) + rest, tally.tail.tops.x, 0, -1};
     TailRule rule = TailRule(call.options.tail);
@@ -199,7 +201,8 @@ template <class Wide> struct TopK {
       if (!pair.is_in(stripe)) return;
       Saved saved = call.saved<TopK>(stripe.token);
       double logit = scaled_logit(reader, pair), log_q = logit - saved.log_normaliser;
-      double log_w = pair.logprob + saved.log_scale, w = exp(log_w), slope = scale * (saved.total_weight * exp(log_q) - w);
+      double log_w = pair.logprob + saved.log_scale, w = exp(log_w);
+      double slope = scale * (saved.total_weight * exp(log_q) - w);
       if (slope != 0) stretch += slope * (logit / inverse - origin(saved));
       if (of_x) of_x[pair.place] = narrow<X>(slope);
       double by_logprob = w == 0 ? 0 : scale / inverse * w * (log_w - log_q - saved.teacher_offset);
@@ -209,7 +212,9 @@ template <class Wide> struct TopK {
   }
 };
 
-template <class Real> DEVICE void merge(const TopK<Real>& policy, typename TopK<Real>::State& tally, typename TopK<Real>::State part) {
+// A top-k tally is two, and each is merged by its own policy.
+template <class Real>
+DEVICE void merge(const TopK<Real>& policy, typename TopK<Real>::State& tally, typename TopK<Real>::State part) {
   merge(policy.head(), tally.head, part.head);
   merge(policy.tail(), tally.tail, part.tail);
 }

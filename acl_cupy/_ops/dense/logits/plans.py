@@ -51,11 +51,12 @@ def _integer_type(spec: Spec | None) -> IntegerType:
     return IntegerType(spec.dtype.itemsize, spec.dtype.kind == "i") if spec else IntegerType(0, 0)
 
 
-def _loss_options(loss: Loss, temperature: np.dtype | None) -> LossOptions:
-    """The options that do not depend on the logits."""
+@planner
+def _options(loss: Loss, temperature: np.dtype | None, **of_operands: Any) -> bytes:
+    """`LossOptions`. None of them depends on the number of tokens."""
     weights, doubles, floats = (loss.beta, 1 - loss.beta), kernels.DOUBLE_COEFFICIENTS, kernels.FLOAT_COEFFICIENTS
     term, log = map(tuple, losses.mixture_series(loss.beta, doubles) if loss.exchanges == 2 else [[0.0] * doubles] * 2)
-    return LossOptions(
+    options = LossOptions(
         series=MixtureSeries(weights, term, log, weights, term[:floats], log[:floats]),
         saved_numbers=losses.saved_numbers(loss),
         coldest=losses.COLDEST,
@@ -65,7 +66,9 @@ def _loss_options(loss: Loss, temperature: np.dtype | None) -> LossOptions:
         softcap=loss.softcap or 0,
         target_softcap=loss.target_softcap or 0,
         ignore_index=loss.ignore_index or 0,
+        **of_operands,
     )
+    return pack(options)
 
 
 class _Traversal:
@@ -80,7 +83,9 @@ class _Traversal:
         self.logits = [x] if loss.tail else [x, t]  # what the tiles read
         self.is_fine = any(spec.dtype.itemsize > 2 for spec in self.logits)
         first, size, self.counted = self._vocabulary()
-        options = _loss_options(loss, temperature)._replace(
+        self.options = _options(
+            loss,
+            temperature,
             first_entry=first,
             vocab_size=size,
             counted_entries=self.counted,
@@ -92,7 +97,6 @@ class _Traversal:
             index_type=_integer_type(indices),
             mask_type=_integer_type(mask),
         )
-        self.options = pack(options)
 
     def _vocabulary(self) -> tuple[int, int, int]:
         """The number of this shard's first entry, the entries that count in all, and how many of those are here."""
@@ -123,7 +127,7 @@ class _Traversal:
         run = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
         if self._is_short(layout):
             run, walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
-            blocks = blocks_for(self.card, layout.tokens, 0, waves=1)  # a block's end costs as much as a token does
+            blocks = blocks_for(self.card, layout.tokens, 0, waves=2)  # a block's end costs as much as a token does
         else:
             walk = any_length(run, len(self.logits))
             blocks = blocks_for(self.card, layout.tokens * layout.stripes, layout.group_bits)
@@ -139,11 +143,13 @@ class _Traversal:
         return is_known and is_whole and layout.tokens >= self.card.multiprocessors * self.tuning.threads
 
     def _places(self, spec: Spec) -> list[int]:
-        return [spec.misalignment // spec.dtype.itemsize, *broadcast_strides(per_token(spec), len(self.tokens))]
+        return [spec.misalignment // spec.dtype.itemsize, *broadcast_strides(spec, len(self.tokens) + 1)[:-1]]
 
     def _access(self, spec: Spec, anchor: Spec, run: int) -> str:
         if entry_step(spec) != 1:
             return "strided"
+        if spec is anchor:
+            return "packed"
         pairs = zip(self._places(spec), self._places(anchor), strict=True)
         return "packed" if entry_step(anchor) == 1 and all((a - b) % run == 0 for a, b in pairs) else "shifted"
 
@@ -279,7 +285,7 @@ def plan_merge(
         raise ValueError(
             f"states must be {size} numbers of {number} per shard and token, but have shape {states.shape}"
         )
-    workspace, options = Workspace(), pack(_loss_options(loss, temperature))
+    workspace, options = Workspace(), _options(loss, temperature)
     policy = losses.policy(loss, real, "second" if second else "first")
     merge = _merge(card, policy, options, math.prod(tokens), states.shape[0], reduction, workspace)
     result, label_result, saved_spec = _results(loss, tokens, real, reduction)

@@ -60,7 +60,7 @@ class TokenLayout(NamedTuple):
 
 def per_token(spec: Spec) -> Spec:
     """Each token's first entry."""
-    return spec._replace(shape=spec.shape[:-1], strides=spec.strides[:-1])
+    return Spec(spec.dtype, spec.shape[:-1], spec.strides[:-1])
 
 
 def entry_step(spec: Spec) -> int:

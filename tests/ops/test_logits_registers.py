@@ -1,0 +1,47 @@
+"""No loss from logits spills a register, whatever types it is given. No GPU is needed."""
+
+import importlib
+import itertools
+import re
+
+import pytest
+
+from acl_cupy._ops.dense.logits import kernels, losses
+from acl_cupy._ops.dense.logits.losses import Loss
+from acl_cupy._ops.dense.logits.tokens import LogitsTuning, any_length
+from acl_cupy._ops.dense.reduce import REAL_TYPES
+from acl_cupy._ops.plan import PACK_BYTES
+from acl_cupy._ops.types import C_NAMES
+
+pytestmark = [pytest.mark.portable, pytest.mark.slow]
+
+DENSE = [Loss(beta, None, ignore_index) for beta in (0, 0.01, 0.5, 1) for ignore_index in (None, -100)]
+
+
+def variants(loss, x, t, accesses=("packed", "packed"), wants=(True, False, False)):
+    read = [x] if loss.tail else [x, t]
+    size = max(dtype.itemsize for dtype in read)
+    walk = any_length(PACK_BYTES // size, len(read))
+    reader = kernels.reader(C_NAMES[x], "NoLogits" if loss.tail else C_NAMES[t], walk, *accesses)
+    for stage in [*("first", "second")[: loss.exchanges], "backward"]:
+        arguments = losses.policy(loss, losses.real_type(x, t), stage, size > 2), reader
+        if stage == "backward":
+            yield kernels.BACKWARD.variant(LogitsTuning(), *arguments, *wants)
+        else:
+            yield kernels.FORWARD.variant(LogitsTuning(), *arguments)
+
+
+def all_variants():
+    for dtype in REAL_TYPES:  # these have the fewest registers
+        for loss in [*DENSE, Loss(tail="drop")]:
+            yield from variants(loss, dtype, dtype)
+    for x, t in itertools.product(REAL_TYPES, repeat=2):
+        yield from variants(Loss(ignore_index=-100), x, t, ("strided", "strided"), (True, True, True))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("variant", list(dict.fromkeys(all_variants())), ids=str)
+def test_no_register_is_spilled(variant, target):
+    pytest.importorskip("cupy")
+    output = importlib.import_module("acl_cupy._device.nvrtc").compile_variant(variant, target, "--ptxas-options=-v")
+    assert set(re.findall(r"(\d+) bytes spill", output.log)) == {"0"}
