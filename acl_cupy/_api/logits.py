@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from .._compute.kl_checks import check_choice
 from .._compute.logits import TAILS, Loss, forward
 from .._interop import is_tensor
+from .dots import Dense
 
 _KL = Loss()
 
@@ -21,15 +22,15 @@ class DistillationTerms(NamedTuple):
 
 
 def kl_div_from_logits(
-    input: Any,
-    target: Any,
+    input: Dense,
+    target: Dense,
     reduction: str = "mean",
     *,
-    temperature: Any = 1,
-    mask: Any = None,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
     vocab_size: int | None = None,
     group: Any = None,
-) -> Any:
+) -> Dense:
     """KL(softmax(target / temperature) ‖ softmax(input / temperature)) over the last axis, with no T² factor.
 
     Args:
@@ -64,16 +65,16 @@ def kl_div_from_logits(
 
 
 def js_div_from_logits(
-    input: Any,
-    target: Any,
+    input: Dense,
+    target: Dense,
     reduction: str = "mean",
     *,
     beta: float = 0.5,
-    temperature: Any = 1,
-    mask: Any = None,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
     vocab_size: int | None = None,
     group: Any = None,
-) -> Any:
+) -> Dense:
     """The Jensen-Shannon divergence β KL(p ‖ m) + (1 - β) KL(q ‖ m), where m = βp + (1 - β)q, with no T² factor.
 
     q and p are the softmaxes of `input / temperature` and `target / temperature` over the last axis.
@@ -101,17 +102,17 @@ def js_div_from_logits(
 
 
 def kl_div_topk(
-    input: Any,
-    target_logprobs: Any,
-    target_indices: Any,
+    input: Dense,
+    target_logprobs: Dense,
+    target_indices: Dense,
     reduction: str = "mean",
     *,
     tail: Literal["drop", "bucket", "renormalize"],
-    temperature: Any = 1,
-    mask: Any = None,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
     vocab_size: int | None = None,
     group: Any = None,
-) -> Any:
+) -> Dense:
     """KL divergence from a teacher that is k log-probabilities per token, with no T² factor.
 
     q is softmax(input / temperature), and p is exp(target_logprobs) on the set S of `target_indices`. P and Q are
@@ -136,7 +137,7 @@ def kl_div_topk(
     >>> import acl_cupy, numpy as np
     >>> student, logprobs, indices = np.array([0.0, 0, 1, 3]), np.log([0.6, 0.3]), np.array([0, 1])
     >>> round(float(acl_cupy.kl_div_topk(student, logprobs, indices, tail="bucket")), 6)
-    1.99038
+    2.000359
     """
     check_choice("tail", tail, TAILS)
     loss = Loss(tail=tail, vocab_size=check_vocab_size(vocab_size))
@@ -144,14 +145,14 @@ def kl_div_topk(
 
 
 def distillation_terms(
-    input: Any,
-    target: Any,
-    labels: Any,
+    input: Dense,
+    target: Dense,
+    labels: Dense,
     reduction: str = "mean",
     *,
     beta: float = 0,
-    temperature: Any = 1,
-    mask: Any = None,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
     ignore_index: int = -100,
     vocab_size: int | None = None,
     group: Any = None,
