@@ -36,6 +36,19 @@ def csr_tensor(machine: Machine, a: Any) -> Any:
         return machine.require_torch().sparse_csr_tensor(*parts, a.shape, check_invariants=False)
 
 
+def coo_matrix(machine: Machine, a: Any) -> Any:
+    if not machine.is_cuda:
+        return a
+    values, *places = map(machine.arrays.asarray, (a.data, a.row, a.col))
+    with optional_imports():
+        return require("cupyx.scipy.sparse").coo_matrix((values, tuple(places)), shape=a.shape)
+
+
+def coo_tensor(machine: Machine, a: Any) -> Any:
+    places, values = tensor(machine, np.stack([a.row, a.col])).long(), tensor(machine, a.data)
+    return machine.require_torch().sparse_coo_tensor(places, values, a.shape, check_invariants=False)
+
+
 def in_place(machine: Machine, result: Any) -> list[Any]:
     """A compressed matrix's values, pointers and indices as NumPy's or CuPy's arrays, wherever they are."""
     if isinstance(result, Compressed):

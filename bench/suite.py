@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import distillation, dots, kl, matrices, python_time, sparse
+from . import assembly, basis, distillation, dots, kl, matrices, python_time, sparse
 from .machine import Machine
 from .method import Case, measure_all
 from .results import PYTHON_TIME, Row
@@ -73,14 +73,22 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
         return Workload(operator, input, partial(measure_all, machine, blank, make, size.samples), make)
 
     def on_matrices(count: int) -> list[Workload]:
-        return [
+        by_family = [
             workload(operator, f"{family} {_count(count)}", _family_cases, operator, family, count)
             for family in matrices.FAMILIES
             for operator in _ON_MATRICES
         ]
+        return [
+            *by_family,
+            workload("tocsr", f"triangles {_count(count)}", _triplet_cases, count),
+            workload("plan_add", f"three banded {_count(count)}", _three_term_cases, count),
+        ]
 
     def on_vectors(nbytes: int) -> list[Workload]:
-        return [workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes) for name in dots.KINDS]
+        single = [workload("dot", f"{name} {_bytes(nbytes)}", _dot_cases, name, nbytes) for name in dots.KINDS]
+        return single + [
+            workload("vecdot", f"{layout} {_bytes(nbytes)}", _basis_cases, layout, nbytes) for layout in basis.LAYOUTS
+        ]
 
     def on_logits(vocabulary: int, type_name: str) -> list[Workload]:
         shape = size.tokens, vocabulary
@@ -132,6 +140,21 @@ def _file_cases(machine: Machine, operator: str, path: Path) -> Iterator[Case]:
     if operator == "csr2csc":
         return sparse.Transpose(machine, a).cases()
     return sparse.Sum(machine, a, matrices.partner(a, seed=2)).cases()
+
+
+def _triplet_cases(machine: Machine, size: int) -> Iterator[Case]:
+    machine.require_memory(sparse.DEVICE_BYTES * size, sparse.HOST_BYTES * size)
+    return assembly.Triplets(machine, assembly.element_triplets(size)).cases()
+
+
+def _three_term_cases(machine: Machine, size: int) -> Iterator[Case]:
+    machine.require_memory(sparse.DEVICE_BYTES * size, sparse.HOST_BYTES * size)
+    return assembly.ThreeTerms(machine, *(matrices.generate("banded", size, seed) for seed in (1, 2, 3))).cases()
+
+
+def _basis_cases(machine: Machine, layout: str, nbytes: int) -> Iterator[Case]:
+    machine.require_memory(4 * nbytes, 2 * nbytes)
+    return basis.Basis(machine, layout, nbytes).cases()
 
 
 def _dot_cases(machine: Machine, name: str, nbytes: int) -> Iterator[Case]:

@@ -50,6 +50,13 @@ class Blas(StandIn):
         x, y = (self.stream.read(address, call.n, dtype) for address in (call.x, call.y))
         self.stream.write(call.result, np.array(function(x, y), dtype))
 
+    def do_sgemv(self, call):
+        """Its matrix is column-major."""
+        assert [ctypes.c_float.from_address(scale).value for scale in (call.alpha, call.beta)] == [1, 0]
+        stored = self.stream.read(call.A, (call.n, call.lda), np.float32)[:, : call.m]
+        matrix = stored if call.trans else stored.T
+        self.stream.write(call.y, matrix @ self.stream.read(call.x, matrix.shape[1], np.float32))
+
     def do_sdot(self, call):
         self.product(call, np.dot, np.float32)
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from bench import distillation, dots, kl, matrices, sparse, vendor
+from bench import assembly, basis, distillation, dots, kl, matrices, sparse, vendor
 from bench.buffers import Compressed
 from bench.method import measure
 from tests.processes import run_python
@@ -74,6 +74,11 @@ def test_what_a_capture_calls_is_in_nvidias_library(stand_in, name, function):
         getattr(vendor._Unwrapped(name), function)(*[0] * 20)  # a null handle stops the call
 
 
+def test_cusparse_sums_three_terms(machine, stand_in):
+    stand_in("cusparse", stand_ins.Sparse)
+    assert measured(machine, assembly.ThreeTerms(machine, *map(lopsided, range(3))), "plan", "cuSPARSE").error == 0
+
+
 def test_cusparse_transpose(machine, stand_in):
     stand_in("cusparse", stand_ins.Sparse)
     assert measured(machine, sparse.Transpose(machine, lopsided(1)), "buffers", "cuSPARSE").error == 0
@@ -101,6 +106,14 @@ def test_cupy_cublas_whole_calls(machine, stand_in, monkeypatch, name):
     monkeypatch.setattr("cupy.cublas.cublas", calls)
     monkeypatch.setattr("cupy.cuda.device.get_cublas_handle", lambda: 0)
     assert measured(machine, dots.Dot(machine, name, 4096), "call", "cuBLAS").error < 1e-4
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", basis.LAYOUTS)
+def test_cupy_gemv(machine, stand_in, monkeypatch, layout):
+    monkeypatch.setattr("cupy.cublas.cublas", stand_in("cublas", stand_ins.Blas))
+    monkeypatch.setattr("cupy.cuda.device.get_cublas_handle", lambda: 0)
+    assert measured(machine, basis.Basis(machine, layout, 4096), "call", "cuBLAS").error < 1e-5
 
 
 @pytest.fixture

@@ -61,6 +61,13 @@ def test_losses(run, machine, monkeypatch):
         assert len(cases_of(results, "PyTorch")) == len(suite.kl.LOSSES) + len(suite.distillation.LOSSES)
 
 
+def test_assembly_and_many_dots(run):
+    results = run("--only", "tocsr", "--only", "plan_add", "--only", "vecdot")
+    assert cases_of(results, OURS) == {("tocsr", "call"), ("plan_add", "plan"), ("vecdot", "call")}
+    assert cases_of(results, OURS) == cases_of(results, "SciPy") | cases_of(results, "NumPy")
+    assert not [row for row in results.rows if row.contender == "PyTorch" and row.status not in ("ok", "missing")]
+
+
 def test_python_time_sends_nothing_to_the_device(machine):
     dot = suite.dots.Dot(machine, "sdot", 64)
     call = dot.ours(result := Buffer(machine, 1, "f4"))
@@ -124,7 +131,7 @@ def test_file_names_stay_plain_text_in_one_cell(run, tmp_path):
 @pytest.mark.parametrize("size", ["short", "full"])
 def test_every_operator_comes_first_at_ten_million_entries(machine, size):
     listed = suite.workloads(machine, suite.SIZES[size], {})
-    assert [w.operator for w in listed[:4]] == ["csrgeam2", "csr2csc", "dot", "kl_div"]
+    assert [w.operator for w in listed[:7]] == ["csrgeam2", "csr2csc", "tocsr", "plan_add", "dot", "vecdot", "kl_div"]
     headline, others = ([w for w in listed if w.matches(part)] for part in ("headline", "others"))
     assert headline + others == listed
     assert not any("10M" in w.input for w in others)
