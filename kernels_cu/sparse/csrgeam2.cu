@@ -29,9 +29,10 @@ csrgeam2_count(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, int* 
     load_tile(path, tile, shared);
     Merged merged = merge_tile(path, tile, shared);
     TileCounts in_tile(merged, shared.totals);
-    stage_row_ends(tile, merged, in_tile, shared);
+    int* staged = shared.words + tile.a + tile.b;  // over the rows' words, with which the merge has finished
+    stage_row_ends(merged, in_tile, tile.rows, staged);
     __syncthreads();
-    write_row_ends(tile, shared, base + outputs, pointers);
+    write_row_ends(tile, staged, base + outputs, pointers);
     outputs += in_tile.outputs;
     end_row = tile.begin.row + tile.rows;
   });
@@ -72,7 +73,7 @@ DEVICE u32 count_outputs(const Path& path, StepRange range, PathStorage<int>& sh
   u32 outputs = 0;
   for_each_tile(path, range, shared, [&](const PathTile<int>& tile) {
     load_tile(path, tile, shared);
-    outputs += merge_tile(path, tile, shared).outputs();
+    outputs += merge_tile(path, tile, shared).outputs;
   });
   return block_reduce(outputs, shared.totals);
 }
@@ -110,7 +111,8 @@ csrgeam2_fill(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, Csr c,
   __shared__ PathStorage<int> shared;
   Path path = merge_path(a, b, rows, thread_steps);
   ValueWriter<T, Index> write{values_a, values_b, alpha.as<Wide<T>>(), beta.as<Wide<T>>(),
-                              const_cast<Index*>(c.indices), values_c, c.base - a.base};
+                              const_cast<Index*>(c.indices), values_c};
   u32 room = clamp(c.unchecked_start(rows), 0, c.size()), first = first_output(path, stripe_steps, c, tails, shared);
-  fill_stripe<false>(path, own_stripe(path, stripe_steps), first, room, c.pointers, shared, write);
+  OutputCursor<int, false> cursor(first, room, nullptr);
+  merge_and_write(path, own_stripe(path, stripe_steps), c.base, cursor, write, shared);
 }

@@ -8,8 +8,12 @@
 #include "sparse/merge_path.cuh"
 
 struct Suspicion {
-  u32 falls = 0;  // that no row end explains; only its sum over the block means anything
+  u32 falls = 0;    // that no row end explains; only its sum over the block means anything
+  u32 largest = 0;  // of the rows' last columns
+  u32 lengths = 0;  // the OR of the rows' lengths, packed as their ends are
   bool is_sound = true;
+
+  DEVICE bool has_negative_length() const { return lengths & 0x80008000; }
 };
 
 // The column before an entry, or -1 if there is none in `row`.
@@ -24,17 +28,16 @@ template <class Pattern> DEVICE bool spans_its_entries(const Pattern& pattern, I
 
 // One operand's part of a row, in bytes of the tile. An empty part must not explain its neighbour's fall again.
 template <class Offset>
-DEVICE void check_row(u32 begin, u32 end, u32 columns, const PathStorage<Offset>& shared, Suspicion& suspicion) {
-  suspicion.is_sound &= begin <= end;
+DEVICE void check_row(u32 begin, u32 end, const PathStorage<Offset>& shared, Suspicion& suspicion) {
   if (begin >= end) return;
   u32 last = shared.at(end - WORD);
-  suspicion.is_sound &= last < columns;
+  suspicion.largest = max(suspicion.largest, last);
   suspicion.falls -= u32(shared.at(end)) <= last;
 }
 
 template <class Path, class Offset>
-DEVICE void load_and_check_tile(const Path& path, u32 columns, const PathTile<Offset>& tile,
-                                PathStorage<Offset>& shared, Suspicion& suspicion) {
+DEVICE void load_and_check_tile(const Path& path, const PathTile<Offset>& tile, PathStorage<Offset>& shared,
+                                Suspicion& suspicion) {
   Index before_a = -1, before_b = -1;
   if (threadIdx.x == 0) {
     before_a = column_before(path.a, tile.begin.row, tile.begin.a);
@@ -50,10 +53,12 @@ DEVICE void load_and_check_tile(const Path& path, u32 columns, const PathTile<Of
   // The open row ends with the tile, so it explains a fall from A's columns to B's, and from B's to the next word.
   _Pragma("unroll 4") for (int i = threadIdx.x; i < tile.a + tile.b; i += THREADS)
     suspicion.falls += u32(shared.words[i + 1]) <= u32(shared.words[i]);
-  ROLLED for (int row = threadIdx.x; row <= tile.rows; row += THREADS) {
-    u32 before = shared.row_ends(tile, row - 1), ends = shared.row_ends(tile, row);
-    check_row(end_in_a(before), end_in_a(ends), columns, shared, suspicion);
-    check_row(end_in_b(before), end_in_b(ends), columns, shared, suspicion);
+  const int *row_ends = shared.words + tile.a + tile.b, *own = row_ends + threadIdx.x;
+  ROLLED for (; own <= row_ends + tile.rows; own += THREADS) {
+    u32 before = own > row_ends ? own[-1] : shared.row_ends(tile, -1), ends = own[0];
+    suspicion.lengths |= ends - before;
+    check_row(end_in_a(before), end_in_a(ends), shared, suspicion);
+    check_row(end_in_b(before), end_in_b(ends), shared, suspicion);
   }
 }
 
@@ -64,10 +69,12 @@ DEVICE bool check_stripe(const Path& path, u32 columns, StepRange stripe, PathSt
   Suspicion suspicion;
   if (threadIdx.x == 0) suspicion.is_sound = spans_its_entries(path.a, path.rows) & spans_its_entries(path.b, path.rows);
   for_each_tile(path, stripe, shared, [&](const PathTile<Offset>& tile) {
-    load_and_check_tile(path, columns, tile, shared, suspicion);
+    load_and_check_tile(path, tile, shared, suspicion);
     visit(tile);
   });
+  bool is_inside = suspicion.largest < columns || path.a.entries + path.b.entries == 0;
+  bool is_sound = suspicion.is_sound && is_inside && !suspicion.has_negative_length();
   u32 falls = block_reduce(suspicion.falls, shared.totals);
   __syncthreads();
-  return block_reduce(u32(!suspicion.is_sound), shared.totals) == 0 && falls == 0;
+  return block_reduce(u32(!is_sound), shared.totals) == 0 && falls == 0;
 }

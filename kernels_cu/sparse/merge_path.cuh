@@ -93,7 +93,7 @@ template <class Offset> struct PathStorage {
   int words[LARGEST_TILE + 2 + STEPS];  // on junk, a thread may walk a full share past the tile's last word
   Cut<Offset> cuts[CUTS];
   WarpTotals<u32, THREADS> totals;
-  static_assert(sizeof(words) < 1 << 16, "a row's word holds two byte offsets");
+  static_assert(sizeof(words) < 1 << 15, "a row's word holds two byte offsets, each with a bit to spare");
 
   // The merge loop counts in bytes, which saves it a shift for every load.
   DEVICE int at(u32 bytes) const {
@@ -166,11 +166,10 @@ DEVICE bool load_tile(const Path& path, const PathTile<Offset>& tile, PathStorag
 
 // One thread's share of a tile. A pair of equal columns is one output.
 struct Merged {
-  int a, b;             // where it began, within the tile
-  u32 from_a, from_b;   // a bit per output: which operands have it
-  u32 moves, row_ends;  // a bit per output or row end: all of them, and the row ends alone
-
-  DEVICE u32 outputs() const { return __popc(moves ^ row_ends); }
+  int a, b;            // where it began, within the tile
+  u32 from_a, from_b;  // a bit per output: which operands have it
+  u32 row_ends;        // a bit per move, which is an output or a row end: set for the row ends
+  u32 outputs;
 };
 
 // Where the first `steps` steps of a loaded tile end, as places among its words.
@@ -191,19 +190,22 @@ template <class Path, class Offset>
 DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const PathStorage<Offset>& shared) {
   const int first_step = threadIdx.x * path.thread_steps;
   Cut<int> cut = cut_tile(tile, shared, first_step);
+  constexpr u32 NO_COLUMN = ~0u;  // after every column
 
-  // The three cursors add up to the step, plus a constant.
-  u32 a = cut.a * WORD, b = cut.b * WORD, r = (tile.a + tile.b + cut.row) * WORD;
+  // The two cursors count bytes, and together with the rows that have ended they measure the steps.
+  u32 a = cut.a * WORD, b = cut.b * WORD;
   int share = min(path.thread_steps, tile.a + tile.b + tile.rows - first_step);
   int ahead = max(cut.a + cut.b + cut.row - tile.a - first_step, 0);
-  u32 stop = a + b + r + max(share - ahead, 0) * WORD;
+  int stop = a + b + (share - ahead) * WORD;
 
   Merged merged{cut.a, cut.b - tile.a, 0, 0, 0, 0};
-  u32 ends = shared.at(r), move = 1, output = 1;
-  int column_a = shared.at(a), column_b = shared.at(b);
-  for (; a + b + r < stop; move += move) {
-    bool has_a = a < end_in_a(ends), has_b = b < end_in_b(ends);
-    bool take_a = has_a & (!has_b | (column_a <= column_b)), take_b = has_b & (!has_a | (column_b <= column_a));
+  const int* row = shared.words + tile.a + tile.b + cut.row;
+  u32 end_a = end_in_a(*row), end_b = end_in_b(*row), column_a = shared.at(a), column_b = shared.at(b);
+  u32 output = 1;
+  for (u32 move = 1; int(a + b) < stop; move += move) {
+    bool has_a = a < end_a, has_b = b < end_b;
+    u32 next_a = has_a ? column_a : NO_COLUMN, next_b = has_b ? column_b : NO_COLUMN;
+    bool take_a = has_a & (column_a <= next_b), take_b = has_b & (column_b <= next_a);
     if (take_a) {
       merged.from_a |= output;
       column_a = shared.at(a += WORD);
@@ -212,14 +214,15 @@ DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const P
       merged.from_b |= output;
       column_b = shared.at(b += WORD);
     }
-    if (has_a | has_b) {
-      output += output;
-    } else {
+    output <<= take_a | take_b;
+    if (!(take_a | take_b)) {
       merged.row_ends |= move;
-      ends = shared.at(r += WORD);
+      stop -= WORD;
+      end_a = end_in_a(*++row);
+      end_b = end_in_b(*row);
     }
   }
-  merged.moves = move - 1;
+  merged.outputs = 31 - __clz(output);
   return merged;
 }
 

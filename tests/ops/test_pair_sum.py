@@ -218,8 +218,7 @@ def test_a_sum_that_grows_past_int32_is_widened(entries, dtype):
         (FLOAT32, (entries,)),
     ]
     plan.fill(launched, *[0] * 6, ONE, ONE, 0, 0, 0, 0, entries)
-    narrow = "CsrOf<int, int, int>"
-    assert launched == [f"pair_fill<{narrow}, {narrow}, {'i64' if dtype == INT64 else 'int'}, float>"]
+    assert launched == [f"pair_fill<int, int, int, {'i64' if dtype == INT64 else 'int'}, float>"]
 
 
 @pytest.mark.portable

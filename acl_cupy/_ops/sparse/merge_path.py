@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..._device import Card
@@ -45,6 +45,10 @@ class SumTuning(Tuning):
     offset_threads: int = estimated(256)
     one_launch_count_steps: int = estimated(7936)  # up to here, one block is quicker than a second launch
     one_launch_fill_steps: int = estimated(31744)  # up to here, so is each block recounting its open row by itself
+
+    @property
+    def for_one_block(self) -> SumTuning:
+        return replace(self, threads=self.small_threads, steps=self.small_steps)
 
     def split(self, card: Card, steps: int) -> Split:
         """Fills the card once."""

@@ -7,15 +7,14 @@ int64 if its entries need that.
 
 from __future__ import annotations
 
-import dataclasses
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..._device import Card, Kernel, Source, Stream
-from ..._device.declarations import I64, Address
+from ..._device.declarations import I64, Address, constant
 from ..plan import Spec, Workspace, planner
-from ..sizes import INT32_MAX
+from ..sizes import INT32_MAX, ceil_div
 from . import presence
 from .counted import CountedPlan, vector
 from .csr import C_INDEX, INT64, Csr, offset_dtype
@@ -24,66 +23,85 @@ from .matrix import SparseSpec
 from .merge_path import OPERANDS, STRIPES, VALUES, SumTuning
 
 _BYTE = np.dtype(np.uint8)
-_NARROW, _MIXED, _WIDE = "CsrOf<int, int, int>", "CsrOf<i64, int, int>", "CsrOf<i64, i64, i64>"
-_LONG = "CsrOf<i64, i64, int>"
-_SUMS = [(_NARROW, _NARROW, "int", "float"), (_LONG, _MIXED, "i64", "BFloat16"), (_WIDE, _WIDE, "i64", "Boolean")]
+# What the count keeps of a tile: something for each thread, and a header.
+_KEPT_SHARE_BYTES, _KEPT_HEADER_BYTES = constant("KEPT_SHARE_BYTES", 16), constant("KEPT_HEADER_BYTES", 64)
 
-_SOURCE = Source("sparse/pair_sum.cu", SumTuning)
-_CHECKED, _PATTERN = {"columns": I64, "counts": Address}, {"pointers": Address, "indices": Address}
-_FILLING = STRIPES | {"counts": Address, "entries": I64} | _PATTERN
-COUNT = Kernel(_SOURCE, "pair_count", STRIPES | _CHECKED, "threads", [(_NARROW, _LONG), (_WIDE, _WIDE)])
-FILL = Kernel(_SOURCE, "pair_fill", _FILLING | VALUES, "threads", _SUMS)
-SMALL = Kernel(
-    _SOURCE, "pair_sum_small", OPERANDS | {"thread_steps": I64} | _CHECKED | _PATTERN | VALUES, "threads", _SUMS[:1]
+_NARROW, _MIXED, _WIDE = "CsrOf<int, int, int>", "CsrOf<i64, i64, int>", "CsrOf<i64, i64, i64>"
+_SOURCE, _PATTERN = Source("sparse/pair_sum.cu", SumTuning), {"pointers": Address, "indices": Address}
+_KEPT = {"counts": Address, "kept": Address}
+_REPLAY = {"indices_a": Address, "indices_b": Address, **_KEPT, "tiles": I64, "stripe_tiles": I64, "entries": I64}
+COUNT = Kernel(
+    _SOURCE,
+    "pair_count",
+    STRIPES | {"columns": I64, "stripe_tiles": I64} | _KEPT,
+    "threads",
+    samples=[(_NARROW, _MIXED), (_WIDE, _WIDE)],
+)
+FILL = Kernel(
+    _SOURCE,
+    "pair_fill",
+    _REPLAY | _PATTERN | VALUES,
+    "threads",
+    samples=[("int", "int", "int", "int", "float"), ("i64", "int", "i64", "i64", "Complex<double>")],
 )
 RECORD = Kernel(
-    _SOURCE, "pair_record", _FILLING | {"in_a": Address, "in_b": Address}, "threads", [(_NARROW, _LONG, "i64", "int")]
+    _SOURCE,
+    "pair_record",
+    _REPLAY | _PATTERN | {"in_a": Address, "in_b": Address},
+    "threads",
+    samples=[("int", "i64", "int", "i64", "int")],
+)
+SMALL = Kernel(
+    _SOURCE,
+    "pair_sum_small",
+    OPERANDS | {"thread_steps": I64, "columns": I64, "count": Address} | _PATTERN | VALUES,
+    "threads",
+    samples=[(_MIXED, _MIXED, "i64", "BFloat16")],
 )
 
 
-class _Pair(NamedTuple):
-    """What all the plans here know of their operands."""
+class _Pair:
+    """What the plans here know of their operands."""
 
-    types: tuple[str, str]
-    rows: int
-    columns: int
-    entries_a: int
-    entries_b: int
-
-    @classmethod
-    def of(cls, card: Card, a: SparseSpec, b: SparseSpec) -> _Pair:
+    def __init__(self, card: Card, a: SparseSpec, b: SparseSpec) -> None:
         assert (a.layout, b.layout, a.shape) == ("csr", "csr", b.shape)
-        entries = a.second.shape[0], b.second.shape[0]
-        offset = C_INDEX[offset_dtype(card, *entries)]
-        first, second = (f"CsrOf<{C_INDEX[m.first.dtype]}, {C_INDEX[m.second.dtype]}, {offset}>" for m in (a, b))
-        return cls((first, second), *a.shape, *entries)
+        self.rows, self.columns = a.shape
+        self.entries_a, self.entries_b = a.second.shape[0], b.second.shape[0]
+        self.most_entries = self.entries_a + self.entries_b
+        self.steps = self.rows + self.most_entries
+        offset = C_INDEX[offset_dtype(card, self.entries_a, self.entries_b)]
+        self.pattern_types = [f"CsrOf<{C_INDEX[m.first.dtype]}, {C_INDEX[m.second.dtype]}, {offset}>" for m in (a, b)]
+        self.replay_types = C_INDEX[a.second.dtype], C_INDEX[b.second.dtype], offset
 
-    @property
-    def steps(self) -> int:
-        return self.rows + self.entries_a + self.entries_b
 
-
-class _Stripes:
-    """The count that the two-launch plans share. It leaves an int64 per stripe at the start of the workspace."""
+class _Counting:
+    """The first stage of the plans that have two, and its workspace, which starts with an int64 per stripe."""
 
     def __init__(self, card: Card, pair: _Pair, index_dtype: np.dtype) -> None:
-        self.pair, self._index_dtype, self.tuning = pair, index_dtype, SumTuning.on(card)
+        self._pair, self._index_dtype, self.tuning = pair, index_dtype, SumTuning.on(card)
         split = self.tuning.split(card, pair.steps)
-        self.blocks, self.sizes = split.stripes, split.arguments(pair.rows)
+        tile_steps = self.tuning.threads * split.thread_steps
+        self.stripes = split.stripes
+        self.tiles, self.stripe_tiles = ceil_div(pair.steps, tile_steps), split.stripe_steps // tile_steps
         self.workspace = Workspace()
-        self.workspace.reserve(INT64.itemsize * self.blocks)
-        self._count = COUNT.variant(self.tuning, *pair.types)
+        self.workspace.reserve(INT64.itemsize * self.stripes)
+        self.kept = self.workspace.reserve(self.tiles * (self.tuning.threads * _KEPT_SHARE_BYTES + _KEPT_HEADER_BYTES))
+        self._kernel = COUNT.variant(self.tuning, *pair.pattern_types)
+        self._sizes = split.arguments(pair.rows) | {"columns": pair.columns, "stripe_tiles": self.stripe_tiles}
 
-    def count(self, stream: Stream, a: Csr, b: Csr, workspace: int) -> int:
-        stream.launch(self._count, self.blocks, a=a, b=b, columns=self.pair.columns, counts=workspace, **self.sizes)
-        return int(np.add.reduce(stream.read(workspace, self.blocks, INT64)))
+    def count(self, stream: Stream, *arguments: Any) -> int:
+        """The arguments begin with three for A and three for B, and end with the workspace."""
+        pointers_a, indices_a, _, pointers_b, indices_b, *_, workspace = arguments
+        a, b = _csr(pointers_a, indices_a, self._pair.entries_a), _csr(pointers_b, indices_b, self._pair.entries_b)
+        stream.launch(self._kernel, self.stripes, a=a, b=b, counts=workspace, kept=workspace + self.kept, **self._sizes)
+        return int(np.add.reduce(stream.read(workspace, self.stripes, INT64)))
 
     def index_dtype(self, entries: int) -> np.dtype:
         return self._index_dtype if entries <= INT32_MAX else INT64
 
     def pattern(self, entries: int) -> tuple[Spec, Spec]:
         dtype = self.index_dtype(entries)
-        return vector(self.pair.rows + 1, dtype), vector(entries, dtype)
+        return vector(self._pair.rows + 1, dtype), vector(entries, dtype)
 
 
 def _csr(pointers: int, indices: int, entries: int) -> Csr:
@@ -97,52 +115,50 @@ def plan_pair_sum(card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtyp
     The inputs are A's three addresses, B's, and the two `Factor`s. The outputs are pointers, indices and values.
     """
     assert a.values.dtype == b.values.dtype
-    pair, dtype = _Pair.of(card, a, b), a.values.dtype
+    pair, dtype = _Pair(card, a, b), a.values.dtype
     if pair.steps <= SumTuning.on(card).small_sum_steps:
         return _plan_small_sum(card, pair, dtype, index_dtype)
-    stripes, entries_a, entries_b = _Stripes(card, pair, index_dtype), pair.entries_a, pair.entries_b
-    kernels = {t: FILL.variant(stripes.tuning, *pair.types, C_INDEX[t], VALUE_TYPES[dtype]) for t in C_INDEX}
-
-    def count(stream: Stream, *arguments: int) -> int:
-        pointers_a, indices_a, _, pointers_b, indices_b, *_, workspace = arguments
-        a, b = _csr(pointers_a, indices_a, entries_a), _csr(pointers_b, indices_b, entries_b)
-        return stripes.count(stream, a, b, workspace)
+    counting = _Counting(card, pair, index_dtype)
+    kernels = {
+        index: FILL.variant(counting.tuning, *pair.replay_types, C_INDEX[index], VALUE_TYPES[dtype])
+        for index in (index_dtype, counting.index_dtype(pair.most_entries))
+    }
 
     def late(entries: int) -> tuple[Spec, ...]:
-        return *stripes.pattern(entries), vector(entries, dtype)
+        return *counting.pattern(entries), vector(entries, dtype)
 
     def fill(
-        stream: Stream, pointers_a: int, indices_a: int, values_a: int, pointers_b: int, indices_b: int, values_b: int,
+        stream: Stream, _a: int, indices_a: int, values_a: int, _b: int, indices_b: int, values_b: int,
         alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, workspace: int, entries: int,
     ) -> None:  # fmt: skip
         stream.launch(
-            kernels[stripes.index_dtype(entries)], stripes.blocks,
-            a=_csr(pointers_a, indices_a, entries_a), b=_csr(pointers_b, indices_b, entries_b),
-            counts=workspace, entries=entries, pointers=pointers, indices=indices,
-            values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta, **stripes.sizes,
+            kernels[counting.index_dtype(entries)], counting.stripes,
+            indices_a=indices_a, indices_b=indices_b, counts=workspace, kept=workspace + counting.kept,
+            tiles=counting.tiles, stripe_tiles=counting.stripe_tiles, entries=entries, pointers=pointers,
+            indices=indices, values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
         )  # fmt: skip
 
-    return CountedPlan((), stripes.workspace.nbytes, count, late, fill)
+    return CountedPlan((), counting.workspace.nbytes, counting.count, late, fill)
 
 
 def _plan_small_sum(card: Card, pair: _Pair, dtype: np.dtype, index_dtype: np.dtype) -> CountedPlan:
-    (types, rows, columns, entries_a, entries_b), usual = pair, SumTuning.on(card)
-    tuning = dataclasses.replace(usual, threads=usual.small_threads, steps=usual.small_steps)
-    kernel = SMALL.variant(tuning, *types, C_INDEX[index_dtype], VALUE_TYPES[dtype])
-    thread_steps, room = tuning.split_into(1, pair.steps).thread_steps, entries_a + entries_b
+    tuning = SumTuning.on(card).for_one_block
+    kernel = SMALL.variant(tuning, *pair.pattern_types, C_INDEX[index_dtype], VALUE_TYPES[dtype])
+    thread_steps = tuning.split_into(1, pair.steps).thread_steps
 
     def count(
         stream: Stream, pointers_a: int, indices_a: int, values_a: int, pointers_b: int, indices_b: int, values_b: int,
         alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, workspace: int,
     ) -> int:  # fmt: skip
         stream.launch(
-            kernel, 1, a=_csr(pointers_a, indices_a, entries_a), b=_csr(pointers_b, indices_b, entries_b),
-            rows=rows, thread_steps=thread_steps, columns=columns, counts=workspace, pointers=pointers, indices=indices,
-            values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
+            kernel, 1, a=_csr(pointers_a, indices_a, pair.entries_a), b=_csr(pointers_b, indices_b, pair.entries_b),
+            rows=pair.rows, thread_steps=thread_steps, columns=pair.columns, count=workspace, pointers=pointers,
+            indices=indices, values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
         )  # fmt: skip
         return stream.read(workspace, (), INT64).item()
 
-    outputs = vector(rows + 1, index_dtype), vector(room, index_dtype), vector(room, dtype)
+    room = pair.most_entries
+    outputs = vector(pair.rows + 1, index_dtype), vector(room, index_dtype), vector(room, dtype)
     return CountedPlan(outputs, INT64.itemsize, count)
 
 
@@ -155,21 +171,16 @@ def plan_union(
     An operand may itself be the union of several terms. The inputs are A's pointers, indices and presence, then B's;
     one term has no presence. The outputs are pointers, indices and presence.
     """
-    pair = _Pair.of(card, a, b)
-    stripes, most = _Stripes(card, pair, index_dtype), pair.entries_a + pair.entries_b
+    pair = _Pair(card, a, b)
+    counting, most_bytes = _Counting(card, pair, index_dtype), presence.nbytes(card, pair.most_entries)
     # The presence of a side that has several terms is only a step towards theirs.
-    spare_a, spare_b = (stripes.workspace.reserve(presence.nbytes(card, most) * (n > 1)) for n in (terms_a, terms_b))
-
-    def count(stream: Stream, *arguments: int) -> int:
-        pointers_a, indices_a, _, pointers_b, indices_b, _, workspace = arguments
-        a, b = _csr(pointers_a, indices_a, pair.entries_a), _csr(pointers_b, indices_b, pair.entries_b)
-        return stripes.count(stream, a, b, workspace)
+    spare_a, spare_b = (counting.workspace.reserve(most_bytes if terms > 1 else 0) for terms in (terms_a, terms_b))
 
     def late(entries: int) -> tuple[Spec, ...]:
-        return *stripes.pattern(entries), vector((terms_a + terms_b) * presence.nbytes(card, entries), _BYTE)
+        return *counting.pattern(entries), vector((terms_a + terms_b) * presence.nbytes(card, entries), _BYTE)
 
     def fill(
-        stream: Stream, pointers_a: int, indices_a: int, within_a: int, pointers_b: int, indices_b: int, within_b: int,
+        stream: Stream, _a: int, indices_a: int, within_a: int, _b: int, indices_b: int, within_b: int,
         pointers: int, indices: int, within_sum: int, workspace: int, entries: int,
     ) -> None:  # fmt: skip
         size = presence.nbytes(card, entries)
@@ -177,16 +188,16 @@ def plan_union(
         in_a, in_b = workspace + spare_a if terms_a > 1 else of_a, workspace + spare_b if terms_b > 1 else of_b
         stream.fill(in_a, 0, size)
         stream.fill(in_b, 0, size)
-        types = *pair.types, C_INDEX[stripes.index_dtype(entries)], C_INDEX[offset_dtype(card, entries)]
+        types = *pair.replay_types, C_INDEX[counting.index_dtype(entries)], C_INDEX[offset_dtype(card, entries)]
         stream.launch(
-            RECORD.variant(stripes.tuning, *types), stripes.blocks,
-            a=_csr(pointers_a, indices_a, pair.entries_a), b=_csr(pointers_b, indices_b, pair.entries_b),
-            counts=workspace, entries=entries, pointers=pointers, indices=indices, in_a=in_a, in_b=in_b,
-            **stripes.sizes,
+            RECORD.variant(counting.tuning, *types), counting.stripes,
+            indices_a=indices_a, indices_b=indices_b, counts=workspace, kept=workspace + counting.kept,
+            tiles=counting.tiles, stripe_tiles=counting.stripe_tiles, entries=entries, pointers=pointers,
+            indices=indices, in_a=in_a, in_b=in_b,
         )  # fmt: skip
         if terms_a > 1:
             presence.plan_composition(card, entries, pair.entries_a, terms_a).run(stream, in_a, within_a, of_a, 0)
         if terms_b > 1:
             presence.plan_composition(card, entries, pair.entries_b, terms_b).run(stream, in_b, within_b, of_b, 0)
 
-    return CountedPlan((), stripes.workspace.nbytes, count, late, fill)
+    return CountedPlan((), counting.workspace.nbytes, counting.count, late, fill)
