@@ -61,14 +61,7 @@ find_difference(const int* actual, const int* expected, i64 count, u32* first) {
   report_first(first, count, [&](i64 i) { return actual[i] != expected[i]; });
 }
 
-// Reports the first index that is not in [0, limit]. Unless `out` is null it copies them all, those as 0.
-template <class T, class Out, class Position>
-__global__ void __launch_bounds__(THREADS)
-check_indices(const T* __restrict__ source, i64 stride, i64 count, i64 limit, Out* __restrict__ out, Position* first) {
-  report_first(first, count, [&](i64 i) {
-    i64 index = source[i * stride];
-    bool is_wrong = index < 0 || index > limit;
-    if (out) out[i] = is_wrong ? 0 : index;
-    return is_wrong;
-  });
+template <class Stored, class Position>
+__global__ void __launch_bounds__(THREADS) find_outside(const Stored* indices, i64 count, i64 size, Position* first) {
+  report_first(first, count, [&](i64 i) { return u64(indices[i]) >= u64(size); });
 }

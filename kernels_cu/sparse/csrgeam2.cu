@@ -103,15 +103,15 @@ DEVICE u32 first_output(const Path& path, i64 stripe_steps, const Csr& c, const 
   return c.start(row) + block_reduce(outputs, shared.totals);
 }
 
-template <class T>
+ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 csrgeam2_fill(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, Csr c, const u32* tails,
-              const T* __restrict__ values_a, const T* __restrict__ values_b, T* __restrict__ values_c, Factor alpha,
-              Factor beta) {
+              const float* __restrict__ values_a, const float* __restrict__ values_b, float* __restrict__ values_c,
+              Factor alpha, Factor beta) {
   __shared__ PathStorage<int> shared;
   Path path = merge_path(a, b, rows, thread_steps);
-  ValueWriter<T, Index> write{values_a, values_b, alpha.as<Wide<T>>(), beta.as<Wide<T>>(),
-                              const_cast<Index*>(c.indices), values_c};
+  Index* columns = const_cast<Index*>(c.indices);
+  ValueWriter<float, Index> write{values_a, values_b, alpha.as<float>(), beta.as<float>(), columns, values_c};
   u32 room = clamp(c.unchecked_start(rows), 0, c.size()), first = first_output(path, stripe_steps, c, tails, shared);
   OutputCursor<int, false> cursor(first, room, nullptr);
   merge_and_write(path, own_stripe(path, stripe_steps), c.base, cursor, write, shared);

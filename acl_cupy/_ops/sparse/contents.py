@@ -13,7 +13,6 @@ from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import I64, Address
 from ..sizes import ceil_div
 from ..tuning import Tuning, estimated
-from ..types import INTEGER_C_NAMES
 from .csr import C_INDEX, INT32, INT64, Csr, offset_dtype
 from .matrix import SparseSpec
 
@@ -43,12 +42,12 @@ INSPECT = Kernel(
 DIFFERENCE = Kernel(
     _SOURCE, "find_difference", {"actual": Address, "expected": Address, "count": I64, "first": Address}, "threads"
 )
-CHECK_INDICES = Kernel(
+OUTSIDE = Kernel(
     _SOURCE,
-    "check_indices",
-    {"source": Address, "stride": I64, "count": I64, "limit": I64, "out": Address, "first": Address},
+    "find_outside",
+    {"indices": Address, "count": I64, "size": I64, "first": Address},
     "threads",
-    samples=[("i64", "int", "u32")],
+    [("i64", "u32")],
 )
 
 
@@ -183,8 +182,8 @@ def _inspect_coordinates(
     blocks = tuning.blocks(stream.card, entries)
     stream.fill(scratch, 0xFF, SCRATCH_BYTES)
     for (_, address, dtype), size, first in zip(arrays, shape, (scratch, scratch + offset.itemsize), strict=True):
-        kernel = CHECK_INDICES.variant(tuning, C_INDEX[dtype], "int", _POSITIONS[offset])
-        stream.launch(kernel, blocks, source=address, stride=1, count=entries, limit=size - 1, out=0, first=first)
+        kernel = OUTSIDE.variant(tuning, C_INDEX[dtype], _POSITIONS[offset])
+        stream.launch(kernel, blocks, indices=address, count=entries, size=size, first=first)
     collect = stream.read_later(scratch, 2, offset)
 
     def explain() -> Fault | None:
@@ -198,43 +197,3 @@ def _inspect_coordinates(
 
 def _within(limit: int) -> str:
     return f"must be at least 0 and at most {limit}"
-
-
-# What _compute/sparse calls until it has moved to the planners.
-
-NO_FAULT = 2**32 - 1
-
-
-class Findings(NamedTuple):
-    pointer: int
-    range: int
-    order: int
-
-
-def clear(stream: Stream, positions: int, nbytes: int) -> None:
-    stream.fill(positions, 0xFF, nbytes)
-
-
-def inspect(stream: Stream, rows: int, columns: int, pattern: Csr, findings: int) -> None:
-    tuning = ContentsTuning.on(stream.card)
-    blocks, kernel = tuning.blocks(stream.card, rows + pattern.entries), INSPECT.variant(tuning, "int", "int", "int")
-    share = ceil_div(pattern.entries, blocks)
-    stream.launch(kernel, blocks, a=pattern, rows=rows, columns=columns, stripe_entries=share, faults=findings)
-
-
-def narrow(
-    stream: Stream, source: int, dtype: np.dtype, stride: int, count: int, limit: int, out: int, first: int
-) -> None:
-    tuning = ContentsTuning.on(stream.card)
-    kernel, blocks = (
-        CHECK_INDICES.variant(tuning, INTEGER_C_NAMES[dtype], "int", "u32"),
-        tuning.blocks(stream.card, count),
-    )
-    stream.launch(kernel, blocks, source=source, stride=stride, count=count, limit=limit, out=out, first=first)
-
-
-def explain(stream: Stream, rows: int, columns: int, pattern: Csr, found: Findings, *, rising: bool) -> Fault | None:
-    if found.pointer == found.range == NO_FAULT:
-        return None
-    scratch = stream.temporary(SCRATCH_BYTES)
-    return find_fault(stream, rows, columns, pattern, scratch.address, rising=rising)

@@ -5,16 +5,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import I64, Address, Int
 from ..plan import Plan, planner
-from ..types import FLOAT32
 from .csr import Csr, write_empty_pointers
-from .factors import VALUE_TYPES, Factor, factor, factor_at
+from .factors import Factor
 from .merge_path import MOST_STRIPES, STRIPES, VALUES, SumTuning
 
 _STRIPE_COUNT_BYTES = 8
@@ -25,7 +20,7 @@ _POINTERS = {"pointers": Address, "base": Int, "total": Address}
 COUNT = Kernel(_SOURCE, "csrgeam2_count", STRIPES | _POINTERS | {"counts": Address}, "threads")
 OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", {"counts": Address, "rows": I64} | _POINTERS, "offset_threads")
 COUNT_TAILS = Kernel(_SOURCE, "csrgeam2_count_tails", STRIPES | {"tails": Address}, "threads")
-FILL = Kernel(_SOURCE, "csrgeam2_fill", STRIPES | {"c": Csr, "tails": Address} | VALUES, "threads", [("float",)])
+FILL = Kernel(_SOURCE, "csrgeam2_fill", STRIPES | {"c": Csr, "tails": Address} | VALUES, "threads")
 
 
 @planner
@@ -49,12 +44,12 @@ def plan_count(card: Card, rows: int, entries: int) -> Plan:
 
 
 @planner
-def plan_fill(card: Card, rows: int, entries: int, dtype: np.dtype = FLOAT32) -> Plan:
+def plan_fill(card: Card, rows: int, entries: int) -> Plan:
     """Writes C's columns and values, given its pointers. `c.entries` is how many its arrays have room for."""
     tuning, steps = SumTuning.on(card), rows + entries
     split = tuning.split(card, steps)
     stripes, sizes = split.stripes, split.arguments(rows)
-    fill, count_tails = FILL.variant(tuning, VALUE_TYPES[dtype]), COUNT_TAILS.variant(tuning)
+    fill, count_tails = FILL.variant(tuning), COUNT_TAILS.variant(tuning)
     shares_tails = steps > tuning.one_launch_fill_steps and stripes > 1
 
     def run(
@@ -71,38 +66,3 @@ def plan_fill(card: Card, rows: int, entries: int, dtype: np.dtype = FLOAT32) ->
         )  # fmt: skip
 
     return Plan((), _STRIPE_COUNT_BYTES * stripes if shares_tails else 0, run)
-
-
-# What _compute/sparse calls until it has moved to the planners.
-
-Scalar = Factor
-scalar, scalar_at = factor, factor_at
-
-
-def most_scratch_bytes(_: int) -> int:
-    return MOST_WORKSPACE_BYTES
-
-
-def sources_bytes(entries_c: int) -> int:
-    return 128 * (entries_c // 256 + 1)
-
-
-def count(stream: Stream, rows: int, a: Csr, b: Csr, *rest: int) -> None:
-    plan_count(stream.card, rows, a.entries + b.entries).run(stream, a, b, *rest)
-
-
-def fill(stream: Stream, rows: int, a: Csr, b: Csr, c: Csr, dtype: np.dtype, *rest: Any) -> None:
-    plan_fill(stream.card, rows, a.entries + b.entries, dtype).run(stream, a, b, c, *rest)
-
-
-def record(stream: Stream, rows: int, a: Csr, b: Csr, c: Csr, sources: int, scratch: int) -> None:
-    from .pair_sum import COUNT, RECORD
-
-    tuning, kind, size = SumTuning.on(stream.card), "CsrOf<int, int, int>", sources_bytes(c.entries)
-    split = tuning.split(stream.card, rows + a.entries + b.entries)
-    shared = {"a": a, "b": b, "counts": scratch, **split.arguments(rows)}
-    outputs = {"pointers": c.pointers, "indices": c.indices, "in_a": sources, "in_b": sources + size // 2}
-    stream.fill(sources, 0, size)
-    stream.launch(COUNT.variant(tuning, kind, kind), split.stripes, columns=2**31, **shared)
-    kernel = RECORD.variant(tuning, kind, kind, "int", "int")
-    stream.launch(kernel, split.stripes, entries=c.entries, **outputs, **shared)

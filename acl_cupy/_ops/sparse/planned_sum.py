@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -227,26 +227,3 @@ def _is_packed(spec: Spec) -> bool:
 
 def _strides(spec: Spec) -> tuple[int, int]:
     return spec.strides[0], spec.strides[1] if len(spec.shape) > 1 else 0
-
-
-# What _compute/sparse calls until it has moved to the planners.
-
-OPERAND_TYPES = VALUE_TYPES
-
-
-class Operand(NamedTuple):
-    values: int
-    stride: int
-    runs: int
-    order: int
-    entries: int
-
-
-def add(stream: Stream, sources: int, entries: int, dtypes: Any, a: Operand, b: Operand, *rest: Any) -> None:
-    out, out_stride, *factors = rest
-    specs = tuple(
-        TermSpec(Spec(dtype, (t.entries,), (t.stride,)), dtypes[2], dtypes[2], t.entries, 1 + bool(t.runs))
-        for dtype, t in zip(dtypes, (a, b), strict=False)
-    )
-    arguments = [(t.values, t.order, t.runs, f) for t, f in zip((a, b), factors, strict=True)]
-    plan_values(stream.card, specs, Spec(dtypes[2], (entries,), (out_stride,))).run(stream, sources, arguments, out, 0)
