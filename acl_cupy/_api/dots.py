@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from .._compute.dot import compute
-from .._interop import is_tensor
+from .._interop import is_lazy, is_tensor
 
 Dense = TypeVar("Dense")  # the caller's kind of array
 
@@ -17,7 +17,8 @@ def dot(x: Dense, y: Dense, *, out: Dense | None = None, dtype: Any = None) -> D
 
     Args:
         x, y: NumPy, CuPy or PyTorch vectors of one length, from one library and on one device. They may have any
-            strides, and hold any mix of 16 to 64-bit floats, complex numbers, integers and booleans.
+            strides, and hold any mix of 16 to 64-bit floats, complex numbers, integers and booleans. Dask arrays
+            give a lazy result.
         out: an array of rank 0 for the result, such as `h[i, j]` (in NumPy, `h[i, j, ...]`).
         dtype: the result's type. By default it is `out`'s, or else that of `x * y * 1.0`. With an integer type,
             integers are summed exactly, and wrap.
@@ -92,7 +93,11 @@ def vecdot(x: Dense, y: Dense, *, axis: int = -1, out: Dense | None = None, dtyp
 
 def _dot(x: Dense, y: Dense, conjugate: bool, axis: int | None, dtype: Any, out: Dense | None) -> Dense:
     if is_tensor(x):
-        from .._torch.dots import dot
+        from .._torch.dots import dot as of_tensors
 
-        return dot(x, y, conjugate, axis, dtype, out)
+        return of_tensors(x, y, conjugate, axis, dtype, out)
+    if axis is None and is_lazy(x):
+        from .._dask import blockwise_dot
+
+        return blockwise_dot(vdot if conjugate else dot, x, y, out, dtype)
     return compute(x, y, conjugate, axis, dtype, out)

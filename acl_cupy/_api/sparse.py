@@ -1,4 +1,4 @@
-"""Sums, transposes and conversions of sparse matrices."""
+"""Sums, transposes and conversions of sparse matrices. Dask arrays of sparse blocks give lazy Dask arrays."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._compute.sparse import conversions, sums
-from .._interop import is_tensor, untraced
+from .._compute.sparse.operands import numbered
+from .._interop import is_lazy, is_tensor, untraced
 from .._interop.context import type_name
+from .._interop.sparse import Order
 
 
 @untraced
@@ -39,6 +41,9 @@ def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None)
     """
     terms = count_terms("add", matrices)
     scales = checked_factors(factors, terms)
+    if is_lazy(matrices[0]):
+        named = dict(zip(numbered("matrices", terms), matrices, strict=True))
+        return _blockwise(add, named, factors=scales, dtype=dtype)
     return _linear(lambda *each: sums.add(each[:terms], each[terms:] or None, dtype), matrices, scales or ())
 
 
@@ -63,15 +68,19 @@ def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
     >>> acl_cupy.csrgeam2(s, s.T, beta=-1).data
     array([ 0.,  2., -2.,  0.])
     """
+    if is_lazy(a):
+        return _blockwise(csrgeam2, {"a": a, "b": b}, alpha=alpha, beta=beta)
     return _linear(sums.csrgeam2, (a, b), (alpha, beta))
 
 
 @untraced
-def csr2csc(a: Any) -> Any:
+def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
     """The same matrix stored by columns. Device data is not waited for, and PyTorch can differentiate it.
 
     Args:
         a: A SciPy, CuPy or PyTorch sparse matrix in any format, with values of any type of 1 to 16 bytes.
+        columns_per_block: For a Dask array, the width of the result's blocks of whole columns. By default there are as
+            many blocks as `a` has blocks of rows.
 
     Returns:
         A CSC matrix of `a`'s library, with sorted indices unless `a` is CSC, which is copied as it is. Values keep
@@ -87,6 +96,8 @@ def csr2csc(a: Any) -> Any:
     >>> columns.format, columns.data
     ('csc', array([1, 3, 2]))
     """
+    if columns_per_block is not None or is_lazy(a):
+        return _in_column_blocks(csr2csc, a, columns_per_block, Order.UNKNOWN)
     return _linear(conversions.csr2csc, (a,))
 
 
@@ -107,6 +118,8 @@ def transpose(a: Any) -> Any:
     >>> acl_cupy.transpose(scipy.sparse.csr_array([[1, 0, 2]])).toarray().tolist()
     [[1], [0], [2]]
     """
+    if is_lazy(a):
+        return _blockwise(transpose, {"a": a}, flips=True)
     return _linear(conversions.transpose, (a,), transposes=True)
 
 
@@ -132,15 +145,19 @@ def tocsr(a: Any) -> Any:
     >>> acl_cupy.tocsr(triplets).data
     array([2, 5])
     """
+    if is_lazy(a):
+        return _blockwise(tocsr, {"a": a})
     return _linear(conversions.tocsr, (a,))
 
 
 @untraced
-def tocsc(a: Any) -> Any:
+def tocsc(a: Any, *, columns_per_block: int | None = None) -> Any:
     """The same matrix as canonical CSC. In all but the layout it is `tocsr`.
 
     Args:
         a: A SciPy, CuPy or PyTorch sparse matrix in any format.
+        columns_per_block: For a Dask array, the width of the result's blocks of whole columns. By default there are as
+            many blocks as `a` has blocks of rows.
 
     Returns:
         A new CSC matrix of `a`'s library and type.
@@ -153,6 +170,8 @@ def tocsc(a: Any) -> Any:
     >>> acl_cupy.tocsc(triplets).data
     array([5, 2])
     """
+    if columns_per_block is not None or is_lazy(a):
+        return _in_column_blocks(tocsc, a, columns_per_block, Order.CANONICAL)
     return _linear(conversions.tocsc, (a,))
 
 
@@ -173,6 +192,20 @@ def checked_factors(factors: Iterable[Any] | None, terms: int) -> tuple[Any, ...
     if len(factors) != terms:
         raise ValueError(f"factors must have one for each of the {terms} terms, but has {len(factors)}")
     return factors
+
+
+def _blockwise(function: Callable[..., Any], operands: dict[str, Any], **options: Any) -> Any:
+    from .._dask import blockwise
+
+    return blockwise(function, operands, **options)
+
+
+def _in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: int | None, order: Order) -> Any:
+    if not is_lazy(a):
+        raise TypeError(f"columns_per_block must be None unless a is a Dask array, but is {columns_per_block!r}")
+    from .._dask import in_column_blocks
+
+    return in_column_blocks(function, a, columns_per_block, order)
 
 
 def _linear(compute: Callable[..., Any], matrices: Any, factors: Any = (), *, transposes: bool = False) -> Any:

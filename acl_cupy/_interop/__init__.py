@@ -5,7 +5,7 @@ result, launches on `context.stream`, and returns what `deliver` gives.
 """
 
 from .context import Context
-from .libraries import context_for
+from .libraries import context_for, is_lazy
 from .tracing import is_tensor, untraced
 
-__all__ = ["Context", "context_for", "is_tensor", "untraced"]
+__all__ = ["Context", "context_for", "is_lazy", "is_tensor", "untraced"]

@@ -20,6 +20,11 @@ Opener = Callable[[str, Any], Context]
 _openers: dict[type, Opener] = {}
 
 
+def is_lazy(value: object) -> bool:
+    """Whether it is one of Dask's collections."""
+    return hasattr(value, "__dask_graph__")
+
+
 def context_for(name: str, array: Any) -> Context:
     """A context for the library and device of `array`, which it has yet to accept."""
     if (opener := _openers.get(type(array))) is None:
