@@ -100,6 +100,14 @@ def test_dimensions_may_be_any_sequence(session):
     assert acl.aclCreateTensor(None, 0, acl.ACL_FLOAT, None, 4, acl.ACL_FORMAT_ND, None, 0, data) is None
 
 
+def test_the_workspace_may_have_any_alignment(session):
+    kl = Kl(session)
+    size = kl.plan()[0]
+    kl.workspace = session.junk(size + 3 + 64) + 3
+    kl.run().verify()
+    assert is_junk(kl.workspace + size, 64)
+
+
 def test_an_executor_runs_once(session):
     kl = Kl(session)
     size, executor = kl.plan()

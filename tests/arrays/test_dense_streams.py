@@ -14,6 +14,7 @@ library = library_fixture()
 # Long enough that each needs scratch memory.
 CALLS = {
     "dot": lambda x, t: acl_cupy.dot(x[0], t[0]),
+    "vecdot": lambda x, t: acl_cupy.vecdot(x, t[0]),
     "kl_div": lambda x, t: acl_cupy.kl_div(x, t, "sum"),
     "kl_div_backward": lambda x, t: acl_cupy.kl_div_backward(2.0, x, t[:, :1], "sum")[1],
     "kl_div_from_logits": lambda x, t: acl_cupy.kl_div_from_logits(x, t),
@@ -74,6 +75,31 @@ def test_a_pytorch_graph_replays_on_new_data(call):
     both.copy_(library.put(data(1)))
     graph.replay()
     assert library.get(result) == call(*data(1))
+
+
+@pytest.mark.cuda
+def test_a_graph_keeps_the_workspace_of_a_dot_into_a_view_that_is_gone(cupy):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, h = cupy.ones(40_000, "f4"), cupy.zeros((2, 2), "f4")
+        acl_cupy.dot(x, x)
+        stream.begin_capture()
+        acl_cupy.dot(x, x, out=h[1, 0])
+        graph = stream.end_capture()
+        gc.collect(0)
+        bystanders = [cupy.full(512, 255, "u1") for _ in range(64)]
+        graph.launch()
+        assert h.get().tolist() == [[0, 0], [40_000, 0]]
+        assert all(part.get().min() == 255 for part in bystanders)
+
+
+@pytest.mark.parametrize("name", ["dot", "vecdot", "kl_div"])
+def test_a_second_call_is_one_launch_with_no_memset(device, monkeypatch, name):
+    first, queued, kind = CALLS[name](*data(0)), [], type(device.stream(0))
+    for method in ("launch", "fill"):
+        real = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *a, real=real, **k: (queued.append(real.__name__), real(*a, **k)))
+    assert CALLS[name](*data(0)) == first
+    assert queued == ["launch"]
 
 
 def test_threads_get_their_own_answers(library):
