@@ -11,6 +11,7 @@ from .._device import Card
 from .._interop import Context, context_for
 from .._ops.dense import dot, vecdot
 from .._ops.dense.products import DOT_TYPES, Signs, check_result_type
+from .._ops.dense.vecdot import flat_stride
 from .._ops.plan import Plan, Spec, packed_spec, planner
 from .._ops.types import C_NAMES
 from .call import execute
@@ -27,8 +28,8 @@ def compute(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any
     if dtype is not None or out is not None or x.dtype is not y.dtype or result_type not in C_NAMES:
         result_type = _result_type(context, x, y, axis, dtype, out)
     flattens, xs, ys = conjugate and axis is None, context.view(x), context.view(y)
-    if flattens and xs.spec.shape != ys.spec.shape and vecdot.flat_stride(xs.spec) is None:
-        ys = context.view(y, packed=vecdot.flat_stride(ys.spec) is None)  # no strides describe both in one shape
+    if flattens and xs.spec.shape != ys.spec.shape and flat_stride(xs.spec) is None and flat_stride(ys.spec) is None:
+        ys = context.view(y, packed=True)  # no strides describe both in one shape
 
     signs = conjugate != x_is_conjugated, y_is_conjugated, x_is_negated != y_is_negated
     plan = _plan(context.stream.card, xs.spec, ys.spec, result_type, axis, flattens, signs)
