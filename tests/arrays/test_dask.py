@@ -182,11 +182,20 @@ def test_bad_operands_are_refused_at_once(call, error, message):
         call(row_blocks(counts(0)))
 
 
+def send_cupy_arrays_as_pickles():
+    """Dask's own way to send them needs RMM or Numba, which the tests do without."""
+    from distributed.protocol import dask_serialize
+
+    for package in ("cupy", "cupyx"):
+        dask_serialize._lazy.pop(package, None)
+
+
 def test_two_worker_processes(put):
     distributed = pytest.importorskip("distributed")
     a, options = counts(0), {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     rows, vector = row_blocks(a, put), da.from_array(put(np.arange(9.0)), 2, asarray=False)
-    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster):
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        client.run(send_cupy_arrays_as_pickles)
         blocks = blocks_of(acl_cupy.tocsc(acl_cupy.add(rows, rows), columns_per_block=8))
         assert acl_cupy.dot(vector, vector).compute() == 204
     assert_same_arrays(sp.hstack(blocks, format="csc"), canonical(2 * a).tocsc())
