@@ -89,15 +89,14 @@ class CudaStream(Stream):
         with cupy.cuda.Device(self.ordinal):
             return function(*arguments)
 
-    def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
-        arguments = arguments or kernel.in_order(named)
+    def launch(self, kernel: Variant, blocks: int, /, **arguments: Any) -> None:
         if not self._device.is_alone and runtime.getDevice() != self.ordinal:
-            self._call(self.launch, kernel, blocks, *arguments)
+            self._call(functools.partial(self.launch, kernel, blocks, **arguments))
             return
         function, conversions = kernel.loaded.get(self.ordinal) or self._device.load(kernel, self.ordinal)
-        converted = list(arguments)
+        converted = list(kernel.in_order(arguments))
         for index, convert in conversions:
-            converted[index] = convert(arguments[index])
+            converted[index] = convert(converted[index])
         function((blocks,), (kernel.threads,), tuple(converted), stream=self)
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import hashlib
 import operator
 import re
-import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .declarations import MACROS, Parameter, parameter_of
+from .declarations import MACROS, parameter_of
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the kernels inside the package; a source tree, beside it.
@@ -51,16 +50,6 @@ def _scan(filename: str) -> tuple[str, frozenset[str]]:
     return digest, names.union(*(names for _, names in included))
 
 
-class _Positional(Parameter):
-    """A parameter in `struct` codes, for kernels whose arguments have no names yet."""
-
-    def __init__(self, declaration: str) -> None:
-        self.is_struct = self._is_flat = declaration.startswith("{")
-        self.codes = declaration.strip("{}").replace("P", "q")
-        layout = struct.Struct(f"{self.codes}0{max(re.findall(r'[A-Za-z]', self.codes), key=struct.calcsize)}")
-        self.size, self._pack = layout.size, layout.pack
-
-
 class Kernel:
     """A `__global__` function template.
 
@@ -73,15 +62,12 @@ class Kernel:
         self,
         source: Source,
         name: str,
-        parameters: dict[str, Any] | str,
+        parameters: dict[str, Any],
         threads: int | str,
         samples: Sequence[tuple[TemplateArgument, ...]] = ((),),
     ) -> None:
         self.source, self.name, self.threads, self.samples = source, name, threads, samples
-        if isinstance(parameters, str):
-            self.parameters: dict[str, Parameter] = {str(i): _Positional(p) for i, p in enumerate(parameters.split())}
-        else:
-            self.parameters = {name: parameter_of(kind) for name, kind in parameters.items()}
+        self.parameters = {name: parameter_of(kind) for name, kind in parameters.items()}
         self._variants: dict[object, Variant] = {}
 
     def variant(self, tuning: object, *arguments: TemplateArgument) -> Variant:

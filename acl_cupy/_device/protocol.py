@@ -65,7 +65,7 @@ class Stream(ABC):
     ptr: int  # the cudaStream_t; 0 is the default stream
 
     @abstractmethod
-    def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
+    def launch(self, kernel: Variant, blocks: int, /, **arguments: Any) -> None:
         """Queues `blocks` >= 1 blocks. A struct argument is its named tuple, or its `pack`; a null pointer is 0."""
 
     @abstractmethod

@@ -63,7 +63,13 @@ def test_a_kernel_is_declared_with_the_names_in_its_source(kernel):
     sources = " ".join(path.read_text() for path in KERNEL_DIRECTORY.rglob("*.cu*"))
     signature = re.search(rf"\b{kernel.name}\(([^)]*)\) {{", sources)[1]
     names = re.findall(r"(\w+)(?:,|$)", re.sub(r"<[^()]*?>", "", signature))
-    assert list(kernel.parameters) in (names, [str(place) for place in range(len(names))])
+    assert list(kernel.parameters) == names
+
+
+def test_no_unrolled_loop_is_a_bare_branch_of_if_constexpr():
+    """NVRTC 13.0 would carry the discarded loop's pragma over, and silently drop the next statement that has one."""
+    bare = r"if constexpr \([^{};]*\)\s+(?:[^{};]*;\s+else\s+)?(?:UNROLL|ROLLED|_Pragma)"
+    assert [found for path in KERNEL_DIRECTORY.rglob("*.cu*") for found in re.findall(bare, path.read_text())] == []
 
 
 def test_a_cubin_is_as_long_as_its_header_says(nvrtc):

@@ -85,11 +85,11 @@ class EmulatorStream(Stream):
                 self._device.busy.pop(self, None)
             self._device.reclaim_if_idle()
 
-    def launch(self, kernel: Variant, blocks: int, /, *arguments: Any, **named: Any) -> None:
+    def launch(self, kernel: Variant, blocks: int, /, **arguments: Any) -> None:
         if not (0 < blocks <= _MOST_BLOCKS and 0 < kernel.threads <= _MOST_THREADS and kernel.threads % _WARP == 0):
             raise DeviceError(f"{kernel} cannot launch {blocks} blocks of {kernel.threads} threads")
         program = kernel.loaded.get(self._device.name) or self._device.load(kernel)
-        self._enqueue(program.function, *program.arguments(blocks, arguments or kernel.in_order(named)))
+        self._enqueue(program.function, *program.arguments(blocks, kernel.in_order(arguments)))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         if nbytes:
