@@ -19,9 +19,9 @@ class Network(torch.nn.Module):
     def __init__(self, edges: torch.Tensor, nodes: int, widths: tuple[int, int, int]) -> None:
         """`edges` has a row of sources and a row of targets, in any order and with any repeats."""
         super().__init__()
-        directed = torch.sparse_coo_tensor(edges, edges[0], (nodes, nodes), check_invariants=True)
-        loops = torch.arange(nodes, device=edges.device).expand(2, -1)
-        identity = torch.sparse_coo_tensor(loops, loops[0], (nodes, nodes), check_invariants=True)
+        loops = torch.arange(nodes, device=edges.device).repeat(2, 1)
+        with torch.sparse.check_sparse_tensor_invariants():
+            directed, identity = (torch.sparse_coo_tensor(each, each[0], (nodes, nodes)) for each in (edges, loops))
         self.plan = acl_cupy.plan_add(directed, directed.t(), identity)
         self.columns = self.plan.indices
         self.rows = torch.repeat_interleave(self.plan.indptr.diff())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from .._compute.sparse import conversions, sums
@@ -184,9 +184,7 @@ def count_terms(function: str, matrices: Sequence[Any]) -> int:
 def checked_factors(factors: Iterable[Any] | None, terms: int) -> tuple[Any, ...] | None:
     if factors is None:
         return None
-    if not isinstance(factors, (list, tuple)) and (
-        getattr(factors, "ndim", 1) == 0 or not hasattr(factors, "__iter__")
-    ):
+    if not (isinstance(factors, (list, tuple)) or _is_ordered(factors)):
         raise TypeError(f"factors must be a sequence with a factor for each term, but its type is {type_name(factors)}")
     factors = tuple(factors)
     if len(factors) != terms:
@@ -206,6 +204,10 @@ def _in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: i
     from .._dask import in_column_blocks
 
     return in_column_blocks(function, a, columns_per_block, order)
+
+
+def _is_ordered(items: Any) -> bool:
+    return hasattr(items, "__iter__") and getattr(items, "ndim", 1) > 0 and not isinstance(items, (Set, Mapping))
 
 
 def _linear(compute: Callable[..., Any], matrices: Any, factors: Any = (), *, transposes: bool = False) -> Any:

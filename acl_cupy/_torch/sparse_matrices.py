@@ -19,14 +19,16 @@ from .._compute.sparse.terms import as_python_number
 from .._interop.sparse import Order
 from .._interop.sparse_tensors import TENSORS
 from .._interop.torch_compat import coo_indices, coo_values, needs_derivative
+from .operands import beside
 from .sparse_plans import as_real_as, conjugate, factor_gradient, from_first_to_second, planned_sum
 
 
 def linear(compute: Callable[..., Any], matrices: Sequence[Any], factors: Sequence[Any], transposes: bool) -> Any:
     """`compute(*matrices, *factors)`, which is the sum of the matrices, times their factors if they have any."""
+    factors = [beside(matrices[0], each) if isinstance(each, torch.Tensor) else each for each in factors]
     for each in (*matrices, *factors):
         if isinstance(each, torch.Tensor) and needs_derivative(each):
-            return _Linear.apply(compute, len(matrices), transposes, *map(_without_blocks, matrices), *factors)
+            return _Linear.apply(compute, len(matrices), transposes, *matrices, *factors)
     return compute(*matrices, *factors)
 
 
@@ -38,34 +40,32 @@ def planned_matrix(structure: Any, values: Any) -> Any:
     return _WithValues.apply(matrix, values) if needs_derivative(values) else matrix
 
 
-def _without_blocks(matrix: Any) -> Any:
-    return matrix.to_sparse_coo() if getattr(matrix, "layout", None) in (torch.sparse_bsr, torch.sparse_bsc) else matrix
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Callable[..., Any], terms: int, transposes: bool, *operands: Any) -> Any:
         ctx.terms, ctx.transposes = terms, transposes
-        ctx.numbers = [None if torch.is_tensor(each) else each for each in operands]
-        ctx.save_for_backward(*[each if torch.is_tensor(each) else None for each in operands])
+        are_saved = [torch.is_tensor(each) and not each.is_inference() for each in operands]
+        ctx.others = [None if is_saved else each for each, is_saved in zip(operands, are_saved, strict=True)]
+        ctx.save_for_backward(*[each if is_saved else None for each, is_saved in zip(operands, are_saved, strict=True)])
         return compute(*operands)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        operands = [n if each is None else each for each, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+        operands = [n if each is None else each for each, n in zip(ctx.saved_tensors, ctx.others, strict=True)]
         matrices, factors, wanted = operands[: ctx.terms], operands[ctx.terms :], ctx.needs_input_grad[3:]
         gradients: list[Any] = [None] * len(operands)
         for term, stored in enumerate(matrices):
             wants_factor = bool(factors) and wanted[ctx.terms + term]
             if not (wanted[term] or wants_factor):
                 continue
-            matrix = _without_duplicates(stored)
+            is_kept = _lends_its_indices(stored)
+            matrix = stored if is_kept else _canonical(stored)
             entries = _read_at(grad, matrix.detach().transpose(0, 1) if ctx.transposes else matrix.detach())
             if wants_factor:
                 gradients[ctx.terms + term] = factor_gradient(_Values.apply(matrix), entries, factors[term])
             if wanted[term]:
                 scaled = entries * conjugate(_operand(factors[term])) if factors else entries
-                pattern = matrix.detach() if matrix.layout is stored.layout else _as_coo(matrix.detach())
+                pattern = matrix.detach() if is_kept else _as_coo(matrix.detach())
                 gradients[term] = _WithValues.apply(pattern, as_real_as(scaled, stored.dtype).to(stored.dtype))
         return None, None, None, *gradients
 
@@ -113,9 +113,21 @@ def _operand(factor: Any) -> Any:
     return factor if isinstance(factor, torch.Tensor) else as_python_number("factor", factor)
 
 
-def _without_duplicates(matrix: Any) -> Any:
-    """Each of several entries at one place would get the whole gradient, and PyTorch would then add them up."""
-    return matrix if TENSORS.must_be_canonical(matrix) else linear(conversions.tocsr, [matrix], (), False)
+def _is_entrywise(matrix: Any) -> bool:
+    """Whether it stores single entries, and each place at most once."""
+    return matrix.layout not in (torch.sparse_bsr, torch.sparse_bsc) and TENSORS.must_be_canonical(matrix)
+
+
+def _lends_its_indices(matrix: Any) -> bool:
+    """Whether its gradient has its very index arrays. Any other gets a coalesced COO tensor.
+
+    Duplicates would each get the whole gradient, to be added up later; and PyTorch cannot keep a CSC `.grad`.
+    """
+    return _is_entrywise(matrix) and not (matrix.layout is torch.sparse_csc and matrix.is_leaf)
+
+
+def _canonical(matrix: Any) -> Any:
+    return linear(conversions.tocsr, [matrix], (), False)
 
 
 def _indices(matrix: Any) -> tuple[str, Any, Any]:
@@ -144,11 +156,11 @@ def _read_at(grad: Any, pattern: Any) -> Any:
     """The elements of a dense or sparse matrix at the stored entries of `pattern`."""
     if grad.layout is torch.strided:
         return grad[_coordinates(pattern)]
-    grad = _without_duplicates(_without_blocks(grad))
+    grad = grad if _is_entrywise(grad) else _canonical(grad)
     values, (layout, *own), (wanted_layout, *wanted) = _Values.apply(grad), _indices(grad), _indices(pattern)
     if layout == wanted_layout and all(map(torch.Tensor.is_set_to, own, wanted)):
         return values
     # Neither pattern may have features.
-    pairs = (grad.detach(), own[1]), (pattern, wanted[1])
-    both = describe(("grad", "a"), [_rebuilt(matrix, indices) for matrix, indices in pairs], reads_values=False)
+    pairs = (grad.detach(), torch.empty_like(own[1])), (pattern, torch.empty_like(wanted[1]))
+    both = describe(("grad", "a"), [_rebuilt(*pair) for pair in pairs], reads_values=False)
     return from_first_to_second(Summation(both, both.names, ("alpha", "beta"), None), values)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._compute.sparse.permutation import Permutation
@@ -18,9 +19,9 @@ from .._compute.sparse.terms import as_python_number, sum_types
 from .._interop import untraced
 from .._interop.sparse_tensors import TENSORS
 from .._interop.tensors import NUMPY_TYPES, TORCH_TYPES
-from .._interop.torch_compat import needs_derivative
 from .derivatives import save_tensors
 from .dots import dot
+from .operands import beside, scalar_on
 from .registry import Operator, check_tensor, register
 
 _NUMBERS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float} | {k: k for k in (bool, int, float, complex)}
@@ -52,8 +53,9 @@ def _keep_plan(ctx: Any, holder: Any, key: int) -> None:
 
 def _check_out(out: Any, operands: Sequence[Any]) -> None:
     check_tensor("out", out)
-    if any(isinstance(each, torch.Tensor) and needs_derivative(each) for each in (out, *operands)):
-        raise ValueError("out cannot be given where it or an operand requires a gradient; use the returned tensor")
+    for each in (out, *operands) if torch.is_grad_enabled() else ():
+        if getattr(each, "requires_grad", False):
+            raise ValueError("out cannot be given where it or an operand requires a gradient; use the returned tensor")
 
 
 def _copy_to(out: Any, result: Any) -> Any:
@@ -203,10 +205,14 @@ def planned_sum(structure: Summation, values: Sequence[Any], factors: Sequence[A
 
 def _as_argument(name: str, factor: Any, values: Any) -> Any:
     """A tensor, or one of Python's numbers. A float is kept out of a compiled graph, which would be made for each."""
-    if isinstance(factor, float) and torch.compiler.is_compiling():
-        is_floating = values.is_floating_point() or values.is_complex()
-        return values.new_ones((), dtype=torch.float64 if is_floating else torch.get_default_dtype()) * factor
-    return factor if isinstance(factor, torch.Tensor) or type(factor) in _NUMBERS else as_python_number(name, factor)
+    if torch.compiler.is_compiling() and isinstance(factor, (float, np.generic, np.ndarray)):
+        factor = factor if isinstance(factor, float) else torch.as_tensor(factor)  # NumPy's are traced as tensors
+        if isinstance(factor, float) or factor.is_floating_point():
+            is_floating = values.is_floating_point() or values.is_complex()
+            return scalar_on(values.device, factor, torch.float64 if is_floating else torch.get_default_dtype())
+    if isinstance(factor, torch.Tensor):
+        return beside(values, factor)
+    return factor if type(factor) in _NUMBERS else as_python_number(name, factor)
 
 
 # The adjoint of a sum in one of its terms

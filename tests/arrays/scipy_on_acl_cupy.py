@@ -17,7 +17,9 @@ ROUTES = {
 }
 for layout in ("csr", "csc", "coo", "bsr", "dia"):
     ROUTES[layout, "_add_sparse"] = lambda a, b: in_format_of(a, acl_cupy.add(a, b))
-    ROUTES[layout, "_sub_sparse"] = lambda a, b: in_format_of(a, acl_cupy.add(a, b, factors=(1, -1)))
+    ROUTES[layout, "_sub_sparse"] = lambda a, b: in_format_of(
+        a, acl_cupy.add(a, b, factors=(1, -1), dtype=np.result_type(a.dtype, b.dtype))
+    )
 
 
 def in_format_of(a, total):

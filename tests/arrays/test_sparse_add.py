@@ -77,6 +77,18 @@ def test_integers_are_exact_and_wrap(library):
     assert add(library, row([1], "u1"), row([2], "u1"), factors=(1, -1)).data.tolist() == [255]
 
 
+def test_a_factor_that_would_wrap_sooner_than_the_sum_is_refused():
+    a, b = row([1], "i8"), row([2], "u1")
+    for call in (
+        lambda **each: acl_cupy.add(a, b, **each),
+        lambda **each: acl_cupy.plan_add(a, b)(a.data, b.data, **each),
+    ):
+        with pytest.raises(
+            ValueError, match=r"factors\[1\] must fit its term's type uint8 in a sum of int64, but is -1"
+        ):
+            call(factors=(1, -1))
+
+
 def test_csrgeam2_rounds_no_integer_before_it_is_used():
     assert_same_bits(acl_cupy.csrgeam2(row([2**53 + 1], "i8"), row([2**53], "i8"), beta=-1).data, np.float64([1]))
 
@@ -109,6 +121,7 @@ def test_factors_may_be_an_array_of_the_library(library):
     [
         ((), None, TypeError, "add needs at least one matrix"),
         ((M, M), 2, TypeError, "factors must be a sequence .* but its type is int"),
+        ((M, M), {2, 3}, TypeError, "factors must be a sequence .* but its type is set"),
         ((M, M), [2], ValueError, "factors must have one for each of the 2 terms, but has 1"),
         ((M, M), [2, None], TypeError, r"factors\[1\] must be a number"),
         ((M, M), [2, 10**400], ValueError, r"factors\[1\] must fit a float64"),
@@ -146,7 +159,8 @@ def test_values_that_cannot_be_summed_convert_unless_they_repeat():
 
 
 def test_the_default_format_of_an_identity(scipy_like):
-    a, identity = scipy_like.put(sp.csr_array(np.float32([[0, 2], [3, 0]]))), scipy_like.module.eye_array(2, dtype="f4")
+    a, identity = scipy_like.put(sp.csr_array(np.float32([[0, 2], [3, 0]]))), scipy_like.module.eye(2, dtype="f4")
+    assert identity.format == "dia"
     for function in (acl_cupy.add, acl_cupy.csrgeam2):
         assert scipy_like.get(function(a, identity)).toarray().tolist() == [[1, 2], [3, 1]]
 
@@ -154,7 +168,8 @@ def test_the_default_format_of_an_identity(scipy_like):
 def test_a_plan_takes_a_diagonal_matrixs_values_by_rows(scipy_like):
     put, dense = scipy_like.dense.put, np.float32([[1, 2], [3, 4]])
     diagonals = sp.dia_array(dense)
-    a = scipy_like.module.dia_array((put(diagonals.data), put(diagonals.offsets)), shape=(2, 2))
+    a = scipy_like.module.eye(2, dtype="f4")  # the constructor sorts with Thrust, which the simulator lacks
+    a.data, a.offsets = put(diagonals.data), put(diagonals.offsets)
     assert acl_cupy.plan_add(a)(put(dense.ravel())).tolist() == [1, 2, 3, 4]
 
 

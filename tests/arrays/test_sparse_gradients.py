@@ -89,11 +89,27 @@ def test_an_operands_gradient_is_the_dense_one_on_its_pattern(library, name, lay
         assert (gradient is None) == (expected is None)
         if gradient is not None and pattern is not None:
             places = library.get(gradient.detach()).tocoo().coords
-            assert gradient.layout is operand.layout
+            assert gradient.layout is (torch.sparse_csr if operand.layout is torch.sparse_csr else torch.sparse_coo)
             assert sorted(zip(*places, strict=True)) == sorted(set(zip(*pattern.tocoo().coords, strict=True)))
             torch.testing.assert_close(gradient.to_dense()[places], expected[places])
         elif gradient is not None:
             torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr"])
+def test_a_leaf_of_any_layout_accumulates_its_gradient(library, layout):
+    dense = library.dense.put(B.toarray())
+    a = dense.to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=(1, 1) if layout == "bsr" else None)
+    acl_cupy.add(a.requires_grad_(), a, factors=(2, 3)).values().sum().backward()
+    assert a.grad.to_dense().equal(5.0 * (dense != 0).double())
+
+
+def test_a_constant_made_for_inference_beside_a_factor_on_the_host(library):
+    with torch.inference_mode():
+        a, values = library.put(B), library.dense.put(B.data)
+    factor = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    (acl_cupy.add(a, factors=[factor]).values().sum() + acl_cupy.plan_add(a)(values, factors=[factor]).sum()).backward()
+    assert factor.grad.item() == pytest.approx(2 * B.sum())
 
 
 def test_triplets_that_repeat_each_get_their_places_gradient(library):
@@ -171,6 +187,8 @@ def test_applying_a_plan_breaks_no_graph_and_a_new_plan_or_factor_makes_few(libr
 
 def test_out_breaks_no_graph(library):
     add, move, values = acl_cupy.plan_csrgeam2(M, M), acl_cupy.plan_csr2csc(M), library.dense.put(M.data)
-    first, second = torch.zeros_like(values), torch.zeros_like(values)
-    torch.compile(lambda: move(add(values, values, out=first), out=second), backend="aot_eager", fullgraph=True)()
+    first, second, half = torch.zeros_like(values), torch.zeros_like(values), np.float32(0.5)
+    torch.compile(
+        lambda: move(add(values, values, half, 1.5, out=first), out=second), backend="aot_eager", fullgraph=True
+    )()
     assert (first.tolist(), second.tolist()) == ([2, 4, 6], [2, 6, 4])

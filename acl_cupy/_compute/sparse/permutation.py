@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from ..._device import Card
+from ..._device.locking import cached_property
 from ..._interop import Context
 from ..._interop.host import NumpyContext
 from ..._interop.sparse import Order, family_named
@@ -49,7 +49,7 @@ class Permutation(Structure):
         pattern = pattern_from("csr", self.shape[::-1], self.pointers, self.indices, self.entries)
         return Operands(family_named("SciPy", "array"), context, ("a",), [pattern], self.index_dtype)
 
-    @functools.cached_property
+    @cached_property
     def without_duplicates(self) -> Summation:
         """The sum that makes the result's transpose canonical."""
         return Summation(self._transposed(NumpyContext(self.ordinal)), ("values",), ("factor",), None)

@@ -18,7 +18,7 @@ from ..._ops.sparse.presence import plan_longest_run, plan_places
 from .operands import Operands
 from .stages import execute_counted
 from .structure import Structure, as_table, check_length, keep, unpooled, view_values
-from .terms import Kinds, Wanted, check_summable, read_factors, sum_types
+from .terms import Kinds, SumTypes, Wanted, check_narrow_factors, check_summable, read_factors, sum_types
 from .union import TermSizes, Way, find_union, term_specs
 
 
@@ -74,7 +74,9 @@ class Summation(Structure):
         views = [view_values(context, array) for array in arrays.values()]
         kinds, read = read_factors(context, outline.factor_names, factors, arrays)
         call = outline, promotion_for(values[0]), tuple([view.spec for view in views]), kinds
-        result, plan = _plan_sum(*call, None)
+        result, plan, types = _plan_sum(*call, None)
+        if types.narrow_terms:
+            check_narrow_factors(outline.factor_names, factors, types)
         target = context.empty(result) if out is None else context.destination(out, result, arrays)
         _, workspace_bytes, run = plan if target.spec == result else _plan_sum(*call, target.spec)[1]
         terms = [(view.address, *way, factor) for view, way, factor in zip(views, self._ways, read, strict=True)]
@@ -103,8 +105,8 @@ def _with_longest_run(context: Context, sizes: TermSizes, way: Way) -> TermSizes
 @planner
 def _plan_sum(
     outline: Outline, promotion: Promotion, values: tuple[Spec, ...], kinds: Kinds, out: Spec | None
-) -> tuple[Spec, Plan]:
-    """The spec of a new result, and the plan that writes that or `out`."""
+) -> tuple[Spec, Plan, SumTypes]:
+    """The spec of a new result, the plan that writes that or `out`, and its types."""
     names, features = outline.value_names, values[0].shape[1:]
     for name, operand, spec, sizes in zip(names, outline.operand_names, values, outline.sizes, strict=True):
         check_length(name, spec, sizes.stored, operand)
@@ -114,7 +116,7 @@ def _plan_sum(
     types = sum_types(promotion, tuple(spec.dtype for spec in values), kinds, outline.wanted)
     result = packed_spec((outline.entries, *features), types.result)
     terms = term_specs(outline.sizes, tuple(map(as_table, names, values)), types)
-    return result, planned_sum.plan_values(outline.card, terms, as_table("out", out or result))
+    return result, planned_sum.plan_values(outline.card, terms, as_table("out", out or result)), types
 
 
 @planner

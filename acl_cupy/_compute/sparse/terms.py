@@ -32,6 +32,7 @@ _NUMBERS = {  # each can hold those before it
 class SumTypes(NamedTuple):
     products: tuple[np.dtype, ...]  # of each term, once it is scaled
     partials: tuple[np.dtype, ...]  # of the sum up to each term
+    narrow_terms: tuple[int, ...] = ()  # those that a Python int scales, and that wrap sooner than the sum does
 
     @property
     def result(self) -> np.dtype:
@@ -49,13 +50,26 @@ def sum_types(promotion: Promotion, dtypes: tuple[np.dtype, ...], kinds: Kinds, 
         products = tuple(map(promotion.product_type, dtypes, kinds)) if kinds else dtypes
         for product in products:
             check_summable("each term times its factor", product)
-        return SumTypes(products, tuple(itertools.accumulate(products, promotion.sum_type)))
+        partials = tuple(itertools.accumulate(products, promotion.sum_type))
+        by_int = [term for term, kind in enumerate(kinds or ()) if kind is int and products[term].kind in "iu"]
+        return SumTypes(products, partials, tuple(term for term in by_int if products[term] != partials[-1]))
     check_summable("dtype", wanted)
     ranked = list(_NUMBERS)
     widest = max(map(_python_type, (*dtypes, *(kinds or ()))), key=ranked.index)
     if ranked.index(widest) > ranked.index(_python_type(wanted)):
         raise TypeError(f"dtype must be able to hold the terms' {widest.__name__} values, but is {wanted}")
     return SumTypes((wanted,) * len(dtypes), (wanted,) * len(dtypes))
+
+
+def check_narrow_factors(names: Sequence[str], factors: Any, types: SumTypes) -> None:
+    """A factor may wrap with the whole sum. One that wrapped sooner, as -1 would for bytes, would change its value."""
+    for term in types.narrow_terms:
+        limits = np.iinfo(types.products[term])
+        if not limits.min <= factors[term] <= limits.max:
+            raise ValueError(
+                f"{names[term]} must fit its term's type {limits.dtype} in a sum of {types.result}, "
+                f"but is {factors[term]}; convert the term first"
+            )
 
 
 def check_summable(name: str, dtype: np.dtype) -> None:

@@ -54,7 +54,7 @@ def term_specs(
 ) -> tuple[planned_sum.TermSpec, ...]:
     return tuple(
         planned_sum.TermSpec(spec, product, partial, term.distinct, term.longest_run)
-        for term, spec, product, partial in zip(sizes, values, *types, strict=True)
+        for term, spec, product, partial in zip(sizes, values, types.products, types.partials, strict=True)
     )
 
 
