@@ -14,6 +14,7 @@ from .._ops.sparse import contents
 from .._ops.sparse.csr import Csr
 from .._ops.sparse.csrgeam2 import plan_count, plan_fill
 from .._ops.sparse.factors import Factor, factor, factor_at
+from .._ops.sparse.merge_path import operand_at
 from .._ops.types import FLOAT32
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
@@ -54,7 +55,7 @@ class _Sum(Operands):
         nnz = integer(f"nnz{letter}", nnz, 0, INT32_MAX - base)  # the last pointer is nnz + base
         pointers = self.reads(f"csrSortedRowPtr{letter}", pointers, self.pointer_bytes, INT, nullable=not self.m)
         indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
-        return Csr(pointers, indices, nnz, base)
+        return operand_at(pointers, indices, nnz, base)
 
     def scalar(self, name: str, value: Any) -> Factor:
         if self.scalars_on_device:
@@ -235,7 +236,7 @@ def aclsparseScsrgeam2(
         return
 
     capacities = {"csrSortedValC": call.room_at(values) // 4, "csrSortedColIndC": call.room_at(indices) // 4}
-    c = Csr(pointers, indices, min(INT32_MAX, *capacities.values()), base)
+    c = operand_at(pointers, indices, min(INT32_MAX, *capacities.values()), base)
     if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)

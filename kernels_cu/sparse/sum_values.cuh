@@ -48,12 +48,17 @@ struct Factor {
   FACTOR_FIELDS;
 
   template <class W> DEVICE W as() const {
-    W value = address ? read<W>() : is_floating<W> ? convert<W>(Complex<double>{re, im}) : convert<W>(integer);
+    W value = address ? read<W>() : is_floating<W> ? convert<W>(number()) : convert<W>(integer);
     if constexpr (is_complex<W>) value.im = conjugated ? -value.im : value.im;
     return value;
   }
 
  private:
+  DEVICE Complex<double> number() const {
+    union { u64 bits[2]; Complex<double> value; } both{{re_bits, im_bits}};
+    return both.value;
+  }
+
   template <class W> DEVICE W read() const {
     if constexpr (is_floating<W>) {
       if (kind == 'f') return read_by_size<W, Half, float, double>();

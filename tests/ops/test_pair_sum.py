@@ -131,6 +131,15 @@ def test_integers_wrap_and_booleans_combine_by_or(stream, a, b, factors, expecte
     assert_same_bits(add(stream, *operands, *factors)[2], np.array(expected, a.dtype))
 
 
+def test_the_sign_of_a_zero_factor_counts(stream):
+    a, b = (
+        DeviceMatrix(stream, (1, 2), [0, 1], [0], np.float32([1])),
+        DeviceMatrix(stream, (1, 2), [0, 1], [1], np.float32([1])),
+    )
+    for factors in ([0.0, -0.0], [-0.0, 0.0]):
+        assert_same_bits(add(stream, a, b, *factors)[2], np.float32(factors))
+
+
 def is_canonical(pointers, indices, columns):
     if pointers[0] != 0 or pointers[-1] != len(indices) or np.any(pointers[1:] < pointers[:-1]):
         return False

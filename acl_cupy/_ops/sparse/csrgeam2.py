@@ -28,7 +28,7 @@ def plan_count(card: Card, rows: int, entries: int) -> Plan:
     """Writes C's row pointers, and at `total` its number of entries as an int32: -1 if they do not fit one."""
     tuning, steps = SumTuning.on(card), rows + entries
     split = tuning.split_into(1, steps) if steps <= tuning.one_launch_count_steps else tuning.split(card, steps)
-    stripes, sizes = split.stripes, split.arguments(rows)
+    stripes, stripe_steps, thread_steps = split
     count, offset_rows = COUNT.variant(tuning), OFFSET_ROWS.variant(tuning)
 
     def run(stream: Stream, a: Csr, b: Csr, pointers: int, base: int, total: int, workspace: int) -> None:
@@ -36,7 +36,10 @@ def plan_count(card: Card, rows: int, entries: int) -> Plan:
             write_empty_pointers(stream, pointers, rows, base)
             stream.fill(total, 0, 4)
             return
-        stream.launch(count, stripes, a=a, b=b, pointers=pointers, base=base, total=total, counts=workspace, **sizes)
+        stream.launch(
+            count, stripes, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
+            pointers=pointers, base=base, total=total, counts=workspace,
+        )  # fmt: skip
         if stripes > 1:
             stream.launch(offset_rows, stripes, counts=workspace, rows=rows, pointers=pointers, base=base, total=total)
 
@@ -47,8 +50,7 @@ def plan_count(card: Card, rows: int, entries: int) -> Plan:
 def plan_fill(card: Card, rows: int, entries: int) -> Plan:
     """Writes C's columns and values, given its pointers. `c.entries` is how many its arrays have room for."""
     tuning, steps = SumTuning.on(card), rows + entries
-    split = tuning.split(card, steps)
-    stripes, sizes = split.stripes, split.arguments(rows)
+    stripes, stripe_steps, thread_steps = tuning.split(card, steps)
     fill, count_tails = FILL.variant(tuning), COUNT_TAILS.variant(tuning)
     shares_tails = steps > tuning.one_launch_fill_steps and stripes > 1
 
@@ -59,10 +61,14 @@ def plan_fill(card: Card, rows: int, entries: int) -> Plan:
         if not (rows and entries):
             return
         if shares_tails:
-            stream.launch(count_tails, stripes - 1, a=a, b=b, tails=workspace, **sizes)
+            stream.launch(
+                count_tails, stripes - 1, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
+                tails=workspace,
+            )  # fmt: skip
         stream.launch(
-            fill, stripes, a=a, b=b, c=c, tails=workspace if shares_tails else 0,
-            values_a=values_a, values_b=values_b, values_c=values_c, alpha=alpha, beta=beta, **sizes,
+            fill, stripes, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
+            c=c, tails=workspace if shares_tails else 0,
+            values_a=values_a, values_b=values_b, values_c=values_c, alpha=alpha, beta=beta,
         )  # fmt: skip
 
     return Plan((), _STRIPE_COUNT_BYTES * stripes if shares_tails else 0, run)

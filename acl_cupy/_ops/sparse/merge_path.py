@@ -21,13 +21,15 @@ STRIPES = OPERANDS | {"stripe_steps": I64, "thread_steps": I64}
 VALUES = {"values_a": Address, "values_b": Address, "values_c": Address, "alpha": Factor, "beta": Factor}
 
 
+def operand_at(pointers: int, indices: int, entries: int, base: int = 0) -> Csr:
+    """Skips the constructor that `NamedTuple` writes in Python, which would double the cost."""
+    return tuple.__new__(Csr, (pointers, indices, entries, base))
+
+
 class Split(NamedTuple):
     stripes: int
     stripe_steps: int
     thread_steps: int  # in each tile
-
-    def arguments(self, rows: int) -> dict[str, int]:
-        return {"rows": rows, "stripe_steps": self.stripe_steps, "thread_steps": self.thread_steps}
 
 
 @dataclass(frozen=True)

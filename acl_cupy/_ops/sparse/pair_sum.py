@@ -17,10 +17,10 @@ from ..plan import Spec, Workspace, planner
 from ..sizes import INT32_MAX, ceil_div
 from . import presence
 from .counted import CountedPlan, vector
-from .csr import C_INDEX, INT64, Csr, offset_dtype
+from .csr import C_INDEX, INT64, offset_dtype
 from .factors import VALUE_TYPES, Factor
 from .matrix import SparseSpec
-from .merge_path import OPERANDS, STRIPES, VALUES, SumTuning
+from .merge_path import OPERANDS, STRIPES, VALUES, SumTuning, operand_at
 
 _BYTE = np.dtype(np.uint8)
 # What the count keeps of a tile: something for each thread, and a header.
@@ -81,20 +81,24 @@ class _Counting:
         self._pair, self._index_dtype, self.tuning = pair, index_dtype, SumTuning.on(card)
         split = self.tuning.split(card, pair.steps)
         tile_steps = self.tuning.threads * split.thread_steps
-        self.stripes = split.stripes
+        self._split, self.stripes = split, split.stripes
         self.tiles, self.stripe_tiles = ceil_div(pair.steps, tile_steps), split.stripe_steps // tile_steps
         self.workspace = Workspace()
         self.workspace.reserve(INT64.itemsize * self.stripes)
         self.kept = self.workspace.reserve(self.tiles * (self.tuning.threads * _KEPT_SHARE_BYTES + _KEPT_HEADER_BYTES))
         self._kernel = COUNT.variant(self.tuning, *pair.pattern_types)
-        self._sizes = split.arguments(pair.rows) | {"columns": pair.columns, "stripe_tiles": self.stripe_tiles}
 
     def count(self, stream: Stream, *arguments: Any) -> int:
         """The arguments begin with three for A and three for B, and end with the workspace."""
         pointers_a, indices_a, _, pointers_b, indices_b, *_, workspace = arguments
-        a, b = _csr(pointers_a, indices_a, self._pair.entries_a), _csr(pointers_b, indices_b, self._pair.entries_b)
-        stream.launch(self._kernel, self.stripes, a=a, b=b, counts=workspace, kept=workspace + self.kept, **self._sizes)
-        return int(np.add.reduce(stream.read(workspace, self.stripes, INT64)))
+        pair, (stripes, stripe_steps, thread_steps) = self._pair, self._split
+        stream.launch(
+            self._kernel, stripes,
+            a=operand_at(pointers_a, indices_a, pair.entries_a), b=operand_at(pointers_b, indices_b, pair.entries_b),
+            rows=pair.rows, stripe_steps=stripe_steps, thread_steps=thread_steps, columns=pair.columns,
+            stripe_tiles=self.stripe_tiles, counts=workspace, kept=workspace + self.kept,
+        )  # fmt: skip
+        return int(np.add.reduce(stream.read(workspace, stripes, INT64)))
 
     def index_dtype(self, entries: int) -> np.dtype:
         return self._index_dtype if entries <= INT32_MAX else INT64
@@ -102,10 +106,6 @@ class _Counting:
     def pattern(self, entries: int) -> tuple[Spec, Spec]:
         dtype = self.index_dtype(entries)
         return vector(self._pair.rows + 1, dtype), vector(entries, dtype)
-
-
-def _csr(pointers: int, indices: int, entries: int) -> Csr:
-    return tuple.__new__(Csr, (pointers, indices, entries, 0))
 
 
 @planner
@@ -151,7 +151,8 @@ def _plan_small_sum(card: Card, pair: _Pair, dtype: np.dtype, index_dtype: np.dt
         alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, workspace: int,
     ) -> int:  # fmt: skip
         stream.launch(
-            kernel, 1, a=_csr(pointers_a, indices_a, pair.entries_a), b=_csr(pointers_b, indices_b, pair.entries_b),
+            kernel, 1,
+            a=operand_at(pointers_a, indices_a, pair.entries_a), b=operand_at(pointers_b, indices_b, pair.entries_b),
             rows=pair.rows, thread_steps=thread_steps, columns=pair.columns, count=workspace, pointers=pointers,
             indices=indices, values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
         )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -174,15 +175,21 @@ def _plan_launch(
     blocks = ceil_div(outputs * width << lane_bits, batch * tuning.threads)
     shape, pack_term = pack(SumShape(outputs, *_strides(out), width, lane_bits)), parameter_of(SumTerm).pack
     unused = bytes((MOST_TERMS - len(terms)) * parameter_of(SumTerm).size)
+    long_terms = [(index, layout.sum_pieces) for index, layout in enumerate(layouts) if layout.sum_pieces]
 
-    def run(stream: Stream, within: int, arguments: Sequence[TermArguments], out: int, workspace: int) -> None:
-        packed = []
+    @functools.lru_cache(maxsize=4)  # a loop passes the same addresses again and again
+    def packed(within: int, workspace: int, *arguments: TermArguments) -> tuple[list[bytes], bytes]:
+        each = []
         for given, (start, pieces, sum_pieces, fields) in zip(arguments, layouts, strict=True):
             own = within + start if within and start is not None else 0
-            packed.append(pack_term((*given, own, workspace + pieces if sum_pieces else 0, *fields)))
-            if sum_pieces:
-                sum_pieces(stream, packed[-1])
-        stream.launch(kernel, blocks, terms=b"".join([*packed, unused]), shape=shape, out=out)
+            each.append(pack_term((*given, own, workspace + pieces if sum_pieces else 0, *fields)))
+        return each, b"".join([*each, unused])
+
+    def run(stream: Stream, within: int, arguments: Sequence[TermArguments], out: int, workspace: int) -> None:
+        each, together = packed(within, workspace, *arguments)
+        for index, sum_pieces in long_terms:
+            sum_pieces(stream, each[index])
+        stream.launch(kernel, blocks, terms=together, shape=shape, out=out)
 
     return run
 
