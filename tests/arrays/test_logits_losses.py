@@ -6,7 +6,7 @@ import pytest
 import acl_cupy
 from acl_cupy._compute.logits import Loss, backward, forward
 from tests import logits_reference as reference
-from tests.arrays.libraries import library_fixture
+from tests.arrays.libraries import Cupy, library_fixture
 from tests.memory import assert_same_bits
 
 library = library_fixture()
@@ -154,3 +154,21 @@ def test_capped_logits_become_their_own_gradient(library):
         assert_same_bits(library.get(operands[0]), library.get(gradient))
     with pytest.raises(ValueError, match="must be whole and C-contiguous"):
         backward(*weights, operands[0][:1], *operands[1:], 2, saved, None, loss, (True, False, False), overwrite=True)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["js", "bucket", "terms"])
+def test_a_captured_loss_follows_its_temperature(name):
+    library, (function, arguments, _) = Cupy(), CALLS[name]
+    with library.module.cuda.Stream(non_blocking=True) as stream:
+        arguments = {key: library.put(of) if isinstance(of, np.ndarray) else of for key, of in arguments.items()}
+        student, temperature = library.put(STUDENT.repeat(600, 0)), library.put(np.array(1, "f4"))
+        function(student, temperature=temperature, **arguments)
+        stream.begin_capture()
+        result = function(student, temperature=temperature, **arguments)
+        graph = stream.end_capture()
+        for value in (2, 3):
+            temperature.fill(value)
+            graph.launch(stream)
+            replayed = library.get(result[0] if name == "terms" else result)
+            assert replayed == pytest.approx(call(library, name, temperature=value).flat[0], 1e-6)

@@ -216,3 +216,11 @@ def test_stripes_cover_any_token_exactly(tokens, entries, multiprocessors, trans
     assert 1 <= blocks_for(card(multiprocessors), tokens * split.stripes, split.group_bits) < 2**16
     if split.stripes > 1 and entries <= MOST_STRIPE_ENTRIES:
         assert tokens * split.stripes <= 10_000 * multiprocessors
+
+
+def test_a_sum_over_many_blocks_needs_no_memset(stream, monkeypatch):
+    x, t = logits((40, 1500))
+    assert blocks_for(stream.card, 40, layout_of(stream.card, 40, 1500).group_bits) > 1
+    first = run(stream, x, t, "sum")  # a stream's tickets are cleared once
+    monkeypatch.setattr(stream, "fill", None)
+    assert_same_bits(run(stream, x, t, "sum"), first)
