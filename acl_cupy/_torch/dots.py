@@ -15,11 +15,12 @@ from .._interop import torch_compat
 from .._ops.dense.dot import check_vectors
 from .._ops.dense.vecdot import check_sizes, vecdot_shape
 from .derivatives import save_tensors
+from .operands import promoted_type
 from .registry import Operator, check_tensor, register
 
 
 def result_type(x: Any, y: Any, axis: int | None, dtype: Any) -> torch.dtype:
-    common = dtype or torch.result_type(x, y)
+    common = dtype or promoted_type(x, y)
     is_kept = dtype or axis is not None or common.is_floating_point or common.is_complex
     return common if is_kept else torch.get_default_dtype()
 

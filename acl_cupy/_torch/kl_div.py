@@ -11,7 +11,7 @@ import torch
 from .._compute import kl_div as pointwise
 from .._compute.kl_checks import REAL_NAMES
 from .derivatives import formula_gradients, formula_tangent, save_tensors
-from .operands import beside, real_type, scalar_on
+from .operands import beside, promoted_type, real_type, scalar_on
 from .registry import Operator, check_tensor, register
 
 _OPTIONS = "str reduction, bool log_target, int[]? axis, bool zero_target_is_nan"
@@ -130,7 +130,7 @@ def _on_shards(input: Any, target: Any, *options: Any) -> Any:
     from .sharding import Shards, broadcast_axes
 
     (shape, reduced, divisor), (x, t) = _reduced(input, target, options), broadcast_axes(input, target)
-    shards, dtype = Shards({"input": (input, x), "target": (target, t)}), options[4] or torch.result_type(input, target)
+    shards, dtype = Shards({"input": (input, x), "target": (target, t)}), options[4] or promoted_type(input, target)
     kept = [axis for axis in range(max(input.ndim, target.ndim)) if axis not in (reduced or ())]
     if options[0] == "none":
         return shards.join(_KL_DIV(*shards.local, *options[:4], dtype), kept, shape)

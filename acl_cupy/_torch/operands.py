@@ -12,6 +12,12 @@ def real_type(*tensors: Any) -> torch.dtype:
     return torch.float64 if torch.float64 in [tensor.dtype for tensor in tensors] else torch.float32
 
 
+def promoted_type(x: Any, y: Any) -> torch.dtype:
+    """`torch.result_type`, which `torch.compile` cannot trace."""
+    first, second = [torch.empty((0,) if of.ndim else (), dtype=of.dtype, device="cpu") for of in (x, y)]
+    return (first * second).dtype
+
+
 def scalar_on(device: torch.device, value: Any, dtype: torch.dtype = torch.float64) -> Any:
     """A number or a rank-0 CPU tensor as a tensor there.
 

@@ -1,0 +1,307 @@
+"""Each `check_` function runs on four ranks, and compares their results with one process's in float64."""
+
+import functools
+import math
+
+import pytest
+
+import acl_cupy
+
+from .ranks import Ranks
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.portable
+
+import torch.distributed as dist  # noqa: E402
+from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from acl_cupy._interop import torch_compat  # noqa: E402
+from acl_cupy.torch import linear_distillation_loss  # noqa: E402
+from tests.torch_losses import Case, linear_loss, linear_operands, with_gradients  # noqa: E402
+
+each_loss = pytest.mark.parametrize("name", ["kl", "js_terms", "bucket"])
+SHAPE = 2, 5, 9  # four ranks get 1, 1, 0 and 0 sequences; 2, 2, 1 and 0 tokens; 3, 3, 3 and 0 entries
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    group = Ranks(lambda: tmp_path_factory.mktemp("ranks"))
+    yield group
+    group.stop()
+
+
+@functools.cache
+def mesh_of(dimensions):
+    return init_device_mesh("cpu", (4,) if dimensions == 1 else (2, 2))
+
+
+def spread(tensor, axes):
+    """A leaf that each dimension of the mesh shards along that axis, or replicates for None."""
+    placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
+    sharded = distribute_tensor(tensor.detach(), mesh_of(len(axes)), placements, src_data_rank=None)
+    return sharded.requires_grad_(tensor.requires_grad)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_agree(found, expected, **tolerances):
+    torch.testing.assert_close([whole(each) for each in found], list(expected), **tolerances)
+
+
+class Collectives(TorchDispatchMode):
+    """Lists the bytes that this rank gives to each collective."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in operator.namespace and not any(word in operator.name() for word in ("wait", "wrap")):
+            self.sizes.append(arguments[0].nbytes)
+        return operator(*arguments, **options or {})
+
+
+def sharded_leaves(case, axes):
+    student, teacher, temperature = case.leaves()
+    teacher_axes = [None if case.is_top_k and axis == 2 else axis for axis in axes]
+    return [spread(student, axes), spread(teacher, teacher_axes), temperature]
+
+
+def check_dtensors(name, axes):
+    case = Case(name, SHAPE, vocab_size=8)
+    ours, theirs = sharded_leaves(case, axes), case.leaves()
+    for reduction in ("none", "mean"):
+        found = with_gradients(case.ours(*ours, reduction), ours)
+        assert_agree(found, with_gradients(case.theirs(*theirs, reduction), theirs))
+        assert found[1].placements == ours[0].placements
+    assert all(placement.is_replicate() for placement in found[0].placements)
+
+
+@each_loss
+@pytest.mark.parametrize("axes", [(None,), (0,), (1,), (2,), (1, 2), (2, 2)], ids=str)
+def test_dtensors(ranks, name, axes):
+    ranks.run(check_dtensors, name, axes)
+
+
+def own_entries(tensor, widths=(4, 0, 2, 3)):
+    return tensor.split(widths, -1)[dist.get_rank()]
+
+
+def group_leaves(case):
+    student, teacher, temperature = (each.detach() for each in case.leaves())
+    own = own_entries(student), teacher if case.is_top_k else own_entries(teacher), temperature
+    return [each.clone().requires_grad_() for each in own]
+
+
+def check_group(name, vocab_size, prepare=lambda loss: loss):
+    case = Case(name, SHAPE, vocab_size=vocab_size)
+    ours, theirs, group = group_leaves(case), case.leaves(), dist.group.WORLD
+    loss, by_student, by_teacher, by_temperature = with_gradients(case.theirs(*theirs), theirs)
+    expected = loss, own_entries(by_student), by_teacher if case.is_top_k else own_entries(by_teacher), by_temperature
+    assert_agree(with_gradients(prepare(lambda *leaves: case.ours(*leaves, group=group))(*ours), ours), expected)
+
+
+@pytest.mark.parametrize("name", ["kl", "js", "js_terms", "drop", "bucket", "renormalize"])
+@pytest.mark.parametrize("vocab_size", [None, 5])
+def test_a_group_of_uneven_shards(ranks, name, vocab_size):
+    ranks.run(check_group, name, vocab_size)
+
+
+def check_accuracy(name):
+    case = Case(name, SHAPE, gap=1e-3)
+    x, t = (30 + each.float() for each in (case.student, case.teacher))
+    expected = case.theirs(x[..., 3:].double(), t[..., 3:].double(), 1, "none")
+    x[..., :3] = t[..., :3] = -math.inf  # all of the first shard
+    found = case.ours(spread(x, [2]), spread(t, [2]), 1, "none")
+    assert_agree([found], [expected.float()], rtol=1e-4, atol=0)
+    assert case.ours(spread(x, [2]), spread(x, [2]), 1).item() == 0
+
+
+@pytest.mark.parametrize("name", ["kl", "js"])
+def test_nearly_equal_logits_keep_their_accuracy(ranks, name):
+    ranks.run(check_accuracy, name)
+
+
+def count_collectives(loss, student):
+    with Collectives() as forward:
+        result = loss(student.requires_grad_())
+    with Collectives() as backward:
+        result.backward()
+    assert backward.sizes == []
+    return forward.sizes
+
+
+def check_collectives(name):
+    case = Case(name, SHAPE)
+    exchanges, most = 2 if case.beta else 1, 64 * math.prod(SHAPE[:2])
+    x, t, _ = sharded_leaves(case, [2])
+    sizes = count_collectives(lambda x: case.ours(x, t.detach(), 2), x)
+    assert len(sizes) == exchanges
+    assert max(sizes) <= most
+
+    x, t, _ = group_leaves(case)
+    widths = [] if case.indices is None else [8]
+    assert count_collectives(lambda x: case.ours(x, t.detach(), 2, group=dist.group.WORLD), x) == widths + sizes
+
+    x, t, _ = sharded_leaves(case, [1])
+    assert count_collectives(lambda x: case.ours(x, t.detach(), 2), x) == [24 if "terms" in name else 16]
+
+
+@pytest.mark.parametrize("name", ["kl", "js", "js_terms", "bucket"])
+def test_collectives_are_few_and_small(ranks, name):
+    ranks.run(check_collectives, name)
+
+
+def check_placements():
+    case = Case("js_terms", SHAPE)
+    theirs = case.leaves()
+    expected = with_gradients(case.theirs(*theirs), theirs[:2])
+    x, t = spread(theirs[0], [2]), spread(theirs[1], [1])
+    per_token = {"indices": spread(case.indices, [0]), "mask": spread(case.mask, [1])}
+    assert_agree(with_gradients(case.ours(x, t, 1.5, **per_token), [x, t]), expected)
+    assert_agree(with_gradients(case.ours(theirs[0], t, 1.5), [theirs[0], t]), expected)
+    quarters = DTensor.from_local(case.student / 4, mesh_of(1), [Partial()])
+    assert_agree([case.ours(quarters, t, 1.5)], expected[:1])
+
+    shared = case.teacher[0, :1].clone().requires_grad_()
+    x, t = spread(theirs[0], [1, 2]), spread(shared, [0, None])
+    assert_agree(with_gradients(case.ours(x, t, 2), [t]), with_gradients(case.theirs(theirs[0], shared, 2), [shared]))
+
+    with pytest.raises(ValueError, match="target must be on the device mesh of input"):
+        case.ours(x, spread(theirs[1], [2]), 1)
+    with pytest.raises(ValueError, match="group must be None with DTensors"):
+        case.ours(x, t, 1, group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="must be padded alike"):
+        case.ours(x, spread(case.teacher[..., :8], [1, 2]), 1, vocab_size=8)
+    own = group_leaves(case)
+    (slope,) = torch.autograd.grad(case.ours(*own, group=dist.group.WORLD), own[0], create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        slope.sum().backward()
+
+
+def test_other_placements_are_redistributed_or_refused(ranks):
+    ranks.run(check_placements)
+
+
+def check_dense(axes):
+    case = Case("kl", SHAPE)
+    theirs = [case.student.requires_grad_(), case.teacher.exp().requires_grad_()]
+    ours = [spread(each, axes) for each in theirs]
+    for function in (
+        lambda x, t: acl_cupy.kl_div(x, t, "none"),
+        lambda x, t: acl_cupy.kl_div(x, t, "batchmean"),
+        lambda x, t: acl_cupy.kl_div(x, t, "mean", axis=-1),
+        lambda x, t: acl_cupy.kl_div_backward(2, x, t, "mean")[1],
+        acl_cupy.vdot,
+        acl_cupy.vecdot,
+        lambda x, t: acl_cupy.vecdot(x, t, axis=1),
+    ):
+        assert_agree(with_gradients(function(*ours), ours), with_gradients(function(*theirs), theirs))
+    row = theirs[1][0, 0].detach().requires_grad_()
+    for function in (acl_cupy.kl_div, acl_cupy.vecdot):
+        assert_agree(*[with_gradients(function(x, row), [x, row]) for x in (ours[0], theirs[0])])
+    assert_agree(*[acl_cupy.kl_div_backward(1, x.detach(), row.detach()) for x in (ours[0], theirs[0])])
+
+
+@pytest.mark.parametrize("axes", [(None,), (1,), (2,), (0, 2)], ids=str)
+def test_kl_div_and_dots(ranks, axes):
+    ranks.run(check_dense, axes)
+
+
+def check_dots_round_once():
+    large = spread(torch.tensor([2.0**30, 1, 1, -(2.0**30), 1]), [0])
+    assert acl_cupy.dot(large, torch.ones(5)).item() == 3
+    waves = torch.polar(torch.ones(5), torch.arange(5.0)).to(torch.complex128).requires_grad_()
+    assert_agree(
+        *[
+            with_gradients(whole(acl_cupy.vdot(x, waves**2)).real, [waves])
+            for x in (spread(waves.detach(), [0]), waves.detach())
+        ]
+    )
+    counts = torch.arange(6).view(2, 3) + 2**30
+    assert (
+        acl_cupy.vdot(spread(counts, [1]), spread(counts.view(3, 2), [0]), dtype=torch.int64).item()
+        == (counts**2).sum()
+    )
+
+
+def test_dots_round_once(ranks):
+    ranks.run(check_dots_round_once)
+
+
+def linear_step(loss, token_axes=None, weight_axes=None):
+    hidden, weight, target_hidden, target_weight, bias, labels = linear_operands(SHAPE[:2], SHAPE[2])
+    temperature = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+    hidden, weight, bias = (each.requires_grad_() for each in (hidden, weight, bias))
+    if token_axes:
+        hidden, target_hidden, labels = (spread(each, token_axes) for each in (hidden, target_hidden, labels))
+        weight, target_weight, bias = (spread(each, weight_axes) for each in (weight, target_weight, bias))
+    options = {"bias": bias, "temperature": temperature, "beta": 0.25, "label_weight": 0.5, "chunk_tokens": 4}
+    result = loss(hidden, weight, target_hidden, target_weight, labels, **options)
+    return with_gradients(result, [hidden, weight, bias, temperature])
+
+
+def check_linear(*axes):
+    assert_agree(linear_step(linear_distillation_loss, *axes), linear_step(linear_loss))
+
+
+@pytest.mark.parametrize("axes", [([1], [None]), ([None], [0]), ([1], [0]), ([1, None], [None, 0])], ids=str)
+def test_from_hidden_states(ranks, axes):
+    ranks.run(check_linear, *axes)
+
+
+def check_linear_collectives():
+    hidden, weight, target_hidden, target_weight, _, labels = linear_operands(SHAPE[:2], SHAPE[2])
+    weight, target_weight, sizes = spread(weight, [0]), spread(target_weight, [0]), []
+    with pytest.MonkeyPatch.context() as patch:
+        gather = torch_compat.all_gather
+        patch.setattr(torch_compat, "all_gather", lambda of, *group: sizes.append(of.nbytes) or gather(of, *group))
+        others = count_collectives(
+            lambda of: linear_distillation_loss(hidden, of, target_hidden, target_weight, labels), weight
+        )
+    assert others == []
+    assert len(sizes) == 1
+    assert sizes[0] <= 64 * labels.numel()
+
+
+def test_a_chunk_of_hidden_states_makes_one_collective(ranks):
+    ranks.run(check_linear_collectives)
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+def check_compiled_dtensors():
+    case = Case("js_terms", SHAPE)
+
+    def loss(x, t, temperature):
+        return case.ours(x, t, temperature) + acl_cupy.kl_div(x, t, "mean", True) + acl_cupy.vdot(x, t)
+
+    ours, theirs = sharded_leaves(case, [1, 2]), case.leaves()
+    assert_agree(with_gradients(compiled(loss)(*ours), ours), with_gradients(loss(*theirs), theirs))
+
+
+def check_compiled_group():
+    check_group("bucket", 5, compiled)
+
+
+def check_compiled_linear():
+    assert_agree(linear_step(compiled(linear_distillation_loss), [1, None], [None, 0]), linear_step(linear_loss))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_compiled_dtensors,
+        *[pytest.param(each, marks=pytest.mark.slow) for each in (check_compiled_group, check_compiled_linear)],
+    ],
+)
+def test_shards_compile_whole(ranks, check):
+    ranks.run(check)
