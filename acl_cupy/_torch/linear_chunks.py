@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,14 +25,22 @@ def default_chunk_tokens(width: int, real: torch.dtype) -> int:
     return most if most < _TOKEN_TILE else most - most % _TOKEN_TILE
 
 
-def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether PyTorch multiplies this 16-bit type into float32 results."""
-    return device.type == "cuda" and (dtype is torch.float16 or torch.cuda.get_device_capability(device)[0] >= 8)
-
-
 def _multiply(a: Any, b: Any, out: Any, *, accumulate: bool = False) -> Any:
     widening = {} if a.dtype is out.dtype else {"out_dtype": out.dtype}
     return torch.addmm(out, a, b, **widening, out=out) if accumulate else torch.mm(a, b, **widening, out=out)
+
+
+@functools.cache
+def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether PyTorch multiplies this 16-bit type into float32 results. Only a trial tells; a CPU cannot."""
+    operand, out = torch.zeros(8, 8, dtype=dtype, device=device), torch.zeros(8, 8, dtype=torch.float32, device=device)
+    try:
+        _multiply(operand, operand, out, accumulate=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 class Projection(NamedTuple):

@@ -87,8 +87,8 @@ def check_sixteen_bits(dtype, place):
         assert (found - wanted).norm() < torch.finfo(dtype).eps * wanted.norm()
 
 
-def test_sixteen_bits_on_the_cpu():
-    check_sixteen_bits(torch.bfloat16, "cpu")
+def test_sixteen_bits(place):
+    check_sixteen_bits(torch.bfloat16, place)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -102,6 +102,7 @@ def test_sixteen_bit_products_have_float32_results(dtype, wide_products):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bits_on_a_gpu(dtype):
     check_sixteen_bits(dtype, "cuda")
+    assert linear_chunks._has_wide_products(torch.device("cuda", 0), dtype) or torch.cuda.get_device_capability()[0] < 8
 
 
 def test_autocast_rounds_the_operands_alone():
