@@ -67,7 +67,8 @@ DEVICE void load_and_check_tile(const Path& path, const PathTile<Offset>& tile, 
 template <class Path, class Offset, class Visit>
 DEVICE bool check_stripe(const Path& path, u32 columns, StepRange stripe, PathStorage<Offset>& shared, Visit visit) {
   Suspicion suspicion;
-  if (threadIdx.x == 0) suspicion.is_sound = spans_its_entries(path.a, path.rows) & spans_its_entries(path.b, path.rows);
+  if (threadIdx.x == 0)
+    suspicion.is_sound = spans_its_entries(path.a, path.rows) & spans_its_entries(path.b, path.rows);
   for_each_tile(path, stripe, shared, [&](const PathTile<Offset>& tile) {
     load_and_check_tile(path, tile, shared, suspicion);
     visit(tile);

@@ -55,7 +55,8 @@ DEVICE void stage_row_ends(const Merged& merged, const TileCounts& counts, int r
 
 // Needs a barrier after `stage_row_ends`. `first` is the place of the tile's first output.
 template <class Offset, class Pointer>
-DEVICE void write_row_ends(const PathTile<Offset>& tile, const int* staged, Unsigned<Pointer> first, Pointer* pointers) {
+DEVICE void write_row_ends(const PathTile<Offset>& tile, const int* staged, Unsigned<Pointer> first,
+                           Pointer* pointers) {
   Pointer* row_ends = pointers + tile.begin.row + 1;
   _Pragma("unroll 4") for (int row = threadIdx.x; row < tile.rows; row += THREADS) row_ends[row] = first + staged[row];
 }
@@ -89,13 +90,15 @@ template <class Pointer, bool POINTERS> struct OutputCursor {
   Place next, room;
   Pointer* pointers;
 
-  DEVICE OutputCursor(Place first, Place room, Pointer* pointers) : next(min(first, room)), room(room), pointers(pointers) {
+  DEVICE OutputCursor(Place first, Place room, Pointer* pointers)
+      : next(min(first, room)), room(room), pointers(pointers) {
     if (POINTERS && blockIdx.x == 0 && threadIdx.x == 0) pointers[0] = 0;
   }
 
   // All threads must call it, after a barrier that ends the use of its last result. `staged` has a word per row of
   // the tile, which is free once every thread has entered.
-  template <class Offset> DEVICE PlacedTile<Place> place(const PathTile<Offset>& tile, const Merged& merged, int* staged) {
+  template <class Offset>
+  DEVICE PlacedTile<Place> place(const PathTile<Offset>& tile, const Merged& merged, int* staged) {
     __shared__ Sources groups[GROUPS];
     __shared__ WarpTotals<u32, THREADS> totals;
     if (threadIdx.x < GROUPS) groups[threadIdx.x] = {};

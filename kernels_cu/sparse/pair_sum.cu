@@ -80,8 +80,8 @@ template <class StoredA, class StoredB, class Offset> struct Replay {
 
 template <class StoredA, class StoredB, class Offset, class Stored, class T>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-pair_fill(const StoredA* indices_a, const StoredB* indices_b, const i64* counts, const KeptTile<Offset>* kept, i64 tiles,
-          i64 stripe_tiles, i64 entries, Stored* __restrict__ pointers, Stored* __restrict__ indices,
+pair_fill(const StoredA* indices_a, const StoredB* indices_b, const i64* counts, const KeptTile<Offset>* kept,
+          i64 tiles, i64 stripe_tiles, i64 entries, Stored* __restrict__ pointers, Stored* __restrict__ indices,
           const T* __restrict__ values_a, const T* __restrict__ values_b, T* __restrict__ values_c, Factor alpha,
           Factor beta) {
   Replay<StoredA, StoredB, Offset> replay{indices_a, indices_b, counts, kept, tiles, stripe_tiles};

@@ -10,7 +10,7 @@
 
 struct SumTerm { SUM_TERM_FIELDS; };
 
-// The types of a term's values, of their product with the factor, of the sum up to this term, and of its order and runs.
+// The types of a term's values, their product with the factor, the sum up to this term, and its order and runs.
 template <class StoredType, class ProductType, class PartialType, class OffsetType, bool HAS_RUNS> struct TermKind {
   using Offset = OffsetType;
   using Stored = StoredType;
@@ -45,7 +45,8 @@ template <class Kind, bool IS_PACKED> struct TermReader {
 
   // The values at N sorted places. All the places are loaded before the first value waits for one.
   template <int N, class Sorted>
-  DEVICE void gather(const bool (&has)[N], const Sorted (&sorted)[N], const u32 (&feature)[N], Stored (&value)[N]) const {
+  DEVICE void gather(const bool (&has)[N], const Sorted (&sorted)[N], const u32 (&feature)[N],
+                     Stored (&value)[N]) const {
     Offset place[N];
     UNROLL for (int i = 0; i < N; i++) place[i] = sorted[i];
     if (order) {
