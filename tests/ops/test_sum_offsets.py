@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+import acl_cupy
 from acl_cupy._device import Kernel, Source
 from acl_cupy._device.declarations import I64, Address
 from acl_cupy._ops.sparse import pair_sum
@@ -87,3 +88,28 @@ def test_the_fill(stream):
     )
     np.testing.assert_array_equal(indices.get(), expected.indices)
     assert_same_bits(values.get(), expected.data)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [9, pytest.param(2**20 + 9, marks=[pytest.mark.gpu, pytest.mark.slow])])
+def test_a_whole_sum_is_widened_if_it_grows_past_int32(rows):
+    """A has 1,024 even columns in every row, and B the odd ones."""
+    cupy, sparse = pytest.importorskip("cupy"), pytest.importorskip("cupyx.scipy.sparse")
+    if cupy.cuda.runtime.memGetInfo()[0] < 36 * 1024 * rows:
+        pytest.skip("needs 36 GiB of device memory")
+
+    def matrix(first, value):
+        columns = cupy.tile(cupy.arange(first, 2048, 2, dtype="i4"), rows)
+        made = sparse.csr_matrix((rows, 2048), dtype="?")
+        made.data, made.indices = cupy.full(len(columns), value), columns
+        made.indptr = 1024 * cupy.arange(rows + 1, dtype="i4")
+        return made
+
+    total = acl_cupy.add(matrix(0, True), matrix(1, False))
+    assert total.indptr.dtype == total.indices.dtype == ("i8" if 2048 * rows >= 2**31 else "i4")
+    np.testing.assert_array_equal(total.indptr.get(), 2048 * np.arange(rows + 1))
+    columns = cupy.arange(2048)
+    for first in range(0, rows, 2**16):
+        indices, values = (array.reshape(rows, 2048)[first : first + 2**16] for array in (total.indices, total.data))
+        assert (indices == columns).all()
+        assert (values == (columns % 2 == 0)).all()
