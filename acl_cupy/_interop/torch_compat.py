@@ -99,3 +99,11 @@ def differentiating(reverse: bool, forward: bool) -> Iterator[None]:
     """An `autograd.Function` turns the modes off, which would hide its work from the enclosing transforms."""
     with torch.set_grad_enabled(reverse), _enable_tangents(forward):
         yield
+
+
+def save_without_version(tensor: torch.Tensor) -> None:
+    """Has the graph that is being compiled keep this tensor unchecked. Otherwise it refuses an inference tensor."""
+    from torch.fx.experimental import proxy_tensor
+
+    for proxy in getattr(proxy_tensor, "_get_proxies", lambda tensor: ())(tensor):
+        proxy.node.meta["saved_tensor_with_no_vc_check"] = True

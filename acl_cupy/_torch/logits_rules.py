@@ -64,6 +64,10 @@ def fake_results(call: LossCall, is_shard: bool = False) -> tuple[Any, ...]:
 
 def save(ctx: Any, call: LossCall, saved: Any, witness: Any, bounds: Any = None, is_shard: bool = False) -> None:
     save_tensors(ctx, *call[:5], saved, witness, bounds)
+    if type(call.target) is not torch.Tensor and witness is not None and not call.target.requires_grad:
+        # A tracer cannot tell whether the teacher is from inference mode. The witness still shows a change.
+        for teacher in (call.target, call.indices) if call.loss.tail else (call.target,):
+            torch_compat.save_without_version(teacher)
     ctx.options = is_shard, call.number, call.reduction, *call.loss[:4]
 
 

@@ -174,6 +174,18 @@ def test_every_loss_compiles_whole():
 
 
 @pytest.mark.portable
+def test_a_compiled_loss_takes_a_teacher_from_inference_mode():
+    (x, t), compiled = pair(), compile_counting(acl_cupy.kl_div_from_logits)[0]
+    with torch.inference_mode():
+        teacher = t.clone()
+    losses = [compiled(x.requires_grad_(), teacher) for _ in range(2)]
+    assert torch.autograd.grad(losses[0], x)[0].tolist() == pytest.approx([-0.462117, 0.462117], abs=1e-6)
+    with torch.inference_mode():
+        teacher += 1
+    assert torch.autograd.grad(losses[1], x)[0].isnan().all()
+
+
+@pytest.mark.portable
 def test_a_transform_compiles_whole():
     def loss(x, t):
         return acl_cupy.kl_div_from_logits(x, t) + acl_cupy.kl_div(x, t, "sum", True) + acl_cupy.dot(x, t)
