@@ -15,7 +15,7 @@ CHOSEN = "add or sub or conver or tocs or transpose or constructor or sum_duplic
 
 @pytest.mark.slow
 @pytest.mark.portable
-def test_scipys_tests_pass_but_for_dropped_zeros(tmp_path):
+def test_scipys_tests_pass(tmp_path):
     if not importlib.util.find_spec("scipy.sparse.tests"):
         pytest.skip("needs the tests that SciPy installs")
     report, settings = tmp_path / "report.xml", tmp_path / "pytest.ini"
