@@ -11,7 +11,8 @@ import numpy as np
 from .._device import Buffer, Stream, get_device
 from .._ops.overlap import overlap, overlaps_itself
 from .._ops.plan import Array, Shape, Spec
-from .._ops.types import BFLOAT16, FLOAT32, FLOAT64
+from .._ops.types import FLOAT64
+from .promotion import NUMPY_PROMOTION
 
 new_array = functools.partial(tuple.__new__, Array)  # skips the constructor that `NamedTuple` writes in Python
 
@@ -76,9 +77,6 @@ class Context(ABC):
         """Unpooled memory, which outlives the call: any stream may use it, and freeing it waits for queued work."""
         return get_device().allocate(nbytes, self.stream.ordinal)
 
-    def release_cache(self) -> None:
-        get_device().release_unused(self.stream.ordinal)
-
     @abstractmethod
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         """A Python number as an accepted operand of rank 0."""
@@ -132,8 +130,5 @@ def spec_of_bytes(shape: Shape, byte_strides: Shape, itemsize: int) -> Spec:
 
 @functools.lru_cache(maxsize=256)
 def _promote(*dtypes: np.dtype) -> np.dtype:
-    try:
-        common = np.result_type(*dtypes)
-    except np.exceptions.DTypePromotionError:  # such as bfloat16 with float16, which NumPy's `+` does in float32
-        common = np.result_type(*(FLOAT32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+    common = functools.reduce(NUMPY_PROMOTION.sum_type, dtypes)
     return FLOAT64 if common.kind in "biu" else common if common.isnative else common.newbyteorder("=")
