@@ -13,8 +13,6 @@ from ..tuning import Tuning, estimated
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 C_INDEX = {INT32: "int", INT64: "i64"}
 
-CSR = "{PPqi}"  # as a kernel parameter
-
 _THREADS = 256
 CONSTANT_POINTERS = Kernel(
     Source("sparse/constant_pointers.cu", THREADS=_THREADS),

@@ -62,20 +62,3 @@ def plan(card: Card, rows: int, entries: int, index_dtype: np.dtype) -> CountedP
         lambda distinct: (vector(rows + 1, index_dtype), vector(distinct, index_dtype), vector(distinct + 1, offsets)),
         fill,
     )
-
-
-# For _compute/sparse, until it calls the planners.
-def stripe_count(entries: int, multiprocessors: int) -> int:
-    return min(ceil_div(entries, TILE), 3 * multiprocessors)
-
-
-def count(stream: Stream, rows: int, pattern: Csr, counts: int) -> None:
-    stripes = stripe_count(pattern.entries, stream.card.multiprocessors)
-    sizes = {"rows": rows, "stripe_entries": ceil_div(pattern.entries, stripes), "column_bytes": 4}
-    stream.launch(FIND_RUNS.variant(RunTuning(), "int"), stripes, a=pattern, counts=counts, runs=0, columns=0, **sizes)
-
-
-def join(stream: Stream, rows: int, pattern: Csr, counts: int, joined: Csr, runs: int) -> None:
-    fill = plan(stream.card, rows, pattern.entries, np.dtype("i4")).fill
-    assert fill
-    fill(stream, *pattern[:2], *joined[:2], runs, counts, joined.entries)

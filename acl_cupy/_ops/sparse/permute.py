@@ -11,7 +11,7 @@ from ..._device.declarations import I64, Address, Int, pack, struct
 from ..plan import PACK_BYTES, Plan, Spec, planner
 from ..sizes import ceil_div
 from ..types import INTEGER_C_NAMES
-from .csr import C_INDEX, INT32, INT64, offset_dtype
+from .csr import C_INDEX, offset_dtype
 
 THREADS, BATCH = 256, 4
 TILE = THREADS * BATCH
@@ -114,19 +114,3 @@ def plan_inverse(card: Card, order: Spec) -> Plan:
     """`run(stream, order, inverse, 0)`, for packed arrays of one type."""
     number = plan_bits(None, order.shape[0], order.dtype, order.dtype, scatter=True).run
     return Plan((), 0, lambda stream, order, inverse, workspace: number(stream, 0, order, inverse, 0))
-
-
-# For _compute/sparse, until it calls the planners.
-def move(stream: Stream, count: int, size: int, *route: int, scatter: bool = False) -> None:
-    source, source_stride, order, out, out_stride = route
-    specs = (
-        Spec(np.dtype(f"V{size}"), (count,), (s,), a % 16) for s, a in ((source_stride, source), (out_stride, out))
-    )
-    plan(stream.card, *specs, INT32, scatter).run(stream, source, order, out, 0)
-
-
-def gather_indices(
-    stream: Stream, count: int, source: int, order: int, out: int, *, shift: int = 0, bits: int = 32, wide: bool = False
-) -> None:
-    spec = Spec(INT32, (count,), (1,))
-    plan_bits(spec, count, INT64 if wide else INT32, INT32, shift, (1 << bits) - 1).run(stream, source, order, out, 0)
