@@ -49,12 +49,16 @@ __global__ void __launch_bounds__(SCAN_THREADS) csr2csc_scan(PassArrays arrays, 
   }
 }
 
+struct alignas(8) KeyAndRow { u32 key, row; };  // side by side, they meet fewer bank conflicts
+
 // N is the entries per thread in a full tile.
 template <class Value, class Offset, int N> struct Scatter {
   static constexpr bool HAS_VALUES = !is_same<Value, Nothing>;
   static constexpr int TILE = THREADS * N;
   using Place = Unsigned<Offset>;
   using Expansion = RowExpansion<N>;
+
+  struct CurrentPiece { Offset begin, end; int segment; };
 
   struct Storage {
     union {
@@ -65,10 +69,13 @@ template <class Value, class Offset, int N> struct Scatter {
       } ranking;
       struct {
         Value values[TILE];
-        u32 rows[TILE], keys[TILE];
+        KeyAndRow indices[TILE];
       } sorted;
     };
     Digits<Place> displacements[THREADS];  // from a digit's slot in the sorted tile to its place in the output
+    // What only outlasts a tile is kept here, since three resident blocks leave no register for it.
+    PackedCounts bounds[THREADS];
+    CurrentPiece current[WARPS];
     WarpTotals<u32, THREADS> totals;
     WarpTotals<Place, THREADS> segment_totals;
     Expansion expansion;
@@ -108,56 +115,50 @@ template <class Value, class Offset, int N> struct Scatter {
     return earlier;
   }
 
-  // Ranks each entry among those of its digit in its warp's run.
+  // Ranks each entry among those of its digit in its warp's run. Keys of 2 bytes come from an earlier pass.
   DEVICE void rank_in_warp(const EntryTile& tile, u32 (&key)[N], u32 (&slot)[N]) const {
     shared.ranking.counters.clear(pass.bits);
-    UNROLL for (int i = 0; i < N; i++) key[i] = t.checked(key[i]);
+    if (t.column_bytes > 2) UNROLL for (int i = 0; i < N; i++) key[i] = t.checked(key[i]);
     tile.for_each_item<N>([&](int i) { slot[i] = shared.ranking.counters.rank(digit(key[i]), pass.bits); });
   }
 
-  DEVICE void add_starts(const EntryTile& tile, const u32 (&key)[N], u32 (&slot)[N]) const {
-    tile.for_each_item<N>([&](int i) { slot[i] += shared.ranking.counters.start(digit(key[i])); });
+  DEVICE void find_slots(const EntryTile& tile, u32 (&slot)[N]) const {
+    tile.for_each_item<N>([&](int i) { slot[i] = shared.ranking.counters.slot(slot[i]); });
   }
 
   // Marks where rows start, in a first pass over row pointers. It has one barrier inside.
-  DEVICE void mark_rows(const EntryTile& tile, int number, Offset end) const {
+  DEVICE void mark_rows(const EntryTile& tile) const {
+    const CurrentPiece current = shared.current[warp_id()];
+    const int number = u32(tile.begin - current.begin) / TILE;
     const auto pointers = t.pointers_of<Offset>(source);
-    shared.expansion.clear(pointers, t.rows, tile, number, end, shared.ranking.marks);
+    shared.expansion.clear(pointers, t.rows, tile, number, current.end, shared.ranking.marks);
     __syncthreads();
     shared.expansion.mark(pointers, tile, number, shared.ranking.marks);
   }
 
-  // Moves the displacements on from the previous tile, where each digit's entries stopped at `ends`. A tile that is a
-  // whole segment has just counted it, and writes the starts itself.
-  DEVICE void place_digits(const EntryTile& tile, int segment, bool is_segment, PackedCounts& ends) const {
+  // Moves the displacements on from the previous tile, in which each digit stopped at `bounds`. A tile that is a whole
+  // segment has no previous or next one, and leaves in `bounds` where each digit starts.
+  DEVICE void place_digits(const EntryTile& tile, bool is_segment) const {
     const auto [starts, counts] = shared.ranking.counters.place(pass.bits, shared.totals);
     if (threadIdx.x >= owners(pass.bits)) return;
+    const PackedCounts bounds = shared.bounds[threadIdx.x];
     Digits<Place> displacements = shared.displacements[threadIdx.x];
-    if (is_segment) {
-      displacements = starts.plus(Place(tile.begin));
-      write_starts(segment, threadIdx.x, displacements);
-    }
-    UNROLL for (int d = 0; d < OWNED; d++) displacements.of[d] += Place(ends[d]) - starts[d];
+    UNROLL for (int d = 0; d < OWNED; d++)
+      displacements.of[d] = is_segment ? Place(tile.begin) : displacements.of[d] + bounds[d] - starts[d];
     shared.displacements[threadIdx.x] = displacements;
-    ends = {starts.bits + counts.bits};
+    shared.bounds[threadIdx.x] = {is_segment ? starts.bits : starts.bits + counts.bits};
   }
 
   // Without values to read, the entries are numbered.
   DEVICE void load_values(const EntryTile& tile, Value (&value)[N]) const {
     if constexpr (HAS_VALUES) {
-      if (source.values) tile.load(static_cast<const Value*>(source.values), value);
+      if (sizeof(Value) < sizeof(Index) || source.values) tile.load(static_cast<const Value*>(source.values), value);
       else UNROLL for (int i = 0; i < N; i++) value[i] = tile.entry<Value>(i);
     }
   }
 
-  template <class T>
-  DEVICE void stage(const EntryTile& tile, const u32 (&slot)[N], const T (&item)[N], T* sorted) const {
-    tile.for_each_item<N>([&](int i) { sorted[slot[i]] = item[i]; });
-  }
-
-  template <class Key, class Row> DEVICE void write_entry(Place to, u32 key, u32 row, Value value) const {
+  template <class Key, class Row> DEVICE void write_indices(Place to, u32 key, u32 row) const {
     if constexpr (!is_same<Key, Nothing>) static_cast<Key*>(arrays.new_keys)[to] = key & (1u << pass.shift) - 1;
-    if constexpr (HAS_VALUES) static_cast<Value*>(out.values)[to] = value;
     reinterpret_cast<Row*>(out.second)[to] = row;
   }
 
@@ -170,10 +171,12 @@ template <class Value, class Offset, int N> struct Scatter {
       const Place* displacements = reinterpret_cast<const Place*>(block.shared.displacements);
       tile.for_each_item<N>([&](int i) {
         const int slot = i * THREADS + threadIdx.x;
-        const u32 key = sorted.keys[slot], row = sorted.rows[slot];
+        const KeyAndRow entry = sorted.indices[slot];
         const Value value = sorted.values[slot];
-        const Place to = displacements[block.digit(key)] + slot;
-        if (slot < tile.count) block.template write_entry<Key, Row>(to, key, row, value);
+        const Place to = displacements[block.digit(entry.key)] + slot;
+        if (slot >= tile.count) return;
+        block.template write_indices<Key, Row>(to, entry.key, entry.row);
+        if constexpr (HAS_VALUES) static_cast<Value*>(block.out.values)[to] = value;
       });
     }
   };
@@ -182,11 +185,10 @@ template <class Value, class Offset, int N> struct Scatter {
   struct RankedTile {
     const EntryTile& tile;
     const u32 (&key)[N], (&slot)[N], (&row)[N];
-    const Value (&value)[N];
 
     template <class Key, class Row> DEVICE void write(const Scatter& block) const {
       tile.for_each_item<N>([&](int i) {
-        if (i < tile.mine) block.template write_entry<Key, Row>(Place(tile.begin) + slot[i], key[i], row[i], value[i]);
+        if (i < tile.mine) block.template write_indices<Key, Row>(Place(tile.begin) + slot[i], key[i], row[i]);
       });
     }
   };
@@ -199,48 +201,53 @@ template <class Value, class Offset, int N> struct Scatter {
     else entries.template write<Nothing, u64>(*this);
   }
 
-  // Finds each entry's slot in the sorted tile, and its row. `number` counts the piece's tiles, which stop at `end`.
-  template <class PlaceDigits>
-  DEVICE void rank_tile(const EntryTile& tile, int number, Offset end, u32 (&key)[N], u32 (&slot)[N], u32 (&row)[N],
-                        PlaceDigits place) const {
-    if (t.is_compressed) mark_rows(tile, number, end);
+  // Finds each entry's slot in the sorted tile, and its row.
+  DEVICE void rank_tile(const EntryTile& tile, u32 (&key)[N], u32 (&slot)[N], u32 (&row)[N], bool is_segment) const {
+    if (t.is_compressed) mark_rows(tile);
     rank_in_warp(tile, key, slot);
     __syncthreads();
-    place();
+    place_digits(tile, is_segment);
     if (t.is_compressed) shared.expansion.spread(tile, shared.ranking.marks, row);
     else t.rows_of(source).load(tile, row);
     __syncthreads();
-    add_starts(tile, key, slot);
+    find_slots(tile, slot);
     if (t.is_compressed) shared.expansion.join(row, t.base);
   }
 
-  // The values are loaded once the keys have left their registers, which makes room for a third block.
+  // The values are loaded once the keys and rows have left their registers, which makes room for a third block.
   DEVICE void stage_tile(const EntryTile& tile, const u32 (&key)[N], const u32 (&slot)[N], const u32 (&row)[N]) const {
-    stage(tile, slot, key, shared.sorted.keys);
+    tile.for_each_item<N>([&](int i) { shared.sorted.indices[slot[i]] = {key[i], row[i]}; });
     Value value[N];
     load_values(tile, value);
-    stage(tile, slot, row, shared.sorted.rows);
-    if constexpr (HAS_VALUES) stage(tile, slot, value, shared.sorted.values);
+    if constexpr (HAS_VALUES) tile.for_each_item<N>([&](int i) { shared.sorted.values[slot[i]] = value[i]; });
   }
 
-  // The whole block calls it. Its storage needs a barrier afterwards.
-  DEVICE void scatter_piece(int segment, const Piece<Offset>& piece) const {
+  // The whole block calls it. Gives the next segment.
+  DEVICE int scatter_piece(int segment, const Piece<Offset>& piece) const {
     const bool is_segment = piece.is_whole() && piece.end - piece.begin <= TILE;
-    PackedCounts ends{0};
+    __syncwarp();
+    CurrentPiece& current = shared.current[warp_id()];
+    if (lane_id() == 0) current = {piece.begin, piece.end, segment};
+    __syncwarp();
+    if (!is_segment) shared.bounds[threadIdx.x] = {0};
     if (!is_segment) shared.displacements[threadIdx.x] = place_piece(segment, piece);
-    Offset begin = piece.begin;
-    for (int number = 0; begin < piece.end; number++) {
-      const EntryTile tile(begin, min(piece.end - begin, Offset(TILE)));
+    for (Offset begin = piece.begin; begin < current.end;) {
+      const int count = min(current.end - begin, Offset(TILE));
+      const EntryTile tile(static_cast<Place>(begin), count);
       u32 key[N], slot[N] = {}, row[N] = {};
       load_keys(t, source, tile, key);
       __syncthreads();
-      rank_tile(tile, number, piece.end, key, slot, row, [&] { place_digits(tile, segment, is_segment, ends); });
+      rank_tile(tile, key, slot, row, is_segment);
       __syncthreads();
       stage_tile(tile, key, slot, row);
       __syncthreads();
       write(SortedTile{tile});
       begin += tile.count;
     }
+    segment = current.segment;
+    if (is_segment && threadIdx.x < owners(pass.bits))
+      write_starts(segment, threadIdx.x, shared.bounds[threadIdx.x].plus(Place(current.begin)));
+    return segment + 1;
   }
 
   // A warp sorts a short segment by itself, with no barrier and no counters but its own.
@@ -253,15 +260,45 @@ template <class Value, class Offset, int N> struct Scatter {
     shared.ranking.counters.place_alone(pass.bits, [&](int owner, PackedCounts starts) {
       write_starts(segment, owner, starts.plus(Place(piece.begin)));
     });
-    add_starts(tile, key, slot);
-    Value value[N];
+    find_slots(tile, slot);
     t.rows_of(source).load(tile, row);
-    load_values(tile, value);
-    write(RankedTile{tile, key, slot, row, value});
+    write(RankedTile{tile, key, slot, row});
+    if constexpr (HAS_VALUES) {
+      Value value[N], *values = static_cast<Value*>(out.values) + tile.begin;
+      load_values(tile, value);
+      UNROLL for (int i = 0; i < N; i++)
+        if (i < tile.mine) values[slot[i]] = value[i];
+    }
+  }
+
+  DEVICE bool is_short(const Piece<Offset>& piece) const {
+    return !t.is_compressed && piece.is_first() && piece.is_whole() && piece.end - piece.begin <= WARP * N;
+  }
+
+  DEVICE bool is_long(const Piece<Offset>& piece) const { return piece.begin < piece.end && !is_short(piece); }
+
+  // The warps share the stripe's short segments.
+  DEVICE void scatter_short_segments(const Segments<Offset>& segments) const {
+    const int first = segments.at(segments.stripe_begin());
+    for (int segment = first + warp_id(); segment < pass.segments; segment += WARPS) {
+      const Piece<Offset> piece = segments.piece(segment);
+      if (piece.first_stripe > blockIdx.x) break;
+      if (is_short(piece)) scatter_alone(segment, piece);
+    }
+  }
+
+  // The first segment from `first` on that has a long piece here, or else the number of segments.
+  DEVICE int next_long_piece(const Segments<Offset>& segments, int first) const {
+    for (; first < pass.segments; first += WARP) {
+      const Piece<Offset> piece = segments.piece(min(first + lane_id(), pass.segments - 1));
+      const u32 found = __ballot_sync(ALL_LANES, is_long(piece));
+      if (found) return first + __ffs(found) - 1;
+      if (__any_sync(ALL_LANES, piece.first_stripe > blockIdx.x)) break;
+    }
+    return pass.segments;
   }
 };
 
-// The block takes its stripe's segments in groups, one for each warp: first the short ones, then the others in turn.
 template <class Value, class Offset, int N>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 csr2csc_scatter(Transposition t, Pass pass, SparseArrays source, SparseArrays out, PassArrays arrays) {
@@ -271,20 +308,11 @@ csr2csc_scatter(Transposition t, Pass pass, SparseArrays source, SparseArrays ou
   const Block block{t, pass, source, out, arrays, shared};
   const Segments<Offset> segments(t, pass, arrays);
   if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, pass.new_segments, t.entries);
-
-  for (int group = segments.at(segments.stripe_begin()); group < pass.segments; group += WARPS) {
-    const bool exists = lane_id() < min(WARPS, pass.segments - group);
-    const Piece<Offset> piece = segments.piece(exists ? group + lane_id() : group);
-    if (__shfl_sync(ALL_LANES, piece.first_stripe, 0) > blockIdx.x) return;
-    const bool is_ours_alone = piece.is_first() && piece.is_whole();
-    const bool is_short = !t.is_compressed && is_ours_alone && piece.end - piece.begin <= WARP * N;
-    const u32 short_ones = __ballot_sync(ALL_LANES, exists && is_short);
-    const u32 others = __ballot_sync(ALL_LANES, exists && !is_short && piece.begin < piece.end);
-    if (short_ones >> warp_id() & 1) block.scatter_alone(group + warp_id(), segments.piece(group + warp_id()));
-    for (u32 left = others; left; left &= left - 1) {
-      const int segment = group + __ffs(left) - 1;
-      block.scatter_piece(segment, segments.piece(segment));
-    }
-    if (others) __syncthreads();
+  for (int segment = segments.at(segments.stripe_begin()); segment < pass.segments;) {
+    const Piece<Offset> piece = segments.piece(segment);
+    if (block.is_long(piece)) segment = block.scatter_piece(segment, piece);
+    else segment = block.next_long_piece(segments, segment);
   }
+  __syncthreads();
+  if (!t.is_compressed) block.scatter_short_segments(segments);
 }

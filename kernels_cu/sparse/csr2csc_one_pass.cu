@@ -167,6 +167,7 @@ struct SpanSurvey {
       if (first == 0 && is_scattered(bucket[0])) return false;
       if (first + SLICE < length) load_slice(first + SLICE, column);
       if (!visit_buckets(begin + first, bucket, pending, visits)) return false;
+      if (first == 0 && visits.left + visits.pending > 2 * survey.buckets.crowded_visits) return false;
     }
     leave_visits(pending, visits.pending);
     if (visits.left + visits.pending > survey.buckets.crowded_visits * SPAN_SLICES && lane_id() == 0)
@@ -251,10 +252,13 @@ csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* work
   __shared__ PendingVisits pending[WARPS];
   __shared__ u32 marks[WARPS][WARP];
   __shared__ WarpTotals<u32, THREADS> totals;
-  __shared__ bool is_last;
+  __shared__ bool was_refused, is_last;
   const Survey survey{buckets, workspace};
+  if (threadIdx.x == 0) was_refused = __ldcg(&survey.state().refused);
+  __syncthreads();
+  if (was_refused) return;
   const i64 begin = (i64(blockIdx.x) * WARPS + warp_id()) * SPAN;
-  if (begin < t.entries && !__any_sync(ALL_LANES, __ldcg(&survey.state().refused))) {
+  if (begin < t.entries) {
     const SpanSurvey span{t, source, survey, u32(begin), int(min(t.entries - begin, i64(SPAN)))};
     const bool goes_on = span.visit_slices(pending[warp_id()]);
     if (goes_on && t.is_compressed) span.mark_rows(marks[warp_id()]);
@@ -373,16 +377,16 @@ template <class Value, int N> struct Gather {
     const int bits = survey.buckets.bits;
     const EntryTile tile(0, count);
     DigitCounters& counters = shared.ranking.counters;
-    u32 slot[N] = {}, row[N] = {};  // a slot is first its digit, and then that with its rank in the high half
+    u32 slot[N] = {}, row[N] = {};  // a slot starts as its entry's digit
     Value value[N] = {};
     load_entries(tile, slot, value);
-    tile.for_each_item<N>([&](int i) { slot[i] |= counters.rank(slot[i], bits) << 16; });
+    tile.for_each_item<N>([&](int i) { slot[i] = counters.rank(slot[i], bits); });
     load_rows(tile, row);
     __syncthreads();
     const PackedCounts starts = counters.place(bits, shared.totals).starts;
     write_pointers(t, out, t.columns, blockIdx.x, bits, threadIdx.x, starts.plus(start));
     __syncthreads();
-    tile.for_each_item<N>([&](int i) { slot[i] = padded((slot[i] >> 16) + counters.start(u16(slot[i]))); });
+    tile.for_each_item<N>([&](int i) { slot[i] = padded(counters.slot(slot[i])); });
     __syncthreads();
     tile.for_each_item<N>([&](int i) {
       shared.sorted.rows[slot[i]] = row[i];
@@ -400,9 +404,9 @@ csr2csc_gather(Transposition t, SparseArrays source, SparseArrays out, Buckets b
   using Block = Gather<Value, N>;
   __shared__ typename Block::Storage shared;
   const Survey survey{buckets, workspace};
-  const u32 refused = survey.state().refused, start = survey.starts()[blockIdx.x];
+  if (survey.state().refused) return;
+  const u32 start = survey.starts()[blockIdx.x];
   const auto [visits, count] = Survey::unpacked(survey.counts()[blockIdx.x]);
-  if (refused) return;
   if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, t.columns, t.entries);
   shared.ranking.visits[threadIdx.x] = threadIdx.x < visits ? survey.visits(blockIdx.x)[threadIdx.x] : Visit{~0u};
   shared.ranking.counters.clear(buckets.bits);

@@ -61,8 +61,9 @@ template <int N> struct RowExpansion {
   DEVICE void clear(const Pattern& a, Index rows, const EntryTile& tile, int number, i64 end, Marks& marks) {
     if (number % (SEARCHES - 1) == 0) {
       int mine = threadIdx.x / SEARCH_LANES;
-      const decltype(a.size()) entry = min(tile.begin + mine * TILE, end - 1);
-      Index row = GroupSearch<SEARCH_LANES>{}(0, rows - 1, [&](Index r) { return a.start(r + 1) <= entry; });
+      using Place = Unsigned<decltype(a.size())>;
+      const decltype(a.size()) entry = min(Place(tile.begin) + mine * TILE, Place(end) - 1);
+      Index row = GroupSearch<SEARCH_LANES>{}(1, rows, [&](Index r) { return a.start(r) <= entry; }) - 1;
       if (threadIdx.x % SEARCH_LANES == 0) first_rows[mine] = row;
     }
     UNROLL for (int i = 0; i < N; i++) marks[i * THREADS + threadIdx.x] = 0;
@@ -91,7 +92,7 @@ template <int N> struct RowExpansion {
 
   template <class Pattern>
   DEVICE void mark_by_search(const Pattern& a, const EntryTile& tile, u32 first, u32 last, Marks& marks) const {
-    constexpr int BATCH = 8;
+    constexpr int BATCH = 4;
     ROLLED for (int batch = threadIdx.x; batch < tile.count; batch += BATCH * THREADS) {
       u32 row[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) row[i] = first;
@@ -108,14 +109,15 @@ template <int N> struct RowExpansion {
 
   // Gives each entry the nearest mark at or before it in its warp's run.
   template <class Row> DEVICE void spread(const EntryTile& tile, const Index* marks, Row (&rows)[N]) {
-    Index carried = 0;
+    Index row = 0;
     tile.for_each_item<N>([&](int i) {
-      Index mark = max(marks[tile.first + i * WARP], lane_id() == 0 ? carried : 0);
-      u32 marked = __ballot_sync(ALL_LANES, mark != 0) | 1;
-      rows[i] = __shfl_sync(ALL_LANES, mark, 31 - __clz(marked & (lanes_below() * 2 + 1)));
-      carried = __shfl_sync(ALL_LANES, rows[i], WARP - 1);
+      // No other lane needs the last lane's mark, so it offers its previous row to those with no mark before them.
+      const Index mark = marks[tile.first + i * WARP];
+      const int source = 31 - __clz(__ballot_sync(ALL_LANES, mark != 0) & lanes_below());
+      const Index earlier = __shfl_sync(ALL_LANES, lane_id() == WARP - 1 ? row : mark, source);
+      rows[i] = row = mark ? mark : earlier;
     });
-    if (lane_id() == 0) last_of_warp[warp_id()] = carried;
+    if (lane_id() == WARP - 1) last_of_warp[warp_id()] = row;
   }
 
   // Entries before their warp's first mark belong to an earlier warp's last row.

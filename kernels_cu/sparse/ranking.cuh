@@ -39,19 +39,19 @@ struct PackedCounts {
 };
 
 // Each warp's count of each digit, in shared memory. A warp calls `clear`, and `rank` for each item in turn. Between
-// two barriers the block calls `place`. An entry's slot in the sorted tile is then its rank plus `start`.
+// two barriers the block calls `place`. Then `slot` gives each entry's place in the sorted tile.
 struct DigitCounters {
   u64 of[WARPS][THREADS];
 
   DEVICE u16* of_warp() { return reinterpret_cast<u16*>(of[warp_id()]); }
-  DEVICE u32 start(u32 digit) { return of_warp()[digit]; }
+  DEVICE u32 slot(u32 ranked) { return of_warp()[ranked >> 16] + u16(ranked); }
 
   DEVICE void clear(int bits) {
     UNROLL for (int i = 0; i < THREADS; i += WARP)
       if (i < owners(bits)) of[warp_id()][i + lane_id()] = 0;
   }
 
-  // How many entries of this digit come earlier in the warp's run.
+  // Gives the digit above the number of its entries that come earlier in the warp's run: one register holds both.
   DEVICE u32 rank(u32 digit, int bits) {
     constexpr int FEWEST_BITS = 7;
     u32 peers = lanes_with_same(digit, FEWEST_BITS);
@@ -63,20 +63,28 @@ struct DigitCounters {
     u32 earlier = of_warp()[digit] + __popc(peers & lanes_below());
     __syncwarp();
     if (peers >> lane_id() == 1) of_warp()[digit] = earlier + 1;
-    return earlier;
+    return (digit << 16) + earlier;
   }
 
   struct Placed { PackedCounts starts, counts; };
 
   // Gives each owner its digits' starts in the sorted tile, and their counts. It has one barrier inside.
   DEVICE Placed place(int bits, WarpTotals<u32, THREADS>& totals) {
-    const bool is_owner = threadIdx.x < owners(bits);
+    const bool has_owners = warp_id() * WARP < owners(bits);
     PackedCounts counts{0};
-    if (is_owner) UNROLL for (int warp = 0; warp < WARPS; warp++) counts.bits += of[warp][threadIdx.x];
-    const PackedCounts starts = counts.starts(block_prefix_sum(counts.sum(), totals).before);
+    u32 end = 0;
+    if (has_owners) {
+      UNROLL for (int warp = 0; warp < WARPS; warp++) counts.bits += of[warp][threadIdx.x];
+      end = warp_inclusive_sum(counts.sum());
+      if (lane_id() == WARP - 1) totals.of[warp_id()] = end;
+    }
+    __syncthreads();
+    if (!has_owners) return {};
+    ROLLED for (int warp = 0; warp < warp_id(); warp++) end += totals.of[warp];
+    const PackedCounts starts = counts.starts(end - counts.sum());
     u64 next = starts.bits;
-    if (is_owner) UNROLL for (int warp = 0; warp < WARPS; warp++) {
-      u64 of_this_warp = of[warp][threadIdx.x];
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+      const u64 of_this_warp = of[warp][threadIdx.x];
       of[warp][threadIdx.x] = next;
       next += of_this_warp;
     }

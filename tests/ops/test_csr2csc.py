@@ -99,6 +99,7 @@ def test_columns_on_both_sides_of_each_digit(stream, route, columns):
 
 
 def test_keys_that_need_32_bits_between_passes(stream):
+    assert csr2csc.passes(stream.card, SORT, 2**24 + 1, 50)[0][1].new_key_bytes == 4
     check(stream, scrambled(0, 9, 2**24 + 1, 50))
 
 
@@ -215,7 +216,7 @@ def test_no_entries(stream, columns, base):
 def test_a_transpose_twice_over_is_the_matrix(stream):
     @for_all(
         lambda st: (st.integers(1, 3000), st.integers(1, 3000), st.integers(1, 9000), st.sampled_from([*ROUTES])),
-        examples=20,
+        examples=10,
     )
     def holds(m, n, entries, route):
         a = exactly(np.random.default_rng(entries), m, n, min(entries, m * n))

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import U32, Address, Int, pack, struct
 from ..plan import WORKSPACE_ALIGNMENT, Plan, Workspace, planner
 from ..sizes import ceil_div, round_up
 from . import csr2csc_one_pass, csr2csc_small
-from .csr import C_INDEX, Csr, offset_dtype, write_empty_pointers
+from .csr import C_INDEX, offset_dtype, write_empty_pointers
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
 SCAN_THREADS = 512
 SEGMENT_WEIGHT = 1024  # a segment's fixed cost, in entries; estimated
-# Entries per thread that fit shared memory and the registers, by the offsets' type and whether values have 8 bytes.
-_ITEMS = {("int", False): 12, ("int", True): 10, ("i64", False): 10, ("i64", True): 8}
-TILE = THREADS * _ITEMS["int", False]
+# Entries per thread that fit shared memory, and three blocks' registers with no spill: by offsets and value size.
+_ITEMS = {"int": {0: 12, 1: 12, 2: 8, 4: 12, 8: 10}, "i64": dict.fromkeys(VALUE_TYPES, 8)}
+TILE = THREADS * _ITEMS["int"][4]
 ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch that counts for several
 _NEARBY_ENTRIES = 8 * TILE  # a segment this long is written by one block before L2 forgets its start
 _COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
@@ -52,7 +52,7 @@ SCAN = Kernel(_SOURCE, "csr2csc_scan", {"arrays": PassArrays, "stripes": Int, "d
 
 
 def _scatter_arguments(value_bytes: int, offset: str) -> tuple[str, str, int]:
-    return VALUE_TYPES[value_bytes], offset, _ITEMS[offset, value_bytes == 8]
+    return VALUE_TYPES[value_bytes], offset, _ITEMS[offset][value_bytes]
 
 
 SCATTER = Kernel(
@@ -60,7 +60,7 @@ SCATTER = Kernel(
     "csr2csc_scatter",
     _INPUT | {"out": SparseArrays, "arrays": PassArrays},
     THREADS,
-    samples=[_scatter_arguments(*each) for each in [(0, "int"), (1, "int"), (4, "int"), (8, "int"), (8, "i64")]],
+    samples=[_scatter_arguments(*each) for each in [*((size, "int") for size in VALUE_TYPES), (4, "i64"), (8, "i64")]],
 )
 
 
@@ -173,21 +173,3 @@ def plan(card: Card, t: Transposition, spares_memory: bool = False) -> Plan:
             sort.run(stream, *arrays, workspace, 0)
 
     return Plan((), nbytes and nbytes + WORKSPACE_ALIGNMENT, run)
-
-
-# For _compute/sparse, until it calls the planners.
-WORDS, MOST_BITS, NUMBER_THE_ENTRIES = VALUE_TYPES, DIGIT_BITS, 0
-
-
-def workspace_bytes(columns: int, entries: int, value_bytes: int, multiprocessors: int) -> int:
-    from ..._device import get_device
-
-    t = Transposition(1, columns, entries, value_bytes, value_bytes)
-    return plan(get_device().cards[0], t).workspace_bytes + multiprocessors * (32 << DIGIT_BITS) + 18 * entries
-
-
-def transpose(
-    stream: Stream, rows: int, columns: int, source: Csr, values: int, size: int, *out: int, **how: Any
-) -> None:
-    t = Transposition(rows, columns, source.entries, size, size, not how.get("coordinates"))
-    plan(stream.card, t).run(stream, source.pointers, source.indices, values, *out)
