@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from acl_cupy._ops.plan import Spec
-from acl_cupy._ops.sparse import canonical, duplicates, ordering
+from acl_cupy._ops.sparse import assembly, canonical, duplicates, ordering
 from acl_cupy._ops.sparse.csr import INT32, INT64, OffsetTuning, offset_dtype
 from acl_cupy._ops.sparse.matrix import SparseSpec
 from acl_cupy._ops.sparse.transposition import TransposeTuning
@@ -203,3 +203,44 @@ def test_an_index_out_of_range_gives_no_count(stream, side, index, tunings):
             pairs[side, place] = bad
             a = Triplets(stream, "coo", (70, 70), *pairs, np.ones(5000, "f4"), index)
             assert run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)[0] < 0
+
+
+def triplets_with_rows_of(stream, lengths, columns, dtype="f4"):
+    rng = np.random.default_rng(4)
+    rows = rng.permutation(np.repeat(np.arange(len(lengths)), lengths))
+    values = rng.standard_normal(len(rows)).astype(dtype)
+    return Triplets(stream, "coo", (len(lengths), columns), rows, rng.integers(0, columns, len(rows)), values)
+
+
+@pytest.mark.parametrize("columns", [2, 9, 2**31 - 1])
+@pytest.mark.parametrize(
+    ("lengths", "fits"),
+    [
+        ([0, 18, 0, 0, 70, 1, 200] * 30 + [0, 0], True),
+        ([1] * assembly.OWN_ENTRIES, True),
+        ([1] * (assembly.OWN_ENTRIES - 1) + [assembly.TILE - assembly.OWN_ENTRIES + 1, 5], True),
+        ([1] * (assembly.OWN_ENTRIES - 1) + [assembly.TILE - assembly.OWN_ENTRIES + 2, 5], False),
+        ([9] * 2000 + [0] * 33_000 + [9], False),
+    ],
+    ids=["mixed", "one step", "a full tile", "a long row", "a gap"],
+)
+def test_short_rows_are_summed_in_shared_memory_with_the_same_bits(stream, lengths, fits, columns):
+    a = triplets_with_rows_of(stream, lengths, columns)
+    count = run_counted(stream, assembly.plan(stream.card, a.spec, "csr", INT32), *a.addresses)[0]
+    assert (count != assembly.GAVE_UP) == fits
+    chosen = run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)
+    sorting = card(None, assembly.AssemblyTuning(longest_mean_row=0))
+    assert not assembly.plan(sorting, a.spec, "csr", INT32)
+    general = run_counted(stream, canonical.plan(sorting, a.spec, "csr", "values", INT32), *a.addresses)
+    assert chosen[0] == general[0]
+    for actual, expected in zip(chosen[1], general[1], strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("entries", [10**4, 10**6, 10**8])
+@pytest.mark.parametrize("per_row", [1, 3, 18, 1000])
+def test_summing_triplets_takes_at_most_32_bytes_per_entry_besides_pointers(entries, per_row):
+    indices = Spec(INT32, (entries,), (1,))
+    a = SparseSpec("coo", (entries // per_row,) * 2, indices, indices, indices._replace(dtype=np.dtype("f4")))
+    assert canonical.plan(card(132), a, "csr", "values", INT32).workspace_bytes <= 32 * entries + 4 * sum(a.shape)

@@ -7,7 +7,7 @@ import numpy as np
 from ..._device import Card, Stream
 from ..plan import Plan, Spec, Workspace, planner
 from ..sizes import INT32_MAX
-from . import contents, duplicates, ordering, planned_sum
+from . import assembly, contents, duplicates, ordering, planned_sum
 from .counted import CountedPlan, vector
 from .csr import INT64, offset_dtype
 from .factors import ONE
@@ -29,7 +29,29 @@ def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.d
     index_dtype = INT64 if entries > INT32_MAX else index_dtype
     if not entries:
         return _plan_empty(card, a, layout, payload, index_dtype)
-    return (_plan_values if payload == "values" else _plan_places)(card, a, layout, index_dtype)
+    if payload == "places":
+        return _plan_places(card, a, layout, index_dtype)
+    general, short_rows = _plan_values(card, a, layout, index_dtype), assembly.plan(card, a, layout, index_dtype)
+    return _with_fallback(short_rows, general) if short_rows else general
+
+
+class _FallbackCount(int):
+    """A count that tells `fill`, which gets it back, which route filled the workspace."""
+
+
+def _with_fallback(first: CountedPlan, general: CountedPlan) -> CountedPlan:
+    """Only a row too long for `first` costs a second wait."""
+
+    def count(stream: Stream, *addresses: int) -> int:
+        distinct = first.count(stream, *addresses)
+        return _FallbackCount(general.count(stream, *addresses)) if distinct == assembly.GAVE_UP else distinct
+
+    def fill(stream: Stream, *arguments: int) -> None:
+        chosen = general if isinstance(arguments[-1], _FallbackCount) else first
+        assert chosen.fill
+        chosen.fill(stream, *arguments[:-1], int(arguments[-1]))
+
+    return first._replace(workspace_bytes=max(first.workspace_bytes, general.workspace_bytes), count=count, fill=fill)
 
 
 def _plan_empty(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.dtype) -> CountedPlan:

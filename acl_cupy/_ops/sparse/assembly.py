@@ -1,0 +1,105 @@
+"""Sums triplets whose rows are short, with one sort by row. assembly.cu finishes each row in shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from ..._device import Card, Kernel, Source, Stream
+from ..._device.declarations import U32, Address, Int, struct
+from ..plan import Workspace
+from ..sizes import INT32_MAX, ceil_div
+from ..tuning import Tuning, estimated
+from . import contents, ordering, planned_sum  # noqa: F401 (planned_sum declares what term.cuh takes)
+from .counted import CountedPlan, vector
+from .csr import INT32, offset_dtype
+from .factors import VALUE_TYPES
+from .matrix import SparseSpec
+
+THREADS, ITEMS = 256, 8
+TILE = THREADS * ITEMS
+OWN_ENTRIES = TILE - 256  # so that a row of up to 256 entries always fits the tile in which it starts
+INVALID, GAVE_UP = -1, -2  # in place of a count
+_MOST_ROWS_PER_ENTRY = 2
+_CLOSING_BLOCKS_PER_MULTIPROCESSOR = 32
+_JOINED_ROWS_BYTES = 12
+
+
+@dataclass(frozen=True)
+class AssemblyTuning(Tuning):
+    longest_mean_row: int = estimated(128, sweep=(0, 128))  # sorting a row costs the square of its length
+
+
+@struct
+class AssemblyReport(NamedTuple):
+    distinct: U32
+    has_given_up: U32
+    is_outside: U32
+
+
+@struct
+class Assembly(NamedTuple):
+    pointers: Annotated[int, "const int*"]  # of the grouped entries, which this library made
+    columns: Annotated[int, "u32*"]
+    values: Address
+    local_pointers: Annotated[int, "u16*"]  # of the joined entries, within their tile
+    joined: Annotated[int, "JoinedRows*"]
+    report: Annotated[int, "AssemblyReport*"]
+    rows: Int
+    column_count: Int
+    entries: Int
+
+
+_SOURCE = Source("sparse/assembly.cu", THREADS=THREADS, ITEMS=ITEMS, OWN_ENTRIES=OWN_ENTRIES)
+_RESULT = {"pointers": Address, "indices": Address, "values": Address, "index_bytes": Int}
+JOIN = Kernel(_SOURCE, "join_rows", {"a": Assembly}, THREADS, samples=[("float",), ("double",), ("Boolean",)])
+CLOSE = Kernel(
+    _SOURCE, "close_gaps", {"a": Assembly, "tiles": Int, "tiles_per_block": Int} | _RESULT, THREADS, [("float",)]
+)
+
+
+def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> CountedPlan | None:
+    """As `canonical.plan` for values, or None where the sizes rule it out. Its count may also be GAVE_UP."""
+    entries, dtype, (rows, columns) = a.second.shape[0], a.values.dtype, a.shape if layout == "csr" else a.shape[::-1]
+    has_short_rows = (
+        rows <= _MOST_ROWS_PER_ENTRY * entries and entries <= AssemblyTuning.on(card).longest_mean_row * rows
+    )
+    is_narrow = offset_dtype(card, entries) == INT32 and max(entries, rows) < INT32_MAX - 16 * TILE
+    if a.layout != "coo" or dtype.itemsize > 8 or not (has_short_rows and is_narrow):
+        return None
+    # A spare row collects the entries whose row is out of range.
+    widened = a._replace(shape=(rows + 1, columns) if layout == "csr" else (columns, rows + 1))
+    group, workspace = ordering.plan(card, widened, layout, "values", INT32, is_sorted=True), Workspace()
+    tiles = entries // OWN_ENTRIES + 1
+    tiles_per_block = ceil_div(tiles, _CLOSING_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors)
+    sizes = 4 * (rows + 2), 4 * entries, dtype.itemsize * entries, 2 * rows, _JOINED_ROWS_BYTES * tiles, 4 * 3
+    offsets = [workspace.reserve(nbytes) for nbytes in sizes]
+    scratch, spare = workspace.reserve(contents.SCRATCH_BYTES), workspace.reserve(group.workspace_bytes)
+    join, close = JOIN[VALUE_TYPES[dtype]], CLOSE[VALUE_TYPES[dtype]]
+    is_checked_here = a.first.dtype == a.second.dtype == INT32  # grouping drops an int64's high word
+
+    def arrays_in(workspace: int) -> Assembly:
+        return Assembly._make((*(workspace + offset for offset in offsets), rows, columns, entries))
+
+    def count(stream: Stream, *addresses: int) -> int:
+        workspace = addresses[-1]
+        arrays = arrays_in(workspace)
+        explain = None if is_checked_here else contents.inspect_matrix(stream, a, addresses, workspace + scratch)
+        group.run(stream, *addresses[:3], *arrays[:3], workspace + spare)
+        stream.fill(arrays.report, 0, sizes[-1])
+        stream.launch(join, tiles, a=arrays)
+        report = AssemblyReport(*stream.read(arrays.report, 3, np.uint32).tolist())
+        if (explain and explain()) or report.is_outside:
+            return INVALID
+        return GAVE_UP if report.has_given_up else report.distinct
+
+    def fill(stream: Stream, *arguments: int) -> None:
+        pointers, indices, values, workspace, _ = arguments[3:]
+        result = {"pointers": pointers, "indices": indices, "values": values, "index_bytes": index_dtype.itemsize}
+        blocks = ceil_div(tiles, tiles_per_block)
+        stream.launch(close, blocks, a=arrays_in(workspace), tiles=tiles, tiles_per_block=tiles_per_block, **result)
+
+    early = (vector(rows + 1, index_dtype),)
+    return CountedPlan(early, workspace.nbytes, count, lambda n: (vector(n, index_dtype), vector(n, dtype)), fill)
