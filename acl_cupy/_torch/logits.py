@@ -101,7 +101,7 @@ def accept_temperature(input: Any, temperature: Any) -> tuple[Any, float]:
         kind = type(temperature).__name__
         raise TypeError(f"temperature must be a real number or a tensor of rank 0, but is a {kind}")
     if temperature.ndim:
-        raise ValueError(f"temperature must be a number or a tensor of rank 0, but has shape {(*temperature.shape,)}")
+        raise ValueError(f"temperature must be a number or an array of rank 0, but has shape {(*temperature.shape,)}")
     return beside(input, temperature), 1.0
 
 

@@ -121,7 +121,7 @@ pair_record(const StoredA* indices_a, const StoredB* indices_b, const i64* count
 
 // One block checks and fills a small sum, into arrays with room for the entries of A and B together.
 template <class A, class B, class Stored, class T>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
 pair_sum_small(A a, B b, i64 rows, i64 thread_steps, i64 columns, i64* count, Stored* __restrict__ pointers,
                Stored* __restrict__ indices, const T* __restrict__ values_a, const T* __restrict__ values_b,
                T* __restrict__ values_c, Factor alpha, Factor beta) {

@@ -52,8 +52,17 @@ _MAKERS = {"numpy": Numpy, "cupy": Cupy, "torch-cpu": lambda: Torch("cpu"), "tor
 _MARKS = {"cupy": pytest.mark.cuda, "torch-cuda": pytest.mark.cuda_tensors}
 
 
+def _marked(names):
+    return [pytest.param(name, marks=_MARKS.get(name, ())) for name in names]
+
+
+def only(*names):
+    """Runs a test that takes `library` with these alone."""
+    return pytest.mark.parametrize("library", _marked(names), indirect=True)
+
+
 def library_fixture():
-    @pytest.fixture(params=[pytest.param(name, marks=_MARKS.get(name, ())) for name in _MAKERS])
+    @pytest.fixture(params=_marked(_MAKERS))
     def fixture(request):
         return _MAKERS[request.param]()
 

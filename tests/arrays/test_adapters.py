@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 import acl_cupy
 from acl_cupy._interop import context_for
 from acl_cupy._ops.plan import packed_spec
-from tests.arrays.libraries import BFLOAT16, Torch, library_fixture
+from tests.arrays.libraries import BFLOAT16, library_fixture, only
 from tests.memory import assert_same_bits
 from tests.processes import run_python
 
@@ -241,9 +241,8 @@ def test_cupys_pool_is_emptied_for_pytorch():
     assert cupy.get_default_memory_pool().free_bytes() < cached
 
 
+@only("torch-cpu", "torch-cuda")
 def test_a_tensors_call_runs_out_with_pytorchs_error_too(library):
-    if not isinstance(library, Torch):
-        pytest.skip("is about tensors")
     context = context_for("x", library.put([1.0]))
     for allocate in (context.allocate, context.scratch):
         with pytest.raises(library.module.OutOfMemoryError) as caught:

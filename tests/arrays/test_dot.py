@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import acl_cupy
-from tests.arrays.libraries import BFLOAT16, library_fixture
+from tests.arrays.libraries import BFLOAT16, library_fixture, only
 from tests.memory import assert_same_bits
 
 library = library_fixture()
@@ -24,10 +24,9 @@ def test_views_are_read_by_their_strides(library):
     assert_same_bits(library.get(a), np.arange(12, dtype="f4"))
 
 
+@only("numpy", "cupy")  # PyTorch has none
 def test_negative_strides(library):
     x, y = library.put(np.float32([1, 2, 3])), library.put(np.float32([1, 10, 100]))
-    if hasattr(x, "stride"):
-        pytest.skip("PyTorch has none")
     assert library.get(acl_cupy.dot(x[::-1], y)) == 123
     assert library.get(acl_cupy.dot(x[::-1], y[::-1])) == 321
     assert library.get(acl_cupy.dot(x[::-2], y[:2])) == 13

@@ -115,7 +115,7 @@ def test_autocast_reads_the_logits_as_they_are(place):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"temperature": torch.ones(1)}, ValueError, "temperature must be a number or a tensor of rank 0"),
+        ({"temperature": torch.ones(1)}, ValueError, "temperature must be a number or an array of rank 0"),
         ({"temperature": "1"}, TypeError, "temperature must be a real number"),
         ({"temperature": 0}, ValueError, "temperature must be positive"),
         ({"mask": [1]}, TypeError, "mask must be a PyTorch tensor"),

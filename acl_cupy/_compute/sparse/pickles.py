@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-import scipy.sparse
 
 from ..._device import get_device
 from ..._interop.sparse import Order, family_named
@@ -85,7 +84,7 @@ def _matrix(state: dict[str, Any], layout: str, arrays: tuple[bytes, bytes]) -> 
     first, second = (np.frombuffer(each, f"<i{state['width']}") for each in arrays)
     values, shape = np.broadcast_to(0.0, second.shape), tuple(state["shape"])
     if layout == "coo":
-        return scipy.sparse.coo_array((values, (first, second)), shape=shape)
+        return importlib.import_module("scipy.sparse").coo_array((values, (first, second)), shape=shape)
     return family_named("SciPy", "array").build(layout, shape, (first, second, values), Order.UNKNOWN)
 
 
