@@ -6,8 +6,9 @@ python -m bench.blocks_memory
 from __future__ import annotations
 
 import argparse
-import resource
+import re
 import tempfile
+from pathlib import Path
 
 import dask
 from distributed import Client, LocalCluster
@@ -19,7 +20,8 @@ _BYTES_PER_ENTRY = 8
 
 
 def _peak_bytes() -> int:
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    """`getrusage` would count the peak of the process that started this one."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def measure(blocks: int, cells: int, kept_bytes: int) -> int:
@@ -39,7 +41,7 @@ def measure(blocks: int, cells: int, kept_bytes: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=8, help="of the smaller matrix")
+    parser.add_argument("--blocks", type=int, default=6, help="of the smaller matrix")
     parser.add_argument("--cells", type=int, default=1000, help=f"per block, each with {_GENES_PER_CELL} counts")
     arguments = parser.parse_args()
     block_bytes = arguments.cells * _GENES_PER_CELL * _BYTES_PER_ENTRY
