@@ -342,3 +342,62 @@ def test_plans_up_to_the_limits(columns, entries):
         assert step.bits <= DIGIT_BITS
         assert step.stripe_length < 2**31
         assert stripes * step.stripe_length > entries + (step.segments - 1) * SEGMENT_WEIGHT
+
+
+@pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])
+def test_indices_more_than_4_gib_apart(stream, route):
+    """The row pointers have a stride of 2^32 + 8 bytes, in memory that is otherwise untouched."""
+    step, a = 2**32 + 8, banded(1, 3000, range(3000))
+    try:
+        pointers = stream.temporary(step + 8)
+    except MemoryError:
+        pytest.skip("needs 4 GiB of address space")
+    for row, start in enumerate(a.indptr):
+        stream.write(pointers.address + row * step, np.int64([start]))
+    source, out = DeviceCsr.of(stream, a), [junk(stream, *each) for each in [(3001, "i8"), (3000, "i8"), (3000, "f4")]]
+    widths = {"row_bytes": 8, "row_step": step, "out_pointer_bytes": 8, "out_row_bytes": 8}
+    plan = plan_of(route, Transposition(*a.shape, a.nnz, 4, 4, **widths))
+    workspace = junk(stream, plan.workspace_bytes, "u1")
+    inputs = pointers.address, source.indices.address, source.values.address
+    plan.run(stream, *inputs, *(array.address for array in out), workspace.address)
+    for actual, expected in zip(out, (np.arange(3001), np.zeros(3000, "i8"), a.data), strict=True):
+        assert_same_bits(actual.get(), expected)
+
+
+def check_many_rows(rows, width, columns):
+    """Entry k is in row k // width and column k % columns, and holds k % 251. All is made and checked on the card."""
+    import cupy
+
+    import acl_cupy
+
+    sparse, entries, chunk = pytest.importorskip("cupyx.scipy.sparse"), rows * width, 1 << 26
+    assert entries % columns == 0
+    chunks = [slice(first, min(first + chunk, entries)) for first in range(0, entries, chunk)]
+    a = sparse.csr_matrix((rows, columns), dtype="f4")
+    a.indptr = cupy.arange(rows + 1, dtype="i8") * width
+    a.indices, a.data = cupy.empty(entries, "i8"), cupy.empty(entries, "u1")
+    for part in chunks:
+        places = cupy.arange(part.start, part.stop, dtype="i8")
+        a.indices[part], a.data[part] = places % columns, places % 251
+    result, height = acl_cupy.csr2csc(a), entries // columns
+    assert (result.indptr == cupy.arange(columns + 1, dtype="i8") * height).all()
+    for part in chunks:
+        outputs = cupy.arange(part.start, part.stop, dtype="i8")
+        places = outputs % height * columns + outputs // height
+        assert (result.indices[part] == places // width).all()
+        assert (result.data[part] == places % 251).all()
+
+
+@pytest.mark.cuda
+def test_the_check_of_a_huge_matrix_on_a_small_one():
+    check_many_rows(64, 32, 512)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_more_than_2_to_the_31_entries():
+    cupy = pytest.importorskip("cupy")
+    cupy.get_default_memory_pool().free_all_blocks()
+    if cupy.cuda.runtime.memGetInfo()[0] < 66 << 30:
+        pytest.skip("needs 66 GiB of free device memory")
+    check_many_rows(2**21 + 2**12, 1024, 2**19 + 2**10)
