@@ -9,6 +9,7 @@
 
 constexpr int SLICE_WORDS = SLICE / WARP, SPAN_SLICES = SPAN / SLICE;
 constexpr int MOST_BUCKETS = WARP;  // that a slice may always meet
+constexpr int MOST_DISTINCT = 26;  // of a warp's lanes; beyond this is "nearly every"
 constexpr u32 NO_BUCKET = ~0u;
 static_assert(SPAN == WARP * WARP && MOST_VISITS == THREADS && SLICE == 256);
 
@@ -121,10 +122,13 @@ struct SpanSurvey {
     __syncwarp();
   }
 
+  // Whether nearly every lane's bucket differs from its neighbour's.
+  DEVICE static bool is_interleaved(u32 bucket) {
+    return __popc(__ballot_sync(ALL_LANES, bucket != shuffle_xor(bucket, 1))) > MOST_DISTINCT;
+  }
+
   // Whether nearly every lane has a bucket of its own, which gives a scattered pattern away at once.
   DEVICE static bool is_scattered(u32 bucket) {
-    constexpr int MOST_DISTINCT = 26;
-    if (__popc(__ballot_sync(ALL_LANES, bucket != shuffle_xor(bucket, 1))) <= MOST_DISTINCT) return false;
     const bool is_first = !(lanes_with_same(bucket, DIGIT_BITS) & lanes_below());
     return __popc(__ballot_sync(ALL_LANES, is_first)) > MOST_DISTINCT;
   }
@@ -157,20 +161,32 @@ struct SpanSurvey {
     return true;
   }
 
+  // The visits per slice that the span may make, judged by its first slice's. Distant buckets are gathered at times
+  // too far apart for L2, so each reads the slice from memory again. Interleaved ones take a sector per entry.
+  DEVICE int most_visits(const PendingVisits& pending, int count, bool interleaves) const {
+    __syncwarp();
+    const bool is_far = pending[count - 1].place.bucket - pending[0].place.bucket > survey.buckets.cached;
+    return is_far || interleaves ? survey.buckets.far_visits : survey.buckets.crowded_visits;
+  }
+
   // Gives whether the survey goes on. Past `most_crowded` spans with many visits, the radix passes are quicker.
   DEVICE bool visit_slices(PendingVisits& pending) const {
     u32 column[SLICE_WORDS], bucket[SLICE_WORDS];
     VisitCounts visits{};
+    int crowded_visits = 0;
     load_slice(0, column);
     ROLLED for (int first = 0; first < length; first += SLICE) {
       find_buckets(first, column, bucket);
-      if (first == 0 && is_scattered(bucket[0])) return false;
+      const bool interleaves = first == 0 && is_interleaved(bucket[0]);
+      if (interleaves && is_scattered(bucket[0])) return false;
       if (first + SLICE < length) load_slice(first + SLICE, column);
       if (!visit_buckets(begin + first, bucket, pending, visits)) return false;
-      if (first == 0 && visits.left + visits.pending > 2 * survey.buckets.crowded_visits) return false;
+      if (first > 0) continue;
+      if (visits.left || visits.pending > 2 * survey.buckets.crowded_visits) return false;
+      crowded_visits = most_visits(pending, visits.pending, interleaves);
     }
     leave_visits(pending, visits.pending);
-    if (visits.left + visits.pending > survey.buckets.crowded_visits * SPAN_SLICES && lane_id() == 0)
+    if (visits.left + visits.pending > crowded_visits * SPAN_SLICES && lane_id() == 0)
       if (atomicAdd(&survey.state().crowded_spans, 1u) == survey.buckets.most_crowded) survey.refuse();
     __syncwarp();
     return true;

@@ -4,6 +4,7 @@ import pytest
 import scipy.sparse as sp
 
 from acl_cupy import acl
+from tests.cards import card
 
 from .operators import ALG1, DEFAULT, SYMBOLIC, M, Transpose, csr, random_csr
 from .session import is_junk, ok, refused, write
@@ -112,3 +113,13 @@ def test_bad_contents_are_refused_only_under_the_check(session, monkeypatch, arr
     assert all(is_junk(pointer, 12) for pointer in transpose.outputs)
     ok(transpose.convert())
     ok(acl.aclrtSynchronizeDevice())
+
+
+def test_a_workspace_of_the_size_that_the_first_release_asked_for_still_serves(session, device):
+    """With so many columns ALG1 does not fit, so DEFAULT must make do."""
+    with device.planning_for(card(132)):
+        transpose = Transpose(session, random_csr(40, 200_000, 40_000, 0), with_buffer=False)
+        lent = 949888
+        assert lent < 12 * 200_000
+        ok(acl.aclsparseSetWorkspace(transpose.handle, session.junk(lent), lent))
+        transpose.run().verify()

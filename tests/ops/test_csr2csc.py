@@ -273,7 +273,7 @@ LOCAL = {
 @pytest.mark.parametrize("base", [0, 1])
 @pytest.mark.parametrize("kind", LOCAL)
 def test_a_local_pattern_takes_one_pass(stream, kind, base):
-    stream.card = card(1)
+    stream.card = card(4)
     check(stream, LOCAL[kind](), "one pass", base, refuses=False)
 
 
@@ -310,6 +310,22 @@ def test_a_scattered_pattern_is_refused_and_sorted(stream, buckets, repeats):
     columns = np.arange(entries) // repeats % buckets * 1024 + np.arange(entries) // 1000
     a = unsorted(np.random.default_rng(15), np.arange(entries) // 50, columns, (entries, 1024 * buckets))
     check(stream, a, "one pass", refuses=True)
+
+
+@pytest.mark.parametrize(("multiprocessors", "refuses"), [(1, True), (8, False)])
+def test_many_bands_are_refused_if_the_cache_cannot_hold_their_spread(stream, multiprocessors, refuses):
+    stream.card = card(multiprocessors)
+    check(
+        stream,
+        banded(4000, 4000, [first + i for first in range(-2000, 2001, 500) for i in range(3)]),
+        "one pass",
+        refuses=refuses,
+    )
+
+
+def test_many_single_diagonals_are_refused(stream):
+    stream.card = card(8)
+    check(stream, banded(8000, 8000, range(-2000, 2001, 500)), "one pass", refuses=True)
 
 
 def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream):

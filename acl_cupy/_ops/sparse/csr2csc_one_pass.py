@@ -25,6 +25,8 @@ class Buckets(NamedTuple):
     bits: Int  # a bucket has 2^bits columns
     capacity: U32
     crowded_visits: Int
+    far_visits: Int
+    cached: U32  # how many buckets' entries L2 holds
     most_crowded: U32
     starts: I64  # this and the rest are offsets into the workspace
     visits: I64
@@ -72,6 +74,8 @@ def plan(card: Card, t: Transposition) -> Plan | None:
         bits,
         capacity,
         tuning.crowded_visits,
+        tuning.far_visits,
+        cached=min(tuning.cached_entries * card.multiprocessors * count // t.entries, count),
         most_crowded=spans // _CROWDED_SHARE,
         starts=workspace.reserve(4 * count),
         visits=workspace.reserve(4 * MOST_VISITS * count),
