@@ -263,7 +263,7 @@ DEVICE void place_buckets(const Survey& survey, WarpTotals<u32, THREADS>& totals
 }
 
 ON_DEMAND
-__global__ void __launch_bounds__(THREADS, 5)
+__global__ void __launch_bounds__(THREADS, 4)
 csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
   __shared__ PendingVisits pending[WARPS];
   __shared__ u32 marks[WARPS][WARP];
