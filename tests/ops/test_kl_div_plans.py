@@ -81,6 +81,12 @@ def test_an_imposed_tuning_takes_effect():
     assert (launch.blocks, "Visitor<4, 2," in launch.kernel) == (2 * 132, True)
 
 
+def test_a_pack_is_loaded_even_if_it_outgrows_the_registers_allowed():
+    x = tensor(2**20)
+    (launch,) = forward(132, x, x, x, (), WalkTuning(held_words=4)).launches
+    assert "Visitor<4, 1," in launch.kernel
+
+
 def test_odd_rows_still_move_in_whole_packs():
     x, row = tensor(64, 50257, dtype=BFLOAT16), tensor(50257, dtype=BFLOAT16)
     for target in (x, row):

@@ -72,7 +72,8 @@ def choose_depth(tuning: WalkTuning, packing: Packing, specs: Specs, is_float64:
             access = packing.access[slot]
             values, itemsize = 1 if access == "uniform" else packing.size, spec.dtype.itemsize
             words.append(ceil_div(values * itemsize, 4) if access == "aligned" else values * ceil_div(itemsize, 4))
-    return min(tuning.held_words // sum(words), MOST_DEPTH if max(words) == 1 and not is_float64 else MOST_DEPTH // 2)
+    most = MOST_DEPTH if max(words) == 1 and not is_float64 else MOST_DEPTH // 2
+    return min(max(tuning.held_words // sum(words), 1), most)
 
 
 def with_fixed_inputs(packing: Packing, folded: Axis) -> Packing:
