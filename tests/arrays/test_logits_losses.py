@@ -134,6 +134,25 @@ def test_overwritten_logits_give_nan_for_their_token(loss, changed):
     np.testing.assert_array_equal(np.isnan(gradient), [[False] * 4, [True] * 4])
 
 
+def value_and_gradients(student, teacher, indices, loss):
+    value, _, saved, witness = forward(student, teacher, indices, None, 3, "sum", loss)
+    one, wants = np.ones((), "f4"), (True, True, True)
+    gradients = backward(one, None, student, teacher, indices, 3, saved, witness, loss, wants)
+    return np.concatenate([np.ravel(each) for each in (value, *gradients)])
+
+
+@pytest.mark.parametrize("tail", ["drop", "bucket", "renormalize"])
+@pytest.mark.parametrize("fill", [np.finfo("f4").min, 1e18])
+def test_a_student_filled_with_a_huge_logit_is_uniform(tail, fill):
+    filled, zeros = (np.full((1, 7), each, "f4") for each in (fill, 0))
+    found, wanted = (value_and_gradients(x, LOGPROBS, INDICES, Loss(tail=tail)) for x in (filled, zeros))
+    np.testing.assert_allclose(found, wanted, rtol=1e-6, equal_nan=False)
+
+
+def test_a_beta_below_the_range_of_float32_gives_no_nan():
+    np.testing.assert_allclose(value_and_gradients(STUDENT, TEACHER, None, Loss(beta=1e-50)), 0, atol=1e-38)
+
+
 def test_capped_logits_become_their_own_gradient(library):
     rng = np.random.default_rng(0)
     (x, t), labels = 4 * rng.standard_normal((2, 5, 1003), "f4"), np.array([0, 500, -100, 1002, 7])

@@ -79,7 +79,7 @@ template <class Wide> struct TopK {
   struct Saved {
     double total_weight;    // the sum of all w and R; 0 for a masked token
     double log_scale;       // log(w / p)
-    double log_normaliser;  // of the student
+    double top, log_total;  // the student's log-normaliser is their sum, in which a huge top would absorb the other
     double tail_top, per_tail_weight;
     double teacher_offset;  // the derivative by a log-probability is w (log(w / q) - this)
 
@@ -148,13 +148,14 @@ template <class Wide> struct TopK {
     Head::Saved unused;
     double within = sums.a == 0 || sums.b == 0 ? 0 : head().finish(tally.head, token, unused).divergence;
     double log_p = tally.head.tops.t + log(sums.b), p = exp(log_p);
-    double log_head = tally.head.tops.x + log(sums.a), log_tail = tally.tail.tops.x * inverse + log(tally.tail.sums);
+    double tail_top = tally.tail.tops.x * inverse, top = max(tally.head.tops.x, tail_top);
+    double log_head = (tally.head.tops.x - top) + log(sums.a), log_tail = (tail_top - top) + log(tally.tail.sums);
     double odds = log_tail - log_head, rest = log1p(exp(-fabs(odds)));
     double log_q = -max(odds, 0.0) - rest, log_tail_q = min(odds, 0.0) - rest;
 
     // The products with 0 pass on a NaN, from a student that has no softmax or from a bad index.
     double value = p == 0 ? 0 * rest : p * (within + log_p - log_q), bucket = 0;
-    saved = {p, 0, max(log_head, log_tail) + rest, tally.tail.tops.x, 0, -1};
+    saved = {p, 0, top, max(log_head, log_tail) + rest, tally.tail.tops.x, 0, -1};
     TailRule rule = TailRule(call.options.tail);
     if (rule == TailRule::renormalize && sums.b != 0) {
       value = within - log_q + 0 * log_p;
@@ -184,10 +185,9 @@ template <class Wide> struct TopK {
     }
   };
 
-  DEVICE Real origin(Saved saved) const { return saved.log_normaliser / inverse; }
-
   DEVICE Slopes slopes(Saved saved, LossTerms<Real> upstream) const {
-    return {tiles.temperature, Real(saved.tail_top), Real(saved.per_tail_weight * upstream.divergence), origin(saved)};
+    Real per_weight = saved.per_tail_weight * upstream.divergence;
+    return {tiles.temperature, Real(saved.tail_top), per_weight, Real(saved.top / inverse)};
   }
 
   // All threads call it; its barrier puts these writes after the tiles'. It returns this thread's part of the stretch.
@@ -200,10 +200,10 @@ template <class Wide> struct TopK {
     for_each_pair(stripe, group, [&](TeacherPair pair, int j) {
       if (!pair.is_in(stripe)) return;
       Saved saved = call.saved<TopK>(stripe.token);
-      double logit = scaled_logit(reader, pair), log_q = logit - saved.log_normaliser;
+      double below_top = scaled_logit(reader, pair) - saved.top, log_q = below_top - saved.log_total;
       double log_w = pair.logprob + saved.log_scale, w = exp(log_w);
       double slope = scale * (saved.total_weight * exp(log_q) - w);
-      if (slope != 0) stretch += slope * (logit / inverse - origin(saved));
+      if (slope != 0) stretch += slope * (below_top / inverse);
       if (of_x) of_x[pair.place] = narrow<X>(slope);
       double by_logprob = w == 0 ? 0 : scale / inverse * w * (log_w - log_q - saved.teacher_offset);
       if (of_t) store_rounded(of_t, stripe.token * call.options.k + j, RealType(call.options.t_type), by_logprob);

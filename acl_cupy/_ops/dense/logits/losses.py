@@ -47,7 +47,7 @@ def number_type(loss: Loss, real: np.dtype) -> np.dtype:
 
 def saved_numbers(loss: Loss) -> int:
     """In the policy's `Saved`."""
-    return (6 if loss.tail or loss.exchanges == 2 else 5) + (2 if loss.has_labels else 0)
+    return (7 if loss.tail else 6 if loss.exchanges == 2 else 5) + (2 if loss.has_labels else 0)
 
 
 def saved_size(loss: Loss, tokens: int) -> int:

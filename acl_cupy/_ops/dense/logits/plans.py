@@ -28,6 +28,7 @@ from .tokens import LogitsTuning, TokenLayout, any_length, blocks_for, entry_ste
 Shard = tuple[int, int] | Literal["on device", "unplaced"] | None
 
 _Launch = Callable[..., None]
+_LEAST_FLOAT32 = 2.0**-149
 
 
 class LossSpecs(NamedTuple):
@@ -56,8 +57,9 @@ def _options(loss: Loss, temperature: np.dtype | None, **of_operands: Any) -> by
     """`LossOptions`. None of them depends on the number of tokens."""
     weights, doubles, floats = (loss.beta, 1 - loss.beta), kernels.DOUBLE_COEFFICIENTS, kernels.FLOAT_COEFFICIENTS
     term, log = map(tuple, losses.mixture_series(loss.beta, doubles) if loss.exchanges == 2 else [[0.0] * doubles] * 2)
+    float_weights = max(loss.beta, _LEAST_FLOAT32), 1 - loss.beta  # the kernel divides by beta
     options = LossOptions(
-        series=MixtureSeries(weights, term, log, weights, term[:floats], log[:floats]),
+        series=MixtureSeries(weights, term, log, float_weights, term[:floats], log[:floats]),
         saved_numbers=losses.saved_numbers(loss),
         coldest=losses.COLDEST,
         hottest=losses.HOTTEST,
