@@ -46,7 +46,8 @@ def ours(kind: str, student: Head, teacher: Head, labels: torch.Tensor) -> torch
     if kind == "labels":
         divergence, cross_entropy = acl_cupy.distillation_terms(x, t, labels, **options)
         return divergence + cross_entropy
-    return acl_cupy.kl_div_topk(x, *top_of(t), **options | {"tail": kind})
+    options["tail"] = kind
+    return acl_cupy.kl_div_topk(x, *top_of(t), **options)
 
 
 def top_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
