@@ -6,11 +6,24 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from .._compute.sparse import conversions, pickles
+from .._compute.sparse.copies import Copies
 from .._compute.sparse.operands import Operands, describe, numbered
 from .._compute.sparse.permutation import Permutation
 from .._compute.sparse.summation import Summation
 from .._interop import is_tensor, untraced
 from .sparse import checked_factors, count_terms
+
+
+def _index_array(name: str, doc: str) -> Any:
+    """An attribute that gives a copy at each use, until the caller assigns an array of their own to it."""
+
+    def get(plan: Any) -> Any:
+        return plan._arrays[name]() if name in plan._arrays else plan._first_permutation()
+
+    def assign(plan: Any, array: Any) -> None:
+        plan._arrays = plan._arrays | {name: lambda: array}
+
+    return property(get, assign, doc=doc)
 
 
 class _SparsePlan:
@@ -22,7 +35,14 @@ class _SparsePlan:
     def _make(self, *matrices: Any) -> None:
         names = self._operand_names(len(matrices))
         matrices = tuple(map(conversions.in_coo_order, names, matrices))
-        self._structure = self._structure_of(describe(names, matrices, reads_values=False))
+        self._adopt(self._structure_of(describe(names, matrices, reads_values=False)))
+
+    def _adopt(self, structure: Any) -> None:
+        self._structure = structure
+        self._arrays = {
+            "indptr": Copies(structure, structure.pointers),
+            "indices": Copies(structure, structure.indices),
+        }
 
     @staticmethod
     def _operand_names(count: int) -> tuple[str, ...]:
@@ -42,17 +62,8 @@ class _SparsePlan:
         """The result's number of entries."""
         return self._structure.entries
 
-    @property
-    @untraced
-    def indptr(self) -> Any:
-        """A new copy of the result's pointers, in the operands' library. It waits; `matrix` does not."""
-        return self._structure.shown(self._structure.pointers)
-
-    @property
-    @untraced
-    def indices(self) -> Any:
-        """A new copy of the result's indices, in the operands' library. It waits; `matrix` does not."""
-        return self._structure.shown(self._structure.indices)
+    indptr = _index_array("indptr", "A copy of the result's pointers, in the operands' library, with no wait.")
+    indices = _index_array("indices", "A copy of the result's indices, in the operands' library, with no wait.")
 
     @untraced
     def matrix(self, values: Any) -> Any:
@@ -87,7 +98,7 @@ class _SparsePlan:
         return pickles.state_of(self._structure)
 
     def __setstate__(self, state: Any) -> None:
-        self._structure = pickles.restore(state, self._operand_names, self._structure_of)
+        self._adopt(pickles.restore(state, self._operand_names, self._structure_of))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for a {self.shape[0]} x {self.shape[1]} result with {self.nnz} entries>"
@@ -170,6 +181,7 @@ class Csr2cscPlan(_SparsePlan):
     """Made by `plan_csr2csc`. `indptr`, `indices`, `shape` and `nnz` describe the CSC matrix, with any duplicates."""
 
     __module__ = "acl_cupy"
+    _captured: tuple[Any, ...] = ()  # the permutations that a graph writes at each replay
 
     def __init__(self, a: Any) -> None:
         self._make(a)
@@ -182,14 +194,23 @@ class Csr2cscPlan(_SparsePlan):
     def _structure_of(operands: Operands) -> Permutation:
         return Permutation(operands)
 
-    @property
-    @untraced
-    def permutation(self) -> Any:
+    permutation = _index_array(
+        "permutation",
         """For each entry of the result, its place among the operand's: `plan(values)` is `values[permutation]`.
 
-        It is a new copy, like `indices`.
-        """
-        return self._structure.shown(self._structure.sources, self._structure.indices.dtype)
+        It is a copy, like `indices`. Outside a graph capture, its first use waits.
+        """,
+    )
+
+    @untraced
+    def _first_permutation(self) -> Any:
+        structure = self._structure
+        array = structure.sources, structure.indices.dtype
+        if structure.home(structure.ordinal).stream.is_capturing():
+            copy = structure.shown(*array)
+            self._captured += (copy,)
+            return copy
+        return self._arrays.setdefault("permutation", Copies(structure, *array))()
 
     def __call__(self, values: Any, out: Any = None) -> Any:
         """The values in the CSC matrix's order. One launch, and no wait.

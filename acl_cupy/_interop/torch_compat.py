@@ -36,6 +36,7 @@ _is_key_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded")
 _enable_tangents = _private("autograd.forward_ad._set_fwd_grad_enabled")
 _are_tangents_enabled = _private("_C._is_fwd_grad_enabled")
 _allow_single_level = _private("_functorch.utils.enable_single_level_autograd_function")
+_storage_users = _private("_C._storage_Use_Count", lambda address: 2)
 _AUTOGRAD = _private("_C.DispatchKey.AutogradFunctionality")
 
 is_transforming = _private("_C._are_functorch_transforms_active", _perhaps)  # inside torch.func.grad, vmap or jvp
@@ -55,6 +56,11 @@ coo_indices, coo_values = _private("Tensor._indices"), _private("Tensor._values"
 all_gather = _private("ops._c10d_functional.all_gather_into_tensor")
 all_reduce = _private("ops._c10d_functional.all_reduce")
 wait_for = _private("ops._c10d_functional.wait_tensor")
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor uses the storage. The object that stands for it in Python counts as one user."""
+    return _storage_users(storage._cdata) > 1
 
 
 def may_have_tangents() -> bool:
