@@ -93,9 +93,9 @@ def vecdot(x: Dense, y: Dense, *, axis: int = -1, out: Dense | None = None, dtyp
 
 def _dot(x: Dense, y: Dense, conjugate: bool, axis: int | None, dtype: Any, out: Dense | None) -> Dense:
     if is_tensor(x):
-        from .._torch.dots import dot as of_tensors
+        import acl_cupy._torch.dots as of_tensors
 
-        return of_tensors(x, y, conjugate, axis, dtype, out)
+        return of_tensors.dot(x, y, conjugate, axis, dtype, out)
     if axis is None and is_lazy(x):
         from .._dask import blockwise_dot
 

@@ -53,9 +53,9 @@ def kl_div(
     """
     options = _options(reduction, log_target, axis, zero_target)
     if is_tensor(input):
-        from .._torch.kl_div import kl_div
+        import acl_cupy._torch.kl_div as of_tensors
 
-        return kl_div(input, target, options, dtype)
+        return of_tensors.kl_div(input, target, options, dtype)
     return forward(input, target, *options, dtype)
 
 
@@ -91,9 +91,9 @@ def kl_div_backward(
     """
     options = _options(reduction, log_target, axis, zero_target)
     if is_tensor(input):
-        from .._torch.kl_div import kl_div_backward
+        import acl_cupy._torch.kl_div as of_tensors
 
-        return kl_div_backward(grad_output, input, target, options)
+        return of_tensors.kl_div_backward(grad_output, input, target, options)
     return backward(grad_output, input, target, *options, True, True)
 
 

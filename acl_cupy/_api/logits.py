@@ -215,9 +215,9 @@ def _from_logits(
     """The divergence, and the cross-entropy or None."""
     check_choice("reduction", reduction, ("none", "mean", "sum"))
     if is_tensor(input):
-        from .._torch.logits import from_logits
+        import acl_cupy._torch.logits as of_tensors
 
-        return from_logits(input, target, indices, mask, temperature, reduction, loss, group)
+        return of_tensors.from_logits(input, target, indices, mask, temperature, reduction, loss, group)
     if group is not None:
         raise TypeError(f"group needs PyTorch tensors, but input is a {type(input).__name__}")
     return forward(input, target, indices, mask, temperature, reduction, loss, False)[:2]

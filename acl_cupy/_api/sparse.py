@@ -212,7 +212,7 @@ def _is_ordered(items: Any) -> bool:
 
 def _linear(compute: Callable[..., Any], matrices: Any, factors: Any = (), *, transposes: bool = False) -> Any:
     if is_tensor(matrices[0]):
-        from .._torch import sparse_matrices
+        import acl_cupy._torch.sparse_matrices as of_tensors
 
-        return sparse_matrices.linear(compute, matrices, factors, transposes)
+        return of_tensors.linear(compute, matrices, factors, transposes)
     return compute(*matrices, *factors)

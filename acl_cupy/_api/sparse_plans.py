@@ -81,9 +81,9 @@ class _SparsePlan:
             ValueError: It has another length, or is on another GPU.
         """
         if is_tensor(values):
-            from .._torch import sparse_matrices
+            import acl_cupy._torch.sparse_matrices as of_tensors
 
-            return sparse_matrices.planned_matrix(self._structure, values)
+            return of_tensors.planned_matrix(self._structure, values)
         return self._structure.matrix(values)
 
     def __copy__(self) -> Self:
@@ -228,21 +228,18 @@ class Csr2cscPlan(_SparsePlan):
             ValueError: A shape is wrong, `out` overlaps `values`, or `out` is given where a gradient is needed.
         """
         if is_tensor(values):
-            from .._torch import sparse_plans
+            import acl_cupy._torch.sparse_plans as of_tensors
 
-            return sparse_plans.planned_permute(self._structure, values, out)
-        return _permute_eagerly(self._structure, values, out)
-
-
-_permute_eagerly, _sum_eagerly = untraced(Permutation.apply), untraced(Summation.apply)
+            return of_tensors.planned_permute(self._structure, values, out)
+        return self._structure.apply_untraced(values, out)
 
 
 def _sum(structure: Summation, values: Sequence[Any], factors: Sequence[Any] | None, out: Any) -> Any:
     if is_tensor(values[0]):
-        from .._torch import sparse_plans
+        import acl_cupy._torch.sparse_plans as of_tensors
 
-        return sparse_plans.planned_sum(structure, values, factors, out)
-    return _sum_eagerly(structure, values, factors, out)
+        return of_tensors.planned_sum(structure, values, factors, out)
+    return structure.apply_untraced(values, factors, out)
 
 
 def plan_add(*matrices: Any) -> AddPlan:

@@ -16,7 +16,6 @@ from .._compute.sparse.permutation import Permutation
 from .._compute.sparse.structure import structure_by_key
 from .._compute.sparse.summation import Summation
 from .._compute.sparse.terms import as_python_number, sum_types
-from .._interop import untraced
 from .._interop.sparse_tensors import TENSORS
 from .._interop.tensors import NUMPY_TYPES, TORCH_TYPES
 from .derivatives import save_tensors
@@ -25,7 +24,6 @@ from .operands import beside, scalar_on
 from .registry import Operator, check_tensor, register
 
 _NUMBERS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float} | {k: k for k in (bool, int, float, complex)}
-_permute_eagerly, _sum_eagerly = untraced(Permutation.apply), untraced(Summation.apply)
 
 
 # What the plans share
@@ -53,8 +51,8 @@ def _keep_plan(ctx: Any, holder: Any, key: int) -> None:
 
 def _check_out(out: Any, operands: Sequence[Any]) -> None:
     check_tensor("out", out)
-    for each in (out, *operands) if torch.is_grad_enabled() else ():
-        if isinstance(each, torch.Tensor) and each.requires_grad:
+    for each in (out, *operands):
+        if getattr(each, "requires_grad", False) and torch.is_grad_enabled():
             raise ValueError("out cannot be given where it or an operand requires a gradient; use the returned tensor")
 
 
@@ -91,7 +89,7 @@ def planned_permute(structure: Permutation, values: Any, out: Any) -> Any:
     if out is not None:
         _check_out(out, [values])
         if not torch.compiler.is_compiling():
-            return _permute_eagerly(structure, values, out)
+            return structure.apply_untraced(values, out)
     result = _PERMUTE(values, _holder(structure.key, [values]), structure.key, False)
     return result if out is None else _copy_to(out, result)
 
@@ -190,7 +188,7 @@ def planned_sum(structure: Summation, values: Sequence[Any], factors: Sequence[A
     if out is not None:
         _check_out(out, [*values, *(factors or ())])
         if not torch.compiler.is_compiling():
-            return _sum_eagerly(structure, values, factors, out)
+            return structure.apply_untraced(values, factors, out)
     for name, each in zip(outline.value_names, values, strict=True):
         check_tensor(name, each)
     tensors, numbers = [], []

@@ -16,7 +16,7 @@ from ._calls import BLAS, Refusal, entry
 from ._constants import BlasStatus
 from ._handle import Handle
 from ._memory import FLOAT
-from ._operands import Operands
+from ._operands import Pointers
 from ._streams import queue_for
 from ._values import INT64_MAX, INT64_MIN, integer
 
@@ -62,7 +62,7 @@ def aclblasSetWorkspace(handle: Any, workspace: Any, size: int) -> None:
     BlasHandle.check("handle", handle).set_workspace(workspace, size)
 
 
-def _vector(operands: Operands, name: str, pointer: Any, n: int, increment: Any) -> tuple[int, int]:
+def _vector(operands: Pointers, name: str, pointer: Any, n: int, increment: Any) -> tuple[int, int]:
     """The address of element 0, and the step from one element to the next."""
     step = integer(f"inc{name}", increment, INT64_MIN, INT64_MAX)
     if step == 0:
@@ -92,7 +92,7 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
     """
     context = BlasHandle.check("handle", handle)
     n = max(integer("n", n, INT64_MIN, INT64_MAX), 0)
-    operands = Operands(context.ordinal)
+    operands = Pointers(context.ordinal)
     x, incx = _vector(operands, "x", x, n, incx)
     y, incy = _vector(operands, "y", y, n, incy)
     result = operands.writes("result", result, 4, FLOAT)
@@ -110,7 +110,7 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
 def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, conjugates: bool) -> None:
     n = max(integer("n", n, INT64_MIN, INT64_MAX), 0)
     queue = queue_for("stream", stream)
-    operands = Operands(queue.ordinal)
+    operands = Pointers(queue.ordinal)
     x = operands.reads("x", x, 8 * n, FLOAT, nullable=not n)
     y = operands.reads("y", y, 8 * n, FLOAT, nullable=not n)
     result = operands.writes("result", result, 8, FLOAT)

@@ -43,7 +43,7 @@ def describe(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Family(Generic[_Result]):
+class Statuses(Generic[_Result]):
     """What the calls of one family return."""
 
     success: _Result
@@ -69,7 +69,7 @@ class Family(Generic[_Result]):
         return f"Returns:\n    A status. Nothing is raised; `aclGetRecentErrMsg()` says why a call failed.{lines}"
 
 
-RUNTIME = Family(
+RUNTIME = Statuses(
     success=Status.ACL_SUCCESS,
     invalid=Status.ACL_ERROR_INVALID_PARAM,
     null=Status.ACL_ERROR_INVALID_PARAM,
@@ -77,7 +77,7 @@ RUNTIME = Family(
     out_of_memory=Status.ACL_ERROR_BAD_ALLOC,
     failed=Status.ACL_ERROR_RT_FAILURE,
 )
-SPARSE = Family(
+SPARSE = Statuses(
     success=SparseStatus.ACL_SPARSE_STATUS_SUCCESS,
     invalid=SparseStatus.ACL_SPARSE_STATUS_INVALID_VALUE,
     null=SparseStatus.ACL_SPARSE_STATUS_INVALID_VALUE,
@@ -85,7 +85,7 @@ SPARSE = Family(
     out_of_memory=SparseStatus.ACL_SPARSE_STATUS_ALLOC_FAILED,
     failed=SparseStatus.ACL_SPARSE_STATUS_EXECUTION_FAILED,
 )
-BLAS = Family(
+BLAS = Statuses(
     success=BlasStatus.ACLBLAS_STATUS_SUCCESS,
     invalid=BlasStatus.ACLBLAS_STATUS_INVALID_VALUE,
     null=BlasStatus.ACLBLAS_STATUS_INVALID_VALUE,
@@ -93,7 +93,7 @@ BLAS = Family(
     out_of_memory=BlasStatus.ACLBLAS_STATUS_ALLOC_FAILED,
     failed=BlasStatus.ACLBLAS_STATUS_EXECUTION_FAILED,
 )
-NN = Family(
+NN = Statuses(
     success=NnStatus.ACLNN_SUCCESS,
     invalid=NnStatus.ACLNN_ERR_PARAM_INVALID,
     null=NnStatus.ACLNN_ERR_PARAM_NULLPTR,
@@ -101,7 +101,7 @@ NN = Family(
     out_of_memory=NnStatus.ACLNN_ERR_RUNTIME_ERROR,
     failed=NnStatus.ACLNN_ERR_RUNTIME_ERROR,
 )
-CONSTRUCTOR: Family[Any] = Family(None, None, None, None, None, None)  # returns its object, or None
+CONSTRUCTOR: Statuses[Any] = Statuses(None, None, None, None, None, None)  # returns its object, or None
 
 _finalized = False
 _recent = threading.local()
@@ -118,7 +118,7 @@ def aclGetRecentErrMsg() -> str:
 
 
 def entry(
-    family: Family[_Result], *, starts_library: bool = False
+    family: Statuses[_Result], *, starts_library: bool = False
 ) -> Callable[[Callable[_Arguments, _Result | None]], Callable[_Arguments, _Result]]:
     """Makes a function that raises into a call that returns a status of `family`."""
 

@@ -15,7 +15,7 @@ from ._constants import Action, Csr2CscAlg, DataType, IndexBase, SparseStatus
 from ._contents import check_pattern
 from ._handle import WORKSPACE
 from ._memory import INT, VOID, is_null
-from ._operands import Operands
+from ._operands import Pointers
 from ._scalars import output
 from ._sparse import SparseHandle
 from ._values import constant, integer, listed
@@ -23,7 +23,7 @@ from ._values import constant, integer, listed
 _VALUE_BYTES = {DataType.ACL_INT8: 1, DataType.ACL_FLOAT16: 2, DataType.ACL_BF16: 2, DataType.ACL_FLOAT: 4}
 
 
-class _Conversion(Operands):
+class _Conversion(Pointers):
     """The arguments of either call, checked."""
 
     def __init__(

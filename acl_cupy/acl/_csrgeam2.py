@@ -21,7 +21,7 @@ from ._constants import MatrixType, PointerMode, SparseStatus
 from ._contents import check_pattern
 from ._handle import WORKSPACE
 from ._memory import FLOAT, INT
-from ._operands import Operands
+from ._operands import Pointers
 from ._scalars import host_float, output
 from ._sparse import MatrixDescriptor, SparseHandle
 from ._values import integer
@@ -38,7 +38,7 @@ def _index_base(name: str, descr: Any) -> int:
     return int(descriptor.base)
 
 
-class _Sum(Operands):
+class _Sum(Pointers):
     """What the three calls have in common."""
 
     def __init__(self, handle: Any, m: Any, n: Any) -> None:

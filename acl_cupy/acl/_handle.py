@@ -8,7 +8,7 @@ from .._device import get_device
 from ._calls import Refusal
 from ._memory import VOID, is_null
 from ._objects import Opaque, object_output
-from ._operands import Operands
+from ._operands import Pointers
 from ._streams import Queue, default_queue, queue_for
 from ._values import SIZE_MAX, Ref, integer, plain
 
@@ -66,9 +66,9 @@ class Handle(Opaque):
 
     def set_workspace(self, workspace: Any, size: Any) -> None:
         size = integer("size", size, 0, SIZE_MAX)
-        Operands(self.ordinal).writes("workspace", workspace, size, WORKSPACE, nullable=not size)
+        Pointers(self.ordinal).writes("workspace", workspace, size, WORKSPACE, nullable=not size)
         self.workspace, self.workspace_bytes = None if is_null(workspace) else plain(workspace), size
 
-    def use_workspace(self, operands: Operands, nbytes: int) -> int:
+    def use_workspace(self, operands: Pointers, nbytes: int) -> int:
         """The address of the caller's workspace, of which the call writes `nbytes`."""
         return operands.writes("the handle's workspace", self.workspace, nbytes, WORKSPACE)

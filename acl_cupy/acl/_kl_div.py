@@ -15,7 +15,7 @@ from .._ops.sizes import round_up
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
 from ._objects import Opaque, object_output
-from ._operands import Operands
+from ._operands import Pointers
 from ._scalars import output
 from ._streams import queue_for
 from ._tensor import FLOATING_TYPES, AclTensor
@@ -64,7 +64,7 @@ def _check_out(out: AclTensor, shape: tuple[int, ...], reduction: int) -> None:
         raise Refusal("out", "not overlap itself", f"has shape {view.shape} and strides {view.strides}")
 
 
-def _declare(operands: Operands, name: str, tensor: AclTensor) -> int:
+def _declare(operands: Pointers, name: str, tensor: AclTensor) -> int:
     """The address of the tensor's first element, once its data has been checked."""
     if not tensor.nbytes:
         return 0
@@ -109,7 +109,7 @@ def aclnnKlDivGetWorkspaceSize(
     device = get_device()
     ordinal = next((tensor.ordinal for tensor in tensors if tensor.nbytes), None)
     stream = device.stream(device.current() if ordinal is None else ordinal)
-    operands = Operands(stream.ordinal)
+    operands = Pointers(stream.ordinal)
     input, goal, result = [
         array_at(_declare(operands, name, tensor), *tensor.view.spec[:3])
         for name, tensor in zip(_NAMES, tensors, strict=True)
@@ -136,7 +136,7 @@ def aclnnKlDiv(workspace: Any, workspaceSize: int, executor: Any, stream: Any) -
     needed = plan.workspace_bytes
     workspaceSize = integer("workspaceSize", workspaceSize, needed, SIZE_MAX)
     queue = queue_for("stream", stream, plan.ordinal)
-    operands, addresses = Operands(queue.ordinal), []
+    operands, addresses = Pointers(queue.ordinal), []
     for name, tensor in zip(_NAMES, plan.tensors, strict=True):
         if not tensor.is_alive:
             raise Refusal("executor", "have all of its tensors", f"{name} has been destroyed")

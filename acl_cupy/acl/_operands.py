@@ -16,7 +16,7 @@ from ._streams import Queue
 _STREAM_AWARE_MODULES = frozenset(["cupy", "torch", "torch.nn.parameter"])
 
 
-class Operands:
+class Pointers:
     """Declare the inputs, then the outputs; launch; then call `keep_alive`.
 
     An operand that uses only some of its `nbytes` says which by `used`, whose address counts from the pointer.

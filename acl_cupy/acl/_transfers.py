@@ -9,7 +9,7 @@ from .._device import get_device
 from ._calls import RUNTIME, Refusal, entry
 from ._constants import MallocPolicy, MemcpyKind
 from ._memory import HOST, NOWHERE, VOID, Memory, device_memory, fit, host_memory, is_null, register, release
-from ._operands import Operands
+from ._operands import Pointers
 from ._scalars import output
 from ._streams import Queue, default_queue, queue_for
 from ._values import SIZE_MAX, constant, integer
@@ -89,8 +89,8 @@ def _copy(dst: Any, dstMax: Any, src: Any, count: Any, kind: Any, queue: Queue |
     fit("dst", target, dstMax, VOID[1])
     between_devices = queue is None and HOST != source[2] != target[2] != HOST
     queue = queue or _queue_beside(target, source)
-    operands = Operands(queue.ordinal)
-    (Operands(source[2]) if between_devices else operands).add("src", src, source, count, VOID[1], None, False)
+    operands = Pointers(queue.ordinal)
+    (Pointers(source[2]) if between_devices else operands).add("src", src, source, count, VOID[1], None, False)
     operands.add("dst", dst, target, count, VOID[1], None, True)
     if between_devices:
         default_queue(source[2]).synchronize()
@@ -135,7 +135,7 @@ def _fill(pointer: Any, maxCount: Any, byte: Any, count: Any, queue: Queue | Non
     target = NOWHERE if is_nothing else device_memory("pointer", pointer, writable=True, or_page_locked=True)
     fit("pointer", target, maxCount, VOID[1])
     queue = queue or _queue_beside(target)
-    operands = Operands(queue.ordinal)
+    operands = Pointers(queue.ordinal)
     queue.stream.fill(operands.add("pointer", pointer, target, count, VOID[1], None, True), byte & 0xFF, count)
     operands.keep_alive(queue)
     return queue

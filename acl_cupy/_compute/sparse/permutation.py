@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._device import Card
 from ..._device.locking import cached_property
-from ..._interop import Context
+from ..._interop import Context, untraced
 from ..._interop.host import NumpyContext
 from ..._interop.sparse import Order, family_named
 from ..._ops.plan import Plan, Spec, packed_spec, planner
@@ -67,6 +67,8 @@ class Permutation(Structure):
         plan = plan if target.spec == result else _plan_move(*call, target.spec)[1]
         plan.run(context.stream, source.address, route.address, target.address, 0)
         return context.deliver(target) if out is None else context.deliver_to(out, target)
+
+    apply_untraced = untraced(apply)
 
 
 @planner

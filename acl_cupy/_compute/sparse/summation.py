@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..._device import Card
-from ..._interop import Context
+from ..._interop import Context, untraced
 from ..._interop.promotion import Promotion
 from ..._interop.sparse import Order, promotion_for
 from ..._ops.plan import Array, Plan, Spec, packed_spec, planner
@@ -82,6 +82,8 @@ class Summation(Structure):
         terms = [(view.address, *way, factor) for view, way, factor in zip(views, self._ways, read, strict=True)]
         run(context.stream, self._presence, terms, target.address, workspace_bytes and context.scratch(workspace_bytes))
         return context.deliver(target) if out is None else context.deliver_to(out, target)
+
+    apply_untraced = untraced(apply)
 
     def spread(self, term: int, gradient: Any, factor: Any, dtype: np.dtype) -> Any:
         """The adjoint of `apply` in one term: each of its stored entries gets `factor` times its place's value."""
