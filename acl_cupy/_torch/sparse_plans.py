@@ -51,8 +51,8 @@ def _keep_plan(ctx: Any, holder: Any, key: int) -> None:
 
 def _check_out(out: Any, operands: Sequence[Any]) -> None:
     check_tensor("out", out)
-    for each in (out, *operands):
-        if getattr(each, "requires_grad", False) and torch.is_grad_enabled():
+    for each in (out, *operands) if torch.is_grad_enabled() else ():
+        if isinstance(each, torch.Tensor) and each.requires_grad:
             raise ValueError("out cannot be given where it or an operand requires a gradient; use the returned tensor")
 
 
