@@ -73,11 +73,23 @@ struct Remainder {
   template <class To, class From> DEVICE To convert_keeping(From x, Complex<double> weight = {1, 0}) {
     To rounded = convert<To>(x);
     if constexpr (!is_floating<From> && is_floating<To> && sizeof(From) >= sizeof(To) / (1 + is_complex<To>)) {
-      From low = x & 0x7FFFFFFF;  // both parts fit a double, and so does each difference
-      double lost = (double(x - low) - convert<double>(rounded)) + double(low);
-      if (lost != 0) sum = sum + Complex<double>{lost * weight.re, lost * weight.im};
+      From low = x & 0x7FFFFFFF;
+      keep(double(x - low), double(low), convert<double>(rounded), weight);
     }
     return rounded;
+  }
+
+  template <class To> DEVICE To convert_keeping(SplitInteger x, Complex<double> weight) {
+    const double high = double(x.high + (x.low >> 32)) * 0x1p32, low = u32(x.low);
+    To rounded = convert<To>(high + low);
+    keep(high, low, convert<double>(rounded), weight);
+    return rounded;
+  }
+
+  // Both parts of an integer fit a double, and so does each difference.
+  DEVICE void keep(double high, double low, double rounded, Complex<double> weight) {
+    double lost = (high - rounded) + low;
+    if (lost != 0) sum = sum + Complex<double>{lost * weight.re, lost * weight.im};
   }
 
   // An infinite factor leaves a remainder that means nothing.

@@ -10,15 +10,30 @@
 
 struct SumTerm { SUM_TERM_FIELDS; };
 
+// An integer as 2^32 high + low. Up to 2^31 of them add with no wrapping.
+struct SplitInteger {
+  i64 high, low;
+
+  SplitInteger() = default;
+  DEVICE SplitInteger(i64 high, i64 low) : high(high), low(low) {}
+  DEVICE explicit SplitInteger(u64 x) : high(x >> 32), low(u32(x)) {}
+  template <class T> DEVICE explicit SplitInteger(T x) : high(i64(x) >> 32), low(u32(x)) {}
+};
+
+DEVICE SplitInteger operator+(SplitInteger a, SplitInteger b) { return {a.high + b.high, a.low + b.low}; }
+DEVICE SplitInteger add(SplitInteger a, SplitInteger b) { return a + b; }
+
 // The types of a term's values, their product with the factor, the sum up to this term, and its order and runs.
 template <class StoredType, class ProductType, class PartialType, class OffsetType, bool HAS_RUNS> struct TermKind {
   using Offset = OffsetType;
   using Stored = StoredType;
   using Product = Wide<ProductType>;
   using Partial = Wide<PartialType>;
-  // Duplicates mean what they do in their own library: integers wrap, and booleans combine by OR.
-  using Joined = Choose<is_floating<Stored>, Product, Stored>;
-  using LongSum = Choose<is_complex<Joined>, Complex<double>, Choose<is_floating<Joined>, double, u64>>;
+  // Duplicates of booleans combine by OR. Those of integers wrap in their own type, unless the product is a float.
+  static constexpr bool IS_SPLIT = HAS_RUNS && is_floating<Product> && !is_floating<Stored> && !is_same<Stored, Boolean>;
+  using Joined = Choose<is_floating<Stored>, Product, Choose<IS_SPLIT, SplitInteger, Stored>>;
+  using LongFloat = Choose<is_complex<Joined>, Complex<double>, double>;
+  using LongSum = Choose<is_floating<Joined>, LongFloat, Choose<IS_SPLIT, SplitInteger, u64>>;
   static constexpr bool RUNS = HAS_RUNS;
 };
 

@@ -151,6 +151,11 @@ def test_a_conversion_keeps_integers(library):
     assert_same_bits(library.get(acl_cupy.tocsr(library.put(a))).data, np.int8([0, -56]))
 
 
+def test_integer_duplicates_do_not_wrap_in_a_floating_point_sum(library):
+    a = library.put(stored("coo", (1, 2), [0, 0, 0], [1, 0, 1], np.int8([100, 0, 100])))
+    assert library.get(acl_cupy.csrgeam2(a, a, 1, 0)).data.tolist() == [0, 200]
+
+
 def test_values_that_cannot_be_summed_convert_unless_they_repeat():
     words = np.array([b"one", b"two"])
     assert acl_cupy.tocsr(stored("coo", (2, 2), [1, 0], [0, 0], words)).data.tolist() == [b"two", b"one"]

@@ -181,12 +181,22 @@ def test_no_integer_is_rounded_before_it_is_used(stream, stored, result, large):
 
 @pytest.mark.parametrize(
     ("values", "result", "expected"),
-    [(np.ones(102, "?"), "f8", [1, 1]), (np.ones(102, "?"), "?", [1, 1]), (np.full(102, 100, "i1"), "f8", [-56, 16])],
+    [(np.ones(102, "?"), "f8", [1, 1]), (np.ones(102, "?"), "?", [1, 1]), (np.full(102, 100, "i1"), "i1", [-56, 16])],
 )
 def test_duplicates_mean_what_they_do_in_their_own_type(stream, values, result, expected):
     assert_same_bits(
         add(stream, None, 2, [Term(stream, values, lengths=[2, 100], product=result)]), np.array(expected, result)
     )
+
+
+@pytest.mark.parametrize(("stored", "large"), [("i1", -100), ("i8", -(2**62)), ("u8", 2**63)])
+def test_integer_duplicates_that_become_floats_do_not_wrap(stream, stored, large):
+    lengths = [1, 3, 100, 5000]
+    term = Term(stream, np.full(sum(lengths), large, stored), lengths=lengths, product="f8")
+    assert add(stream, None, 4, [term]).tolist() == [float(large * length) for length in lengths]
+    if stored == "i8":
+        cancelling = Term(stream, np.int64([2**62 + 1, 2**62, -(2**63)] * 2000), lengths=[3, 5997], product="f8")
+        assert add(stream, None, 2, [cancelling]).tolist() == [1, 1999]
 
 
 @pytest.mark.parametrize("dtype", VALUE_TYPES, ids=str)
