@@ -1,14 +1,12 @@
 // Finds the runs of equal columns in a pattern whose rows are sorted. Each run becomes one entry.
 #include "sparse/entry_tiles.cuh"
 
-template <class Offset> using SortedPattern = CsrOf<Offset, Offset, Offset>;
-
 // Without `runs`, counts the runs that start in each stripe. With it, uses those counts to write where each run
 // starts, and its column.
-template <class Offset>
+template <class Pointer, class Offset>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-find_runs(SortedPattern<Offset> a, Index rows, i64 stripe_entries, Offset* counts, Offset* runs, void* columns,
-          int column_bytes) {
+find_runs(CsrOf<Pointer, Index, Offset> a, Index rows, i64 stripe_entries, Offset* counts, Offset* runs,
+          Pointer* columns) {
   __shared__ WarpTotals<Offset, THREADS> earlier_totals;
   __shared__ WarpTotals<u32, THREADS> totals;
   Offset next = 0;
@@ -18,7 +16,7 @@ find_runs(SortedPattern<Offset> a, Index rows, i64 stripe_entries, Offset* count
     next = block_reduce(next, earlier_totals);
   }
   for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
-    Neighbours<ITEMS, Offset> entries(a, tile);
+    Neighbours<ITEMS> entries(a, tile);
     u32 heads[ITEMS], in_warp = 0;
     UNROLL for (int i = 0; i < ITEMS; i++) {
       bool is_head = entries.starts_row[i] | entries.column[i] != entries.previous[i];
@@ -31,7 +29,7 @@ find_runs(SortedPattern<Offset> a, Index rows, i64 stripe_entries, Offset* count
       if (heads[i] >> lane_id() & 1) {
         Offset mine = run + __popc(heads[i] & lanes_below());
         runs[mine] = tile.entry<Offset>(i);
-        write_index(columns, column_bytes, mine, entries.column[i]);
+        columns[mine] = entries.column[i];
       }
       run += __popc(heads[i]);
     }
@@ -42,12 +40,13 @@ find_runs(SortedPattern<Offset> a, Index rows, i64 stripe_entries, Offset* count
   else if (blockIdx.x == gridDim.x - 1) runs[next] = a.size();
 }
 
-template <class Offset>
+// Replaces each pointer with the number of runs before it.
+template <class Pointer, class Offset>
 __global__ void __launch_bounds__(THREADS)
-point_at_runs(SortedPattern<Offset> a, Index rows, const Offset* runs, i64 count, void* pointers, int pointer_bytes) {
+point_at_runs(CsrOf<Pointer, Index, Offset> a, Index rows, const Offset* runs, i64 count) {
   u32 row = blockIdx.x * THREADS + threadIdx.x;
   if (row > u32(rows)) return;
   Offset start = a.start(row), duplicates = a.entries - count;
   Offset low = max(start - duplicates, Offset(0)), high = min(start, Offset(count));
-  write_index(pointers, pointer_bytes, row, bisect(low, high, [&](Offset run) { return runs[run] < start; }));
+  const_cast<Pointer*>(a.pointers)[row] = bisect(low, high, [&](Offset run) { return runs[run] < start; });
 }

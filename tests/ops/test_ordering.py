@@ -1,5 +1,7 @@
 """Any operand to sorted rows or columns, and the joining of its duplicates."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -112,11 +114,14 @@ def test_a_hypersparse_operand_needs_no_pointer_per_column(stream, stored, tunin
     assert ordering.plan(stream.card, a.spec, "csr", "values", INT64).workspace_bytes < 1 << 20
     check_sorted(stream, a, "csr", index=INT64)
     check_sorted(stream, a, "csr", "places")
+    for dtype in ("i1", "c16"):  # too narrow to lend their room, and too wide for a tile
+        check_sorted(stream, Triplets.random(stream, stored, (9, 2**31 - 1), 700, dtype, stride=2), "csr")
 
 
 def join(stream, rows, source):
     """The pointers, the columns and the runs."""
-    return run_counted(stream, duplicates.plan(stream.card, rows, source.csr.entries, INT32), *source.csr[:2])[1]
+    _, outputs = run_counted(stream, duplicates.plan(stream.card, rows, source.csr.entries, INT32), *source.csr[:2])
+    return source.pointers.get(), *outputs
 
 
 def check_join(stream, rows, columns, entries):
@@ -177,7 +182,7 @@ def check_canonical(stream, a, layout, index=INT32):
 @pytest.mark.parametrize("stored", ["csr", "coo"])
 def test_duplicates_are_summed(stream, stored, layout, tunings):
     stream.card = card(None, *tunings)
-    for shape, entries in [((300, 20), 5000), ((2, 2), 3000), ((4000, 4000), 30), ((3, 4), 0)]:
+    for shape, entries in [((300, 20), 5000), ((2, 2), 3000), ((4000, 4000), 30), ((9, 10**6), 900), ((3, 4), 0)]:
         check_canonical(stream, Triplets.random(stream, stored, shape, entries), layout)
     check_canonical(stream, Triplets.random(stream, stored, (300, 20), 900, index="i8"), layout, INT64)
 
@@ -238,9 +243,14 @@ def test_short_rows_are_summed_in_shared_memory_with_the_same_bits(stream, lengt
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("entries", [10**4, 10**6, 10**8])
-@pytest.mark.parametrize("per_row", [1, 3, 18, 1000])
-def test_summing_triplets_takes_at_most_32_bytes_per_entry_besides_pointers(entries, per_row):
-    indices = Spec(INT32, (entries,), (1,))
-    a = SparseSpec("coo", (entries // per_row,) * 2, indices, indices, indices._replace(dtype=np.dtype("f4")))
-    assert canonical.plan(card(132), a, "csr", "values", INT32).workspace_bytes <= 32 * entries + 4 * sum(a.shape)
+@pytest.mark.parametrize("entries", [1, 10**4, 400_000, 10**7, 2**31 - 1])
+@pytest.mark.parametrize(("stored", "index", "stride"), [("coo", INT32, 1), ("coo", INT64, 2), ("csr", INT32, 1)])
+def test_summing_float32_takes_at_most_32_bytes_per_entry_in_any_shape(entries, stored, index, stride):
+    """Besides 1 MiB, the sort's segments may take a thousandth of what the result's pointers do."""
+    sizes = {min(max(size, 1), 2**31 - 1) for size in (9, entries // 18, entries // 3, entries, 2 * entries, 2**31)}
+    indices, values = Spec(index, (entries,), (1,)), Spec(np.dtype("f4"), (entries,), (stride,))
+    for (rows, columns), multiprocessors in itertools.product(itertools.product(sizes, sizes), (4, 132)):
+        first = indices if stored == "coo" else Spec(index, (rows + 1,), (1,))
+        a = SparseSpec(stored, (rows, columns), first, indices, values)
+        plan = canonical.plan(card(multiprocessors), a, "csr", "values", index)
+        assert plan.workspace_bytes <= 32 * entries + 2**20 + rows // 250, (rows, columns)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ..._device import Card, Stream
@@ -9,10 +11,12 @@ from ..plan import Plan, Spec, Workspace, planner
 from ..sizes import INT32_MAX
 from . import assembly, contents, duplicates, ordering, planned_sum
 from .counted import CountedPlan, vector
-from .csr import INT64, offset_dtype
+from .csr import INT32, INT64, offset_dtype
 from .factors import ONE
 from .matrix import SparseSpec
 from .planned_sum import TermSpec
+
+_SPARE_BYTES = 1 << 20  # of a budget, so that a small matrix keeps its few launches
 
 
 @planner
@@ -31,8 +35,10 @@ def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.d
         return _plan_empty(card, a, layout, payload, index_dtype)
     if payload == "places":
         return _plan_places(card, a, layout, index_dtype)
-    general, short_rows = _plan_values(card, a, layout, index_dtype), assembly.plan(card, a, layout, index_dtype)
-    return _with_fallback(short_rows, general) if short_rows else general
+    budget = entries * (20 + 3 * max(a.values.dtype.itemsize, 4)) + _SPARE_BYTES  # 32 per entry for float32
+    general = _plan_values(card, a, layout, index_dtype, budget)
+    short_rows = assembly.plan(card, a, layout, index_dtype)
+    return _with_fallback(short_rows, general) if short_rows and short_rows.workspace_bytes <= budget else general
 
 
 class _FallbackCount(int):
@@ -73,65 +79,67 @@ def _plan_empty(card: Card, a: SparseSpec, layout: str, payload: str, index_dtyp
 
 
 class _Sorted:
-    """The sorted pattern in the workspace, and the steps that make it and join it."""
+    """The steps that sort a pattern and join it. Its pointers are in the result, and its indices in the workspace."""
 
-    def __init__(self, card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.dtype) -> None:
-        self.entries, self.rows = a.second.shape[0], a.shape[layout == "csc"]
-        self.offsets, self.workspace = offset_dtype(card, self.entries), Workspace()
-        self.sort = ordering.plan(card, a, layout, payload, self.offsets)
-        self.join = duplicates.plan(card, self.rows, self.entries, index_dtype)
-        self.pointers = self.workspace.reserve((self.rows + 1) * self.offsets.itemsize)
-        self.indices = self.workspace.reserve(self.entries * self.offsets.itemsize)
-        self.counts = self.workspace.reserve(self.join.workspace_bytes)
+    def __init__(
+        self,
+        card: Card,
+        a: SparseSpec,
+        layout: str,
+        payload: str,
+        index_dtype: np.dtype,
+        kept: Workspace,
+        budget: float,
+    ) -> None:
+        """The sort's workspace follows what is `kept` until the fill, from `spare` on."""
+        rows, entries = a.shape[layout == "csc"], a.second.shape[0]
+        self.pointers, self.offsets = vector(rows + 1, index_dtype), offset_dtype(card, entries)
+        self.join = duplicates.plan(card, rows, entries, index_dtype)
+        self.indices, self.counts = kept.reserve(entries * INT32.itemsize), kept.reserve(self.join.workspace_bytes)
+        self.spare = kept.nbytes
+        self.sort = ordering.plan_within(card, a, layout, payload, index_dtype, budget - self.spare)
+        self.workspace_bytes = self.spare + self.sort.workspace_bytes
 
-    def count(self, stream: Stream, inputs: tuple[int, ...], payload: int, workspace: int, spare: int) -> int:
-        pattern = workspace + self.pointers, workspace + self.indices
-        self.sort.run(stream, *inputs, *pattern, payload, spare)
-        return self.join.count(stream, *pattern, workspace + self.counts)
+    def count(self, stream: Stream, inputs: tuple[int, ...], pointers: int, payload: int, workspace: int) -> int:
+        self.sort.run(stream, *inputs, pointers, workspace + self.indices, payload, workspace + self.spare)
+        return self.join.count(stream, pointers, workspace + self.indices, workspace + self.counts)
 
     def fill(self, stream: Stream, pointers: int, indices: int, runs: int, workspace: int, distinct: int) -> None:
         assert self.join.fill
-        pattern = workspace + self.pointers, workspace + self.indices
-        self.join.fill(stream, *pattern, pointers, indices, runs, workspace + self.counts, distinct)
+        self.join.fill(stream, pointers, workspace + self.indices, indices, runs, workspace + self.counts, distinct)
 
 
 def _plan_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> CountedPlan:
-    steps = _Sorted(card, a, layout, "places", index_dtype)
-    spare = steps.workspace.reserve(steps.sort.workspace_bytes)
-    early = (
-        vector(steps.rows + 1, index_dtype),
-        vector(steps.entries, index_dtype),
-        vector(steps.entries, steps.offsets),
-    )
+    steps, entries = _Sorted(card, a, layout, "places", index_dtype, Workspace(), math.inf), a.second.shape[0]
+    early = steps.pointers, vector(entries, index_dtype), vector(entries, steps.offsets)
 
     def count(stream: Stream, *addresses: int) -> int:
-        order, workspace = addresses[5:]
-        return steps.count(stream, addresses[:3], order, workspace, workspace + spare)
+        pointers, _, order, workspace = addresses[3:]
+        return steps.count(stream, addresses[:3], pointers, order, workspace)
 
     def fill(stream: Stream, *arguments: int) -> None:
         pointers, indices, _, runs, workspace, distinct = arguments[3:]
         steps.fill(stream, pointers, indices, runs, workspace, distinct)
 
-    return CountedPlan(early, steps.workspace.nbytes, count, lambda n: (vector(n + 1, steps.offsets),), fill)
+    return CountedPlan(early, steps.workspace_bytes, count, lambda n: (vector(n + 1, steps.offsets),), fill)
 
 
-def _plan_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> CountedPlan:
-    steps, dtype = _Sorted(card, a, layout, "values", index_dtype), a.values.dtype
-    entries, reserve = steps.entries, steps.workspace.reserve
-    scratch, values = reserve(contents.SCRATCH_BYTES), reserve(entries * dtype.itemsize)
+def _plan_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, budget: int) -> CountedPlan:
+    entries, dtype, kept = a.second.shape[0], a.values.dtype, Workspace()
+    scratch, values = kept.reserve(contents.SCRATCH_BYTES), kept.reserve(entries * dtype.itemsize)
+    steps = _Sorted(card, a, layout, "values", index_dtype, kept, budget)
 
     def plan_sums(distinct: int) -> Plan:
         term = TermSpec(vector(entries, dtype), dtype, dtype, distinct, longest_run=entries - distinct + 1)
         return planned_sum.plan_values(card, (term,), vector(distinct, dtype))
 
     # The runs and the sum's workspace take the place of the sort's.
-    spare = runs = reserve((entries + 1) * steps.offsets.itemsize)
-    pieces = reserve(plan_sums(1).workspace_bytes)
+    runs, pieces = kept.reserve((entries + 1) * steps.offsets.itemsize), kept.reserve(plan_sums(1).workspace_bytes)
 
     def count(stream: Stream, *addresses: int) -> int:
-        workspace = addresses[-1]
+        pointers, workspace = addresses[3:]
         explain = contents.inspect_matrix(stream, a, addresses, workspace + scratch)
-        distinct = steps.count(stream, addresses[:3], workspace + values, workspace, workspace + spare)
+        distinct = steps.count(stream, addresses[:3], pointers, workspace + values, workspace)
         return -1 if (fault := explain()) and not fault.is_disorder else distinct
 
     def late(distinct: int) -> tuple[Spec, ...]:
@@ -146,5 +154,4 @@ def _plan_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) 
             term = workspace + values, 0, workspace + runs, ONE
             plan_sums(distinct).run(stream, 0, [term], sums, workspace + pieces)
 
-    nbytes = max(steps.workspace.nbytes, spare + steps.sort.workspace_bytes)
-    return CountedPlan((vector(steps.rows + 1, index_dtype),), nbytes, count, late, fill)
+    return CountedPlan((steps.pointers,), max(kept.nbytes, steps.workspace_bytes), count, late, fill)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -25,23 +27,30 @@ ABSENT = Slot(None, _NULL)
 
 class Chain:
     def __init__(self) -> None:
-        self.workspace = Workspace()
-        self._steps: list[tuple[Plan, tuple[Slot, ...]]] = []
+        self._live, self._most_bytes = Workspace(), 0
+        self._steps: list[tuple[Callable[..., None], list[tuple[int, int]]]] = []
 
     def temporary(self, length: int, dtype: np.dtype) -> Slot:
-        return Slot(vector(length, dtype), _WORKSPACE, self.workspace.reserve(length * dtype.itemsize))
+        return Slot(vector(length, dtype), _WORKSPACE, self._live.reserve(length * dtype.itemsize))
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The temporaries that are made inside it leave their room to later steps."""
+        outside = self._live.nbytes
+        yield
+        self._live.nbytes = outside
 
     def then(self, plan: Plan, *slots: Slot) -> None:
-        """`slots` are all of the plan's addresses but its workspace, which the steps share."""
-        self._steps.append((plan, slots))
+        """`slots` are all of the plan's addresses but its workspace, which lies past the temporaries so far."""
+        self._steps.append((plan.run, [slot[1:] for slot in slots] + [(_WORKSPACE, self._live.nbytes)]))
+        self._most_bytes = max(self._most_bytes, self._live.nbytes + plan.workspace_bytes)
 
     def plan(self, outputs: tuple[Spec, ...]) -> Plan:
-        shared = self.workspace.nbytes
-        steps = [(plan.run, [slot[1:] for slot in slots] + [(_WORKSPACE, shared)]) for plan, slots in self._steps]
+        steps = self._steps
 
         def run(stream: Stream, *addresses: int) -> None:
             addresses += (0,)
             for run_step, slots in steps:
                 run_step(stream, *[addresses[argument] + offset for argument, offset in slots])
 
-        return Plan(outputs, shared + max(plan.workspace_bytes for plan, _ in self._steps), run)
+        return Plan(outputs, self._most_bytes, run)

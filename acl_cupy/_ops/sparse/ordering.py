@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ _HALF = 16  # of a column's bits
 
 
 class Entries(NamedTuple):
-    """With no payload, the entries are numbered."""
+    """A source with no payload has its entries numbered, if the result has one."""
 
     rows: Slot  # pointers, or a row per entry
     columns: Slot
@@ -30,12 +31,13 @@ class Entries(NamedTuple):
 
 def _transposition(shape: tuple[int, int], source: Entries, out: Entries) -> Transposition:
     rows, columns, pointers, out_rows, payload = (slot.spec for slot in (*source[:2], *out[:3]))
-    assert rows and columns and pointers and out_rows and payload  # noqa: PT018
+    assert rows and columns and pointers and out_rows  # noqa: PT018
+    value_bytes = payload.dtype.itemsize if payload else 0
     return Transposition(
         *shape,
         entries=columns.shape[0],
-        value_bytes=payload.dtype.itemsize,
-        value_step=payload.dtype.itemsize * (source.payload.spec or payload).strides[0],
+        value_bytes=value_bytes,
+        value_step=value_bytes * (source.payload.spec.strides[0] if source.payload.spec else 1),
         is_compressed=source.is_compressed,
         row_bytes=rows.dtype.itemsize,
         row_step=rows.dtype.itemsize * rows.strides[0],
@@ -61,44 +63,59 @@ class _Sorter:
     def per_entry(self, dtype: np.dtype) -> Slot:
         return self.chain.temporary(self.entries, dtype)
 
-    def temporary(self, groups: int, payload: np.dtype) -> Entries:
-        return Entries(self.chain.temporary(groups + 1, self.offsets), self.per_entry(INT32), self.per_entry(payload))
-
     def flip(self, shape: tuple[int, int], source: Entries, out: Entries) -> None:
         self.chain.then(csr2csc.plan(self.card, _transposition(shape, source, out)), *source[:3], *out[:3])
 
+    def order_dtype(self, order: Slot) -> np.dtype:
+        return order.spec.dtype if order.spec else self.offsets
+
     def copy_indices(self, source: Slot, out: Slot, order: Slot = ABSENT, shift: int = 0, mask: int = -1) -> None:
         assert out.spec
-        copy = permute.plan_bits(source.spec, out.spec.shape[0], out.spec.dtype, self.offsets, shift, mask)
+        copy = permute.plan_bits(source.spec, out.spec.shape[0], out.spec.dtype, self.order_dtype(order), shift, mask)
         self.chain.then(copy, source, order, out)
 
-    def move_values(self, values: Slot, order: Slot, out: Slot) -> None:
-        self.chain.then(permute.plan(self.card, values.spec, out.spec, self.offsets), values, order, out)
+    def move_payload(self, payload: Slot, order: Slot, out: Slot) -> None:
+        if payload.spec:
+            self.chain.then(
+                permute.plan(self.card, payload.spec, out.spec, self.order_dtype(order)), payload, order, out
+            )
+        else:
+            self.copy_indices(ABSENT, out, order)
 
     def copy(self, source: Entries, out: Entries) -> None:
         self.copy_indices(source.rows, out.rows)
         self.copy_indices(source.columns, out.columns)
-        if source.payload.spec:
-            self.move_values(source.payload, ABSENT, out.payload)
-        else:
-            self.copy_indices(ABSENT, out.payload)
+        self.move_payload(source.payload, ABSENT, out.payload)
 
     def sort(self, source: Entries, out: Entries) -> None:
         assert out.payload.spec
-        by_column = self.temporary(self.columns, out.payload.spec.dtype)
+        pointers = self.chain.temporary(self.columns + 1, self.offsets)
+        by_column = Entries(pointers, self.per_entry(INT32), self.per_entry(out.payload.spec.dtype))
         self.flip((self.rows, self.columns), source, by_column)
         self.flip((self.columns, self.rows), by_column, out)
 
-    def sort_hypersparse(self, source: Entries, out: Entries) -> None:
-        """Sorts the places by each half of the column, and then by row. The first sort borrows the outputs."""
-        keys, by_column = self.per_entry(INT32), self.temporary(1 << _HALF, self.offsets)
-        by_low = Entries(by_column.rows, out.columns._replace(spec=keys.spec), out.payload)
-        self.copy_indices(source.columns, keys, mask=(1 << _HALF) - 1)
-        self.flip((self.rows, 1 << _HALF), source._replace(columns=keys), by_low)
-        self.copy_indices(source.columns, keys, by_low.payload, shift=_HALF)
-        self.flip((self.rows, 1 << _HALF), Entries(by_low.columns, keys, by_low.payload, False), by_column)
-        self.copy_indices(source.columns, keys, by_column.payload)
-        self.flip((self.columns, self.rows), Entries(keys, by_column.columns, by_column.payload, False), out)
+    def borrowed(self, output: Slot) -> Slot:
+        """An int32 per entry, within an output that is not yet written if they fit there."""
+        fits = output.spec and output.spec.dtype.itemsize >= INT32.itemsize
+        return output._replace(spec=vector(self.entries, INT32)) if fits else self.per_entry(INT32)
+
+    def sort_places(self, source: Entries, out: Entries) -> None:
+        """Sorts the places by each half of the column, and then by row. The columns and the payload follow at the end.
+
+        So no array has a pointer per column, and the sort by row, which may have the most passes, carries the least.
+        """
+        halves, rows, places = (self.rows, 1 << _HALF), self.borrowed(out.columns), self.borrowed(out.payload)
+        with self.chain.scope():
+            keys, unread = self.per_entry(INT32), self.chain.temporary((1 << _HALF) + 1, self.offsets)
+            by_low = Entries(unread, self.per_entry(INT32), self.per_entry(INT32))
+            self.copy_indices(source.columns, keys, mask=(1 << _HALF) - 1)
+            self.flip(halves, source._replace(columns=keys, payload=ABSENT), by_low)
+            self.copy_indices(source.columns, keys, by_low.payload, shift=_HALF)
+            self.flip(halves, Entries(by_low.columns, keys, by_low.payload, False), Entries(unread, rows, places))
+        order = self.per_entry(INT32)
+        self.flip((self.entries, self.rows), Entries(places, rows, ABSENT, False), Entries(out.rows, order, ABSENT))
+        self.copy_indices(source.columns, out.columns, order)
+        self.move_payload(source.payload, order, out.payload)
 
 
 def _travels(values: Spec) -> bool:
@@ -113,10 +130,32 @@ def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.d
     The payload is the "values", or the "places" that the entries are stored at. Index arrays hold int32 or int64, and
     any array may be strided. `is_sorted` trusts the stored order within each row, or column, of the result.
     """
+    index_dtype = INT64 if a.second.shape[0] > INT32_MAX else index_dtype
+    return _plan(card, a, layout, payload, (index_dtype, index_dtype), is_sorted, spares_memory=False)
+
+
+def plan_within(card: Card, a: SparseSpec, layout: str, payload: str, pointer_dtype: np.dtype, budget: float) -> Plan:
+    """As `plan`, with int32 indices. It takes a slower route if that brings its workspace nearer to `budget` bytes."""
+    call = functools.partial(_plan, card, a, layout, payload, (pointer_dtype, INT32), is_sorted=False)
+    quick = call(spares_memory=False)
+    if quick.workspace_bytes <= budget or a.second.shape[0] > INT32_MAX:
+        return quick
+    return min(quick, call(spares_memory=True), key=lambda each: each.workspace_bytes)
+
+
+def _plan(
+    card: Card,
+    a: SparseSpec,
+    layout: str,
+    payload: str,
+    dtypes: tuple[np.dtype, np.dtype],  # of the pointers and the indices
+    is_sorted: bool,
+    spares_memory: bool,
+) -> Plan:
     entries, shape = a.second.shape[0], a.shape if layout == "csr" else a.shape[::-1]
-    sorter, index_dtype = _Sorter(card, shape, entries), INT64 if entries > INT32_MAX else index_dtype
+    sorter = _Sorter(card, shape, entries)
     carried = a.values.dtype if payload == "values" else sorter.offsets
-    outputs = vector(shape[0] + 1, index_dtype), vector(entries, index_dtype), vector(entries, carried)
+    outputs = vector(shape[0] + 1, dtypes[0]), vector(entries, dtypes[1]), vector(entries, carried)
     first, second, values, *results = (Slot(spec, place) for place, spec in enumerate((*a[2:], *outputs)))
     source = Entries(first, second, values if payload == "values" else ABSENT, a.layout != "coo")
     out = Entries(results[0], results[1], results[2])
@@ -127,6 +166,9 @@ def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.d
     is_one_flip = is_sorted or not entries or a.layout not in (layout, "coo")
     if a.layout == "coo" and (layout == "csr") == is_one_flip:  # the first flip groups by a's rows
         source = source._replace(rows=second, columns=first)
+    if not is_one_flip and (spares_memory or sorter.is_hypersparse):
+        sorter.sort_places(source, out)
+        return sorter.chain.plan(outputs)
     moves_values = not source.payload.spec or not entries or _travels(a.values)
     if is_one_flip:
         t = _transposition(shape[::-1], source, out)
@@ -134,15 +176,13 @@ def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.d
             if source.rows is first and source.payload.spec:  # the commonest call needs no chain
                 return csr2csc.plan(card, t)._replace(outputs=outputs)
             moves_values = True
-    elif sorter.is_hypersparse:
-        moves_values = not source.payload.spec
 
     if not moves_values:
         source, out = source._replace(payload=ABSENT), out._replace(payload=sorter.per_entry(sorter.offsets))
     if is_one_flip:
         sorter.flip(shape[::-1], source, out)
     else:
-        (sorter.sort_hypersparse if sorter.is_hypersparse else sorter.sort)(source, out)
+        sorter.sort(source, out)
     if not moves_values:
-        sorter.move_values(values, out.payload, results[2])
+        sorter.move_payload(values, out.payload, results[2])
     return sorter.chain.plan(outputs)
