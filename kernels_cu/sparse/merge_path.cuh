@@ -201,8 +201,8 @@ DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const P
   Merged merged{cut.a, cut.b - tile.a, 0, 0, 0, 0};
   const int* row = shared.words + tile.a + tile.b + cut.row;
   u32 end_a = end_in_a(*row), end_b = end_in_b(*row), column_a = shared.at(a), column_b = shared.at(b);
-  u32 output = 1;
-  for (u32 move = 1; int(a + b) < stop; move += move) {
+  u32 output = 1, move = 1;
+  for (; int(a + b) < stop; move += move) {
     bool has_a = a < end_a, has_b = b < end_b;
     u32 next_a = has_a ? column_a : NO_COLUMN, next_b = has_b ? column_b : NO_COLUMN;
     bool take_a = has_a & (column_a <= next_b), take_b = has_b & (column_b <= next_a);
@@ -222,7 +222,7 @@ DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const P
       end_b = end_in_b(*row);
     }
   }
-  merged.outputs = 31 - __clz(output);
+  merged.outputs = 31 - __clz(move) - __popc(merged.row_ends);  // so a kernel that only counts drops `output`
   return merged;
 }
 
