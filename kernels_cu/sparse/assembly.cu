@@ -1,177 +1,176 @@
 // Sums the duplicates of entries that are grouped in short rows, such as finite elements give. A block sorts whole rows
-// in shared memory, which spares the two transposes that sort rows of any length.
-#include "sparse/entry_tiles.cuh"
+// by itself, which spares the two transposes that sort rows of any length.
+#include "common/block.cuh"
+#include "common/search.cuh"
+#include "sparse/near_sort.cuh"
 #include "sparse/term.cuh"
 
 constexpr int TILE = THREADS * ITEMS;
 constexpr int MOST_ROWS = 16 * TILE;  // that a block reads; beyond this nearly all are empty
+static_assert(ITEMS <= 16 && WARP % ITEMS == 0 && OWN_ENTRIES % ITEMS == 0);
 
 // What a block of `join_rows` leaves for `close_gaps`.
 struct JoinedRows { Index first_row; int begin, distinct; };
 struct AssemblyReport { ASSEMBLY_REPORT_FIELDS; };
 struct Assembly { ASSEMBLY_FIELDS; };
 
-// Sorts by row, column and stored order. A row is known by its first place in the tile.
-struct SortKey {
-  static constexpr int PLACE_BITS = 16;
-  u64 bits;
+// A sort key is an entry's row, counted within the tile, then its column and its value's place in shared memory.
+constexpr int PLACE_BITS = 16;
+DEVICE u64 key_of(u32 row, u32 column, u32 place) { return (u64(row) << 32 | column) << PLACE_BITS | place; }
 
-  DEVICE static SortKey of(u32 row_begin, u32 column, u32 place) {
-    return {(u64(row_begin) << 32 | column) << PLACE_BITS | place};
-  }
-  DEVICE u64 entry() const { return bits >> PLACE_BITS; }
-  DEVICE u32 column() const { return entry(); }
-};
+// Leaves a gap after every 32 places, or else lanes that are ITEMS places apart would share two banks.
+DEVICE constexpr u32 spaced(u32 place, u32 gap = 1) { return place + place / WARP * gap; }
 
-struct alignas(4) RowExtent { u16 begin, end; };  // within the tile
-struct alignas(16) FourKeys { SortKey of[4]; };
-
+// A thread has ITEMS consecutive places of a tile, which starts at a multiple of ITEMS so that it loads in packs. The
+// places before `begin` and from `end` on are two more rows, whose results are dropped.
 template <class Value> struct RowJoiner {
+  using Kind = TermKind<Value, Value, Value, int, true>;
+  using Sum = typename Kind::Joined;
+  static constexpr int PACK = PACK_SIZE<Value>, COLUMN_PACK = PACK_SIZE<u32>;
+  static constexpr int RESIDENT_BLOCKS = sizeof(Value) > 4 ? 4 : 6;  // that shared memory has room for
+
+  // Which of a thread's places end a run, and how many runs end earlier.
+  struct alignas(4) RunEnds { u16 mask, before; };
+
   struct Storage {
+    alignas(PACK_BYTES) Value values[spaced(TILE, PACK)];  // as grouped, and then sorted with no gaps
     union {
-      FourKeys fours[TILE / 4 + 1];
-      SortKey keys[TILE + 4];
+      NearSort<ITEMS, THREADS> sorter;
+      struct {
+        u32 columns[spaced(TILE)];
+        Value sums[spaced(TILE)];
+      } runs;
     };
-    union {
-      RowExtent rows[TILE];  // of each entry
-      Value values[TILE];
-    };
-    u16 run_begins[TILE + 1];
-    u32 heads[TILE / WARP + 1], runs_before[TILE / WARP + 1];  // by 32 sorted entries: which start a run
+    u16 run_begins[TILE + 1];  // only of the runs that follow a thread's last
+    u32 row_begins[THREADS + 1];  // a bit per place
+    RunEnds run_ends[THREADS + 1];
     WarpTotals<u32, THREADS> totals;
   };
 
   const Assembly& a;
-  const EntryTile& tile;
   Storage& shared;
+  Index first_row, end_row;
+  int origin, begin, end;  // the tile's first entry, and its rows' places
 
-  DEVICE int place(int item) const { return tile.first + item * WARP; }
+  DEVICE static int first_place() { return threadIdx.x * ITEMS; }
 
-  DEVICE void mark_rows(Index first_row, Index end_row) const {
-    for (Index row = first_row + threadIdx.x; row < end_row; row += THREADS) {
-      const int begin = a.pointers[row] - tile.begin, end = a.pointers[row + 1] - tile.begin;
-      const RowExtent extent{u16(begin), u16(end)};
-      for (int entry = begin; entry < end; entry++) shared.rows[entry] = extent;
+  DEVICE void load(u32 (&column)[ITEMS]) const {
+    UNROLL for (int i = 0; i < ITEMS; i += COLUMN_PACK) {
+      Pack<u32, COLUMN_PACK> pack{~0u, ~0u, ~0u, ~0u};
+      if (first_place() + i < end) pack = load_pack<COLUMN_PACK, true>(a.columns + origin + first_place() + i);
+      UNROLL for (int j = 0; j < COLUMN_PACK; j++) column[i + j] = pack.of[j];
     }
-    if (threadIdx.x < 4) shared.keys[tile.count + threadIdx.x] = {~0ull};
+    const Value* values = static_cast<const Value*>(a.values) + origin;
+    Pack<Value, PACK> held[ITEMS / PACK];
+    UNROLL for (int i = 0; i < ITEMS / PACK; i++)
+      held[i] = load_pack<PACK, true>(values + min(int(i * THREADS + threadIdx.x), (end - 1) / PACK) * PACK);
+    UNROLL for (int i = 0; i < ITEMS / PACK; i++)
+      store_pack<true>(shared.values + spaced((i * THREADS + threadIdx.x) * PACK, PACK), held[i]);
   }
 
-  // Counts the smaller keys from the start of the row. Those of other rows compare as they lie, so whole fours will do.
-  DEVICE int slot_of(SortKey key, int place) const {
-    const auto [begin, end] = shared.rows[place];
-    int slot = begin / 4 * 4;
-    const FourKeys* last = shared.fours + (end - 1) / 4;
-    ROLLED for (const FourKeys* next = shared.fours + begin / 4; next <= last; next++) {
-      const FourKeys four = *next;
-      UNROLL for (int i = 0; i < 4; i++) slot += four.of[i].bits < key.bits;
-    }
-    return slot;
-  }
-
-  // It has a barrier before each step, and one at the end.
-  DEVICE void sort(const u32 (&column)[ITEMS], const Value (&value)[ITEMS]) const {
-    SortKey key[ITEMS] = {};
-    int slot[ITEMS] = {};
+  // It has barriers inside.
+  DEVICE void make_keys(const u32 (&column)[ITEMS], u64 (&key)[ITEMS]) const {
+    shared.row_begins[threadIdx.x] = 0;
     __syncthreads();
+    for (Index row = first_row + threadIdx.x; row <= end_row; row += THREADS) {
+      const u32 place = a.pointers[row] - origin;
+      atomicOr(&shared.row_begins[place / ITEMS], 1u << place % ITEMS);
+    }
+    __syncthreads();
+    const u32 row_begins = shared.row_begins[threadIdx.x];
+    u32 row = block_prefix_sum(u32(__popc(row_begins)), shared.totals).before;
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      row += row_begins >> i & 1;
+      key[i] = key_of(row, column[i], spaced(first_place(), PACK) + i);
+    }
+  }
+
+  // A bit for each of this thread's sorted keys that is the last of its entry. `next` follows them.
+  DEVICE u32 find_run_ends(const u64 (&key)[ITEMS], u64 next) const {
+    u32 ends = 0;
     UNROLL for (int i = 0; i < ITEMS; i++)
-      if (i < tile.mine) shared.keys[place(i)] = key[i] = SortKey::of(shared.rows[place(i)].begin, column[i], place(i));
-    __syncthreads();
-    UNROLL for (int i = 0; i < ITEMS; i++) {
-      if (i < tile.mine) slot[i] = slot_of(key[i], place(i));
-      __syncwarp();
-    }
-    __syncthreads();
-    UNROLL for (int i = 0; i < ITEMS; i++) {
-      if (i >= tile.mine) continue;
-      shared.keys[slot[i]] = key[i];
-      shared.values[slot[i]] = value[i];
-    }
-    __syncthreads();
+      if ((key[i] ^ (i + 1 < ITEMS ? key[i + 1] : next)) >> PLACE_BITS) ends |= 1u << i;
+    auto before = [](int place) { return (1u << clamp(place - first_place(), 0, ITEMS)) - 1; };
+    return ends & before(end) & ~before(begin);
   }
 
-  // Numbers the runs of equal entries, and gives their count. It has a barrier inside, and one at the end.
-  DEVICE int find_runs() const {
-    u32 heads[ITEMS] = {}, in_warp = 0;
-    tile.for_each_item<ITEMS>([&](int i) {
-      const SortKey* key = shared.keys + place(i);
-      const bool is_head = i < tile.mine && (place(i) == 0 || key[0].entry() != key[-1].entry());
-      heads[i] = __ballot_sync(ALL_LANES, is_head);
-      in_warp += __popc(heads[i]);
-    });
-    const auto prefix = block_prefix_sum(lane_id() == WARP - 1 ? in_warp : 0, shared.totals);
-    u32 run = prefix.before;
-    tile.for_each_item<ITEMS>([&](int i) {
-      if (heads[i] >> lane_id() & 1) shared.run_begins[run + __popc(heads[i] & lanes_below())] = place(i);
-      if (lane_id() == 0) {
-        shared.heads[place(i) / WARP] = heads[i];
-        shared.runs_before[place(i) / WARP] = run;
-      }
-      run += __popc(heads[i]);
-    });
-    if (threadIdx.x == 0) shared.run_begins[prefix.total] = tile.count;
+  // A thread sums the runs that end among its places, in a planned sum's order. Gives the tile's count of runs.
+  // It has barriers inside, and one at the end.
+  DEVICE int sum_runs(const u64 (&key)[ITEMS], u32 ends) const {
+    Pack<Value, PACK> sorted[ITEMS / PACK];
+    UNROLL for (int i = 0; i < ITEMS; i++) sorted[i / PACK].of[i % PACK] = shared.values[u16(key[i])];
+    const auto [first_run, distinct] = block_prefix_sum(u32(__popc(ends)), shared.totals);
+    UNROLL for (int i = 0; i < ITEMS / PACK; i++) store_pack<true>(shared.values + first_place() + i * PACK, sorted[i]);
+    u32 run = first_run;
+    Sum sum = nothing<Sum>();
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      sum = add(sum, convert<Sum>(sorted[i / PACK].of[i % PACK]));
+      if (!(ends >> i & 1)) continue;
+      shared.runs.columns[spaced(run)] = key[i] >> PLACE_BITS;
+      shared.runs.sums[spaced(run++)] = convert<Value>(sum);
+      sum = nothing<Sum>();
+    }
+    shared.run_ends[threadIdx.x] = {u16(ends), u16(first_run)};
+    if (ends) shared.run_begins[run] = first_place() + WARP - __clz(ends);
+    if (threadIdx.x == 0) {
+      shared.run_begins[0] = begin;
+      shared.run_ends[THREADS] = {0, u16(distinct)};
+    }
     __syncthreads();
-    return prefix.total;
+    sum_first_run(first_run, ends);
+    __syncthreads();
+    return distinct;
   }
 
-  // The order of additions is that of a planned sum. The results replace the tile's first entries.
-  DEVICE void sum_runs(int distinct) const {
-    using Kind = TermKind<Value, Value, Value, int, true>;
+  // It may have begun among an earlier thread's places, so it is summed anew.
+  DEVICE void sum_first_run(u32 run, u32 ends) const {
     SumTerm term{};
     term.values = shared.values;
-    term.stride = 1;
-    const TermReader<Kind, true> reader(term, 1);
-    ROLLED for (int first = warp_id() * WARP; first < distinct; first += THREADS) {
-      const int run = min(first + lane_id(), distinct - 1), begin = shared.run_begins[run];
-      const bool exists = run == first + lane_id();
-      const auto leading = convert<typename Kind::Joined>(shared.values[begin]);
-      const auto sum = reader.add_rest(leading, begin + 1, exists ? shared.run_begins[run + 1] : 0, 0);
-      if (!exists) continue;
-      a.columns[tile.begin + run] = shared.keys[begin].column();
-      static_cast<Value*>(a.values)[tile.begin + run] = convert<Value>(sum);
-    }
+    const int first = ends ? shared.run_begins[run] : 0, last = ends ? first_place() + __ffs(ends) : 0;
+    const Sum sum = TermReader<Kind, true>(term, 1).add_rest(convert<Sum>(shared.values[first]), first + 1, last, 0);
+    if (ends) shared.runs.sums[spaced(run)] = convert<Value>(sum);
   }
 
-  DEVICE void point_at_runs(Index first_row, Index end_row, int distinct) const {
-    for (Index row = first_row + threadIdx.x; row < end_row; row += THREADS) {
-      const int begin = a.pointers[row] - tile.begin, group = begin / WARP;
-      const u32 earlier = (1u << begin % WARP) - 1;
-      if (begin == tile.count) a.local_pointers[row] = distinct;
-      else a.local_pointers[row] = shared.runs_before[group] + __popc(shared.heads[group] & earlier);
+  DEVICE void write(int distinct) const {
+    u32 *columns = a.joined_columns + origin + begin, largest = 0;
+    Value* sums = static_cast<Value*>(a.sums) + origin + begin;
+    ROLLED for (int run = threadIdx.x; run < distinct; run += THREADS) {
+      largest = max(largest, columns[run] = shared.runs.columns[spaced(run)]);
+      sums[run] = shared.runs.sums[spaced(run)];
+    }
+    if (largest >= u32(a.column_count)) atomicOr(&a.report->is_outside, 1u);
+    ROLLED for (Index row = first_row + threadIdx.x; row < end_row; row += THREADS) {
+      const u32 place = a.pointers[row] - origin;
+      const RunEnds ends = shared.run_ends[place / ITEMS];
+      a.local_pointers[row] = ends.before + __popc(ends.mask & ((1u << place % ITEMS) - 1));
     }
   }
 };
 
 // A block takes the rows that start within its OWN_ENTRIES. It gives up if they overrun a tile.
-template <class Value> __global__ void __launch_bounds__(THREADS, 3) join_rows(Assembly a) {
+template <class Value>
+__global__ void __launch_bounds__(THREADS, RowJoiner<Value>::RESIDENT_BLOCKS) join_rows(Assembly a) {
   __shared__ typename RowJoiner<Value>::Storage shared;
   const i64 sought = i64(blockIdx.x + lane_id() / (WARP / 2)) * OWN_ENTRIES;
   const Index found = GroupSearch<WARP / 2>{}(0, a.rows, [&](Index row) { return a.pointers[row] < sought; });
   const Index first_row = __shfl_sync(ALL_LANES, found, 0), end_row = __shfl_sync(ALL_LANES, found, WARP - 1);
-  const int begin = a.pointers[first_row], count = a.pointers[end_row] - begin;
-  if (count > TILE || end_row - first_row > MOST_ROWS) {
+  const int begin = a.pointers[first_row], origin = begin / ITEMS * ITEMS, end = a.pointers[end_row];
+  if (end - origin > TILE || end_row - first_row > MOST_ROWS) {
     if (threadIdx.x == 0) atomicOr(&a.report->has_given_up, 1u);
     return;
   }
-  const EntryTile tile(begin, count);
-  const RowJoiner<Value> block{a, tile, shared};
-  u32 column[ITEMS] = {};
-  Value value[ITEMS] = {};
-  bool is_outside = a.pointers[a.rows] != a.entries;
-  UNROLL for (int i = 0; i < ITEMS; i++) {
-    if (i >= tile.mine) continue;
-    column[i] = a.columns[tile.entry(i)];
-    value[i] = static_cast<const Value*>(a.values)[tile.entry(i)];
-  }
-  block.mark_rows(first_row, end_row);
-  UNROLL for (int i = 0; i < ITEMS; i++) is_outside |= column[i] >= u32(a.column_count);
-  if (is_outside) atomicOr(&a.report->is_outside, 1u);
-  block.sort(column, value);
-  const int distinct = block.find_runs();
-  block.sum_runs(distinct);
-  block.point_at_runs(first_row, end_row, distinct);
+  const RowJoiner<Value> block{a, shared, first_row, end_row, origin, begin - origin, end - origin};
+  u32 column[ITEMS];
+  u64 key[ITEMS];
+  block.load(column);
+  block.make_keys(column, key);
+  const u64 next = shared.sorter.sort(key);
+  const int distinct = block.sum_runs(key, block.find_run_ends(key, next));
+  block.write(distinct);
   if (threadIdx.x > 0) return;
   a.joined[blockIdx.x] = {first_row, begin, distinct};
   atomicAdd(&a.report->distinct, u32(distinct));
+  if (a.pointers[a.rows] != a.entries) atomicOr(&a.report->is_outside, 1u);
 }
 
 // Moves the joined entries of `tiles_per_block` tiles to their places in the result.
@@ -188,8 +187,8 @@ close_gaps(Assembly a, int tiles, int tiles_per_block, void* pointers, void* ind
     const auto [first_row, begin, distinct] = a.joined[tile];
     const Index end_row = tile + 1 < tiles ? a.joined[tile + 1].first_row : a.rows;
     for (int entry = threadIdx.x; entry < distinct; entry += THREADS) {
-      const u32 column = a.columns[begin + entry];
-      const Value value = static_cast<const Value*>(a.values)[begin + entry];
+      const u32 column = a.joined_columns[begin + entry];
+      const Value value = static_cast<const Value*>(a.sums)[begin + entry];
       write_index(indices, index_bytes, next + entry, column);
       values[next + entry] = value;
     }

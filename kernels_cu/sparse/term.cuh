@@ -30,7 +30,7 @@ template <class StoredType, class ProductType, class PartialType, class OffsetTy
   using Product = Wide<ProductType>;
   using Partial = Wide<PartialType>;
   // Duplicates of booleans combine by OR. Those of integers wrap in their own type, unless the product is a float.
-  static constexpr bool IS_SPLIT = HAS_RUNS && is_floating<Product> && !is_floating<Stored> && !is_same<Stored, Boolean>;
+  static constexpr bool IS_SPLIT = HAS_RUNS && is_integer<Stored> && is_floating<Product>;
   using Joined = Choose<is_floating<Stored>, Product, Choose<IS_SPLIT, SplitInteger, Stored>>;
   using LongFloat = Choose<is_complex<Joined>, Complex<double>, double>;
   using LongSum = Choose<is_floating<Joined>, LongFloat, Choose<IS_SPLIT, SplitInteger, u64>>;

@@ -223,11 +223,12 @@ def triplets_with_rows_of(stream, lengths, columns, dtype="f4"):
     [
         ([0, 18, 0, 0, 70, 1, 200] * 30 + [0, 0], True),
         ([1] * assembly.OWN_ENTRIES, True),
+        ([3] + [0] * 20 + [assembly.TILE - 3] + [0] * 20, True),
         ([1] * (assembly.OWN_ENTRIES - 1) + [assembly.TILE - assembly.OWN_ENTRIES + 1, 5], True),
         ([1] * (assembly.OWN_ENTRIES - 1) + [assembly.TILE - assembly.OWN_ENTRIES + 2, 5], False),
         ([9] * 2000 + [0] * 33_000 + [9], False),
     ],
-    ids=["mixed", "one step", "a full tile", "a long row", "a gap"],
+    ids=["mixed", "one step", "far to move", "a full tile", "a long row", "a gap"],
 )
 def test_short_rows_are_summed_in_shared_memory_with_the_same_bits(stream, lengths, fits, columns):
     a = triplets_with_rows_of(stream, lengths, columns)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import U32, Address, Int, struct
-from ..plan import Workspace
+from ..plan import PACK_BYTES, Workspace
 from ..sizes import INT32_MAX, ceil_div
 from ..tuning import Tuning, estimated
 from . import contents, ordering, planned_sum  # noqa: F401 (planned_sum declares what term.cuh takes)
@@ -18,18 +18,18 @@ from .csr import INT32, offset_dtype
 from .factors import VALUE_TYPES
 from .matrix import SparseSpec
 
-THREADS, ITEMS = 256, 8
+THREADS, ITEMS = 128, 16
 TILE = THREADS * ITEMS
 OWN_ENTRIES = TILE - 256  # so that a row of up to 256 entries always fits the tile in which it starts
 INVALID, GAVE_UP = -1, -2  # in place of a count
 _MOST_ROWS_PER_ENTRY = 2
 _CLOSING_BLOCKS_PER_MULTIPROCESSOR = 32
-_JOINED_ROWS_BYTES = 12
+_JOINED_ROWS_BYTES = _REPORT_BYTES = 12
 
 
 @dataclass(frozen=True)
 class AssemblyTuning(Tuning):
-    longest_mean_row: int = estimated(128, sweep=(0, 128))  # sorting a row costs the square of its length
+    longest_mean_row: int = estimated(128, sweep=(0, 128))  # a longer row takes more turns to sort
 
 
 @struct
@@ -42,9 +42,11 @@ class AssemblyReport(NamedTuple):
 @struct
 class Assembly(NamedTuple):
     pointers: Annotated[int, "const int*"]  # of the grouped entries, which this library made
-    columns: Annotated[int, "u32*"]
+    columns: Annotated[int, "const u32*"]
     values: Address
     local_pointers: Annotated[int, "u16*"]  # of the joined entries, within their tile
+    joined_columns: Annotated[int, "u32*"]  # a tile's start where its grouped entries do
+    sums: Address
     joined: Annotated[int, "JoinedRows*"]
     report: Annotated[int, "AssemblyReport*"]
     rows: Int
@@ -74,9 +76,15 @@ def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Count
     group, workspace = ordering.plan(card, widened, layout, "values", INT32, is_sorted=True), Workspace()
     tiles = entries // OWN_ENTRIES + 1
     tiles_per_block = ceil_div(tiles, _CLOSING_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors)
-    sizes = 4 * (rows + 2), 4 * entries, dtype.itemsize * entries, 2 * rows, _JOINED_ROWS_BYTES * tiles, 4 * 3
-    offsets = [workspace.reserve(nbytes) for nbytes in sizes]
-    scratch, spare = workspace.reserve(contents.SCRATCH_BYTES), workspace.reserve(group.workspace_bytes)
+    # A tile with no entries may still load the pack that follows the last entry.
+    per_entry = 4 * entries, dtype.itemsize * entries + PACK_BYTES
+    offsets = [workspace.reserve(nbytes) for nbytes in (4 * (rows + 2), *per_entry)]
+    scratch, spare = workspace.reserve(contents.SCRATCH_BYTES), workspace.nbytes
+    # The joined entries take the place of the grouping's workspace.
+    offsets += [
+        workspace.reserve(nbytes) for nbytes in (2 * rows, *per_entry, _JOINED_ROWS_BYTES * tiles, _REPORT_BYTES)
+    ]
+    nbytes = max(workspace.nbytes, spare + group.workspace_bytes)
     join, close = JOIN[VALUE_TYPES[dtype]], CLOSE[VALUE_TYPES[dtype]]
     is_checked_here = a.first.dtype == a.second.dtype == INT32  # grouping drops an int64's high word
 
@@ -88,7 +96,7 @@ def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Count
         arrays = arrays_in(workspace)
         explain = None if is_checked_here else contents.inspect_matrix(stream, a, addresses, workspace + scratch)
         group.run(stream, *addresses[:3], *arrays[:3], workspace + spare)
-        stream.fill(arrays.report, 0, sizes[-1])
+        stream.fill(arrays.report, 0, _REPORT_BYTES)
         stream.launch(join, tiles, a=arrays)
         report = AssemblyReport(*stream.read(arrays.report, 3, np.uint32).tolist())
         if (explain and explain()) or report.is_outside:
@@ -102,4 +110,4 @@ def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Count
         stream.launch(close, blocks, a=arrays_in(workspace), tiles=tiles, tiles_per_block=tiles_per_block, **result)
 
     early = (vector(rows + 1, index_dtype),)
-    return CountedPlan(early, workspace.nbytes, count, lambda n: (vector(n, index_dtype), vector(n, dtype)), fill)
+    return CountedPlan(early, nbytes, count, lambda n: (vector(n, index_dtype), vector(n, dtype)), fill)
