@@ -8,6 +8,9 @@ struct Half { u16 bits; };
 struct BFloat16 { u16 bits; };
 template <class Real> struct alignas(2 * sizeof(Real)) Complex { Real re, im; };
 
+template <class T> constexpr bool is_complex = false;
+template <class Real> constexpr bool is_complex<Complex<Real>> = true;
+
 // Products and sums of a type's values are formed in the type that `widen` gives.
 DEVICE float widen(Half x) { return half_bits_to_float(x.bits); }
 DEVICE float widen(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }

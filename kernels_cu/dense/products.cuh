@@ -5,9 +5,6 @@
 
 struct DotResult { DOT_RESULT_FIELDS; };
 
-template <class T> constexpr bool is_complex = false;
-template <class Real> constexpr bool is_complex<Complex<Real>> = true;
-
 template <class T> DEVICE double real_part(T x) { return x; }
 template <class Real> DEVICE double real_part(Complex<Real> x) { return x.re; }
 

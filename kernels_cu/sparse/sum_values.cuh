@@ -5,8 +5,6 @@
 
 struct Boolean { u8 byte; };
 
-template <class T> constexpr bool is_complex = false;
-template <class Real> constexpr bool is_complex<Complex<Real>> = true;
 template <class T> constexpr bool is_half = is_same<T, Half> || is_same<T, BFloat16>;
 template <class T> constexpr bool is_floating = is_half<T> || is_same<T, float> || is_same<T, double> || is_complex<T>;
 template <class T> constexpr bool is_integer = !is_floating<T> && !is_same<T, Boolean>;
