@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from acl_cupy._ops.dense.logits import plans
+from acl_cupy._ops.dense.logits.launches import LossSpecs
 from acl_cupy._ops.dense.logits.losses import Loss
 from acl_cupy._ops.plan import Array, array_at
 from acl_cupy._ops.types import FLOAT32, FLOAT64
@@ -52,7 +53,7 @@ def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=Non
     """
     loss, indices = options.get("loss", KL), options.get("indices")
     operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, indices, mask)]
-    specs = plans.LossSpecs(*(of and of.tensor.spec for of in operands), None, None)
+    specs = LossSpecs(*(of and of.tensor.spec for of in operands), None, None)
     inputs = *(of.tensor.address if of else 0 for of in operands), 0, 1 / temperature, 0
     plan = plans.plan_forward(stream.card, loss, specs, reduction, upstream is not None)
     divergence, cross_entropy, saved, witness = run_plan(stream, plan, *inputs)
