@@ -7,6 +7,7 @@ enum class Access {
   unused,
   aligned,  // one instruction moves a pack
   shifted,  // a pack's values are consecutive, but not aligned
+  strided,  // they are a step apart, and the kernel gathers them itself
   uniform,  // one value serves the whole pack
   fixed,    // one value serves the whole visit
 };

@@ -1,7 +1,17 @@
+import itertools
+import re
+
 import numpy as np
 import pytest
 
-from acl_cupy._ops.dense.logits.tokens import MOST_STRIPE_ENTRIES, TOKEN_AXES, LogitsTuning, blocks_for, share_out
+from acl_cupy._ops.dense.logits.tokens import (
+    MOST_STRIPE_ENTRIES,
+    TOKEN_AXES,
+    LogitsTuning,
+    blocks_for,
+    fixed_length,
+    share_out,
+)
 from acl_cupy._ops.plan import Spec, array_at
 from acl_cupy._ops.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.cards import card
@@ -47,10 +57,10 @@ def test_other_types(stream, x_type, t_type):
 @pytest.mark.parametrize(
     ("dtype", "entries", "take", "walk"),
     [
-        (BFLOAT16, 10, np.s_[:], "FixedLength<2, 8, 5, 0>"),
-        (BFLOAT16, 43, np.s_[:], "FixedLength<4, 4, 10, 3>"),
-        pytest.param(FLOAT32, 24, np.s_[:, 1:22], "FixedLength<4, 4, 4, 5>", marks=pytest.mark.slow),
-        pytest.param(FLOAT64, 14, np.s_[:, ::2], "FixedLength<2, 2, 3, 1>", marks=pytest.mark.slow),
+        (BFLOAT16, 10, np.s_[:], "FixedLength<8, 2, 0, 6, 2, 4, 4>"),
+        (BFLOAT16, 37, np.s_[:], "FixedLength<8, 2, 1, 7, 1, 2, 2, 4, 4, 8>"),
+        pytest.param(FLOAT32, 24, np.s_[:, 1:22], "FixedLength<4, 4, 1, 3, 1, 2, 2>", marks=pytest.mark.slow),
+        pytest.param(FLOAT64, 14, np.s_[:, ::2], "FixedLength<2, 2, 1, 0, 1, 2>", marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -65,6 +75,22 @@ def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, monk
     check(stream, x[take], t[take], "mean", 2.0, mask)
     assert walk in kernels[0].expression
     assert "FixedLength" in kernels[1].expression
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("run", [2, 4, 8])
+def test_every_short_token_is_cut_into_aligned_runs(run):
+    for entries, step in itertools.product(range(1, TUNING.short_entries + 1), (1, 2, 4, 8)):
+        _, depth, tiles, head_bits, *ends = map(int, re.findall(r"\d+", fixed_length(entries, run, [step])))
+        assert ends
+        for first in range(0, run, step):
+            assert -first % run & ~head_bits == 0
+            end = first + entries
+            for length in ends:
+                assert (first if first & length and length < run else end) % length == 0
+                first, end = (first + length, end) if first & length & head_bits else (first, end - length)
+            assert end - first == tiles * depth * run
+            assert not tiles or first % run == 0
 
 
 @pytest.mark.parametrize("wanted", [(True, False), (False, True)])

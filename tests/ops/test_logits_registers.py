@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.portable, pytest.mark.slow]
 DENSE = [Loss(beta, None, ignore_index) for beta in (0, 0.01, 0.5, 1) for ignore_index in (None, -100)]
 
 
-def variants(loss, x, t, accesses=("packed", "packed"), wants=(True, False, False)):
+def variants(loss, x, t, accesses=("aligned", "aligned"), wants=(True, False, False)):
     read = [x] if loss.tail else [x, t]
     size = max(dtype.itemsize for dtype in read)
     walk = any_length(PACK_BYTES // size, len(read))

@@ -90,11 +90,12 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
   LossCall call{inputs, options};
   Policy policy(call, call.inverse_temperature());
   TallySink<Policy> sink{call, outputs, storage};
-  Group group(Reader::Walk::HAS_GROUPS ? layout.group_bits : 0);
+  constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
+  Group group(IS_WHOLE ? 0 : layout.group_bits);
   sink.start();
   group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
-    TokenStripe stripe(layout, exists ? job : 0);
-    if (exists && policy.keeps(stripe)) stripe.open(call.counted_entries());
+    TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
+    if (exists && policy.keeps(stripe)) stripe.open(call.counted_entries(), IS_WHOLE);
     Reader reader(call, stripe);
     typename Policy::State tally = tally_stripe(policy, reader, stripe, group, storage.tally);
     if (!exists || group.member) return;
@@ -177,23 +178,30 @@ template <class Policy, class Reader, class Out> struct DifferentiateTile {
   Out out;
   double& stretch;
 
-  template <int N, int DEPTH, bool OPENS> DEVICE void operator()(RunStarts<N, DEPTH, OPENS> starts) const {
-    LogitTile<Real, N, DEPTH> tile = reader.template load<Real>(starts);
+  template <class... Starts> DEVICE void operator()(Starts... starts) const {
+    take(reader.template load<Real>(starts)...);
+  }
+
+  template <class... Parts> DEVICE void take(Parts... parts) const {
     Real tile_stretch = 0;
+    (differentiate(parts, tile_stretch), ...);
+    stretch += tile_stretch;
+  }
+
+  template <int N, int DEPTH> DEVICE void differentiate(LogitTile<Real, N, DEPTH>& tile, Real& tile_stretch) const {
     UNROLL for (int run = 0; run < DEPTH; run++) {
       // Only fp64 skips a repeated run: elsewhere the branch would hold back the loads for more than it saves.
-      if (is_same<Real, double> && run > 0 && run >= starts.count) break;
+      if (is_same<Real, double> && run > 0 && run >= tile.count) break;
       LogitRun<Real, N>& own = tile.run[run];
       policy.hide(own);
       UNROLL for (int i = 0; i < N; i++) {
         EntrySlopes<Real> entry = slopes.at(own.x[i], own.t[i], own.start + i);
         own.x[i] = reader.through_cap(entry.x, own.x[i], reader.call.options.softcap);
         own.t[i] = reader.through_cap(entry.t, own.t[i], reader.call.options.target_softcap);
-        if (run < starts.count) tile_stretch += entry.stretch;
+        if (run < tile.count) tile_stretch += entry.stretch;
       }
       out.store(own);
     }
-    stretch += tile_stretch;
   }
 };
 
@@ -224,13 +232,14 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
   Policy policy(call, inverse);
   Real weight = call.saved_weight<Policy>(layout.tokens), cooled_weight = weight * Real(inverse);
   Out gradients{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)};
-  Group group(Reader::Walk::HAS_GROUPS ? layout.group_bits : 0);
+  constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
+  Group group(IS_WHOLE ? 0 : layout.group_bits);
   group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
-    TokenStripe stripe(layout, exists ? job : 0);
+    TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
     typename Policy::Saved saved = call.saved<Policy>(stripe.token);
     LossTerms<Real> upstream = load_upstream<Policy>(arrays, stripe);
     if (exists && !saved.is_masked() && (upstream.divergence != 0 || upstream.cross_entropy != 0))
-      stripe.open(call.counted_entries());
+      stripe.open(call.counted_entries(), IS_WHOLE);
     Reader reader(call, stripe);
     upstream = {upstream.divergence * cooled_weight, upstream.cross_entropy * weight};
     if (was_overwritten<Real>(reader, stripe)) upstream.divergence = not_a_number<Real>();

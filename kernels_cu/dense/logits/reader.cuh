@@ -1,11 +1,8 @@
 // Reads a stripe of the student's logits x and the teacher's t, a tile at a time.
 #pragma once
 
-#include "common/pack.cuh"
+#include "dense/held.cuh"
 #include "dense/logits/call.cuh"
-
-// How an operand's runs move: in one load, as neighbours that are not aligned, or a stride apart.
-enum class Access { packed, shifted, strided };
 
 struct NoLogits {};  // the type of a top-k teacher, which the tiles leave out
 
@@ -14,7 +11,10 @@ template <class Real, int N> struct LogitRun {
   int start;
 };
 
-template <class Real, int N, int DEPTH> struct LogitTile { LogitRun<Real, N> run[DEPTH]; };
+template <class Real, int N, int DEPTH> struct LogitTile {
+  LogitRun<Real, N> run[DEPTH];
+  int count;  // as in RunStarts
+};
 
 // One logit of each operand, by which the backward pass sees that it reads what the forward pass did.
 template <class Real> struct Witness {
@@ -35,7 +35,8 @@ struct LogitReader {
   using T = Teacher;
   using Walk = OwnWalk;
   static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
-  static constexpr bool IS_PLAIN = X_ACCESS == Access::packed && T_ACCESS == X_ACCESS && Walk::HAS_GROUPS && !CAPPED;
+  static constexpr bool IS_PLAIN =
+      X_ACCESS == Access::aligned && T_ACCESS == X_ACCESS && !Walk::TAKES_WHOLE_TOKENS && !CAPPED;
   static constexpr int N = Walk::N;
 
   LossCall call;
@@ -49,11 +50,11 @@ struct LogitReader {
 
   DEVICE i64 x_step() const { return X_ACCESS == Access::strided ? call.options.x_step : 1; }
   DEVICE i64 t_step() const { return T_ACCESS == Access::strided ? call.options.t_step : 1; }
-  DEVICE int entries_before_pack() const { return X_ACCESS == Access::packed ? values_before_pack<N>(x) : 0; }
+  DEVICE int entries_before_pack() const { return X_ACCESS == Access::aligned ? values_before_pack<N>(x) : 0; }
 
   template <class Real, int M, int RUNS, bool OPENS>
   DEVICE LogitTile<Real, M, RUNS> load(RunStarts<M, RUNS, OPENS> starts) const {
-    LogitTile<Real, M, RUNS> tile{};
+    LogitTile<Real, M, RUNS> tile{{}, starts.count};
     UNROLL for (int run = 0; run < RUNS; run++) {
       tile.run[run].start = starts.of[run];
       load_run<X_ACCESS>(x + starts.of[run] * x_step(), x_step(), tile.run[run].x);
@@ -85,9 +86,10 @@ struct LogitReader {
 
   template <Access ACCESS, class Stored, class Real, int M>
   DEVICE static void load_run(const Stored* at, i64 step, Real (&values)[M]) {
-    if constexpr (ACCESS == Access::packed) {
-      Pack<Stored, M> pack = load_pack<M, true>(at);
-      UNROLL for (int i = 0; i < M; i++) values[i] = widen(pack.of[i]);
+    if constexpr (ACCESS == Access::aligned) {
+      Held<Accessor<Stored, ACCESS>, M> pack;
+      pack.load(at);
+      UNROLL for (int i = 0; i < M; i++) values[i] = pack[i];
     } else {
       UNROLL for (int i = 0; i < M; i++) values[i] = widen(at[i * step]);
     }

@@ -122,26 +122,45 @@ DEVICE void merge_group(const Policy& policy, typename Policy::State& tally, Gro
 }
 
 template <class Policy, class Reader> struct AddTile {
+  using Real = typename Policy::Real;
+  using Tops = typename Policy::Tops;
+  using Sums = typename Policy::Sums;
+
   const Policy& policy;
   const Reader& reader;
   typename Policy::State& tally;
 
-  template <int N, int DEPTH, bool OPENS> DEVICE void operator()(RunStarts<N, DEPTH, OPENS> starts) const {
-    auto tile = reader.template load<typename Policy::Real>(starts);
-    UNROLL for (int run = 0; run < DEPTH; run++) policy.hide(tile.run[run]);
+  template <int... N, int... DEPTH, bool... OPENS> DEVICE void operator()(RunStarts<N, DEPTH, OPENS>... starts) const {
+    take<(OPENS && ...)>(reader.template load<Real>(starts)...);
+  }
+
+  template <bool OPENS, class... Parts> DEVICE void take(Parts... parts) const {
+    (hide(parts), ...);
     if constexpr (!Policy::KNOWS_TOPS) {
-      typename Policy::Tops tops = tally.tops;
-      UNROLL for (int run = 0; run < DEPTH; run++)
-        UNROLL for (int i = 0; i < N; i++) tops = tops.higher(tops.of(tile.run[run].x[i], tile.run[run].t[i]));
+      Tops tops = tally.tops;
+      (raise_tops(tops, parts), ...);
       if (!OPENS) tally.sums = policy.rebased(tally.sums, tally.tops, tops);
       tally.tops = tops;
     }
-    typename Policy::Sums sums{};  // apart from the tally, which then rounds once per tile
+    Sums sums{};  // apart from the tally, which then rounds once per tile
+    (add(sums, parts), ...);
+    tally.sums = tally.sums + sums;
+  }
+
+  template <int N, int DEPTH> DEVICE void hide(LogitTile<Real, N, DEPTH>& tile) const {
+    UNROLL for (int run = 0; run < DEPTH; run++) policy.hide(tile.run[run]);
+  }
+
+  template <int N, int DEPTH> DEVICE static void raise_tops(Tops& tops, const LogitTile<Real, N, DEPTH>& tile) {
+    UNROLL for (int run = 0; run < DEPTH; run++)
+      UNROLL for (int i = 0; i < N; i++) tops = tops.higher(tops.of(tile.run[run].x[i], tile.run[run].t[i]));
+  }
+
+  template <int N, int DEPTH> DEVICE void add(Sums& sums, const LogitTile<Real, N, DEPTH>& tile) const {
     UNROLL for (int run = 0; run < DEPTH; run++) {
-      if (run > 0 && run >= starts.count) break;
+      if (run > 0 && run >= tile.count) break;
       policy.add(sums, tally.tops, tile.run[run]);
     }
-    tally.sums = tally.sums + sums;
   }
 };
 

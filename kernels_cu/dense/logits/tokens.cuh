@@ -34,18 +34,18 @@ struct TokenStripe {
   bool is_live = false;
   int length = 0;  // of the part that counts, which is all that may be read
 
-  DEVICE TokenStripe(const TokenLayout& layout, i64 job) {
-    i64 number = job < layout.tokens ? 0 : u64(job) / u64(layout.tokens);
+  DEVICE TokenStripe(const TokenLayout& layout, i64 job, bool is_whole) {
+    i64 number = is_whole || job < layout.tokens ? 0 : u64(job) / u64(layout.tokens);
     token = job - number * layout.tokens;
     first = number * layout.stripe_entries;
     offsets = layout.offsets(token);
-    width = min(layout.stripe_entries, layout.entries - first);
+    width = is_whole ? layout.entries : min(layout.stripe_entries, layout.entries - first);
   }
 
-  // Of the token's entries, the first `counted` count.
-  DEVICE void open(i64 counted) {
+  // Of the token's entries, the first `counted` count. So do all of a whole token's.
+  DEVICE void open(i64 counted, bool is_whole) {
     is_live = true;
-    length = clamp<i64>(counted - first, 0, width);
+    length = is_whole ? width : clamp<i64>(counted - first, 0, width);
   }
 };
 
@@ -78,11 +78,11 @@ struct Group {
 // all can be loaded. OPENS says that the thread has had no tile of this stripe before.
 template <int N, int DEPTH, bool OPENS = false> struct RunStarts { int of[DEPTH], count; };
 
-// A walk calls `visit(starts)` for this thread's tiles of `length` entries. They are runs of N from entry `head` on,
-// which is below N, and the single entries on either side of those.
+// A walk calls `visit(starts...)` for this thread's tiles of `length` entries; a tile may have runs of several lengths.
+// Runs of N are aligned from entry `head` on, which is below N. This walk takes the entries on either side one by one.
 template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
   static constexpr int N = RUN;
-  static constexpr bool HAS_GROUPS = true;
+  static constexpr bool TAKES_WHOLE_TOKENS = false;
 
   template <class Visit> DEVICE static void for_each_tile(int length, int head, Group group, Visit visit) {
     int runs = length >= 2 * N ? (length - head) / N : 0, body = runs * N;
@@ -102,30 +102,31 @@ template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
   }
 };
 
-// For a short vocabulary: a thread takes a whole token, or none of it. Every token is cut alike, whatever its `head`,
-// so the lanes never part and no run is repeated.
-template <int RUN, int DEPTH, int RUNS, int SINGLES> struct FixedLength {
+// For a short vocabulary: a thread takes a whole token, or none of it. Every token is cut into the same runs, whatever
+// its `head`, so the lanes never part and no run is repeated. The first tile has runs of the rising lengths ENDS. Each
+// comes off the front if that aligns the rest better, and otherwise off the back. TILES whole tiles are then left.
+// HEAD_BITS are the bits that some token's `head` has.
+template <int RUN, int DEPTH, int TILES, int HEAD_BITS, int... ENDS> struct FixedLength {
   static constexpr int N = RUN;
-  static constexpr bool HAS_GROUPS = false;
+  static constexpr bool TAKES_WHOLE_TOKENS = true;
 
   template <class Visit> DEVICE static void for_each_tile(int length, int head, Group, Visit visit) {
-    constexpr int FIRST_RUNS = RUNS ? (RUNS - 1) % DEPTH + 1 : 0;
     if (length == 0) return;
-    if constexpr (SINGLES > 0) {
-      RunStarts<1, SINGLES, true> starts{{}, SINGLES};
-      UNROLL for (int i = 0; i < SINGLES; i++) starts.of[i] = i < N - 1 && i < head ? i : i + RUNS * N;
+    head &= HEAD_BITS;
+    visit_ends<(ENDS + ...) + TILES * DEPTH * N, ENDS...>(0, head, visit);
+    ROLLED for (int tile = 0; tile < TILES; tile++) {
+      RunStarts<N, DEPTH> starts{{}, DEPTH};
+      UNROLL for (int run = 0; run < DEPTH; run++) starts.of[run] = head + (tile * DEPTH + run) * N;
       visit(starts);
     }
-    int start = SINGLES ? head : 0;
-    if constexpr (FIRST_RUNS > 0) {
-      visit(runs_from<FIRST_RUNS, SINGLES == 0>(start));
-    }
-    ROLLED for (int run = FIRST_RUNS; run < RUNS; run += DEPTH) visit(runs_from<DEPTH, false>(start + run * N));
   }
 
-  template <int COUNT, bool OPENS> DEVICE static RunStarts<N, COUNT, OPENS> runs_from(int start) {
-    RunStarts<N, COUNT, OPENS> starts{{}, COUNT};
-    UNROLL for (int run = 0; run < COUNT; run++) starts.of[run] = start + run * N;
-    return starts;
+  // The LEFT entries from `first` on are in none of the runs `placed`.
+  template <int LEFT, int M, int... LONGER, class Visit, class... Placed>
+  DEVICE static void visit_ends(int first, int head, Visit visit, Placed... placed) {
+    int from_front = (head ^ first) & M;
+    RunStarts<M, 1, true> run{{from_front ? first : first + LEFT - M}, 1};
+    if constexpr (sizeof...(LONGER) == 0) visit(placed..., run);
+    else visit_ends<LEFT - M, LONGER...>(first | from_front, head, visit, placed..., run);
   }
 };

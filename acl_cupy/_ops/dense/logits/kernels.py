@@ -90,7 +90,9 @@ class GradientArrays(NamedTuple):
     partials: Address
 
 
-def reader(x: str, t: str, walk: str, x_access: str = "packed", t_access: str = "packed", capped: bool = False) -> str:
+def reader(
+    x: str, t: str, walk: str, x_access: str = "aligned", t_access: str = "aligned", capped: bool = False
+) -> str:
     return f"LogitReader<{x}, {t}, Access::{x_access}, Access::{t_access}, {walk}, {str(capped).lower()}>"
 
 
@@ -103,12 +105,12 @@ FORWARD = Kernel(
     {**_CALL, "layout": TokenLayout, "outputs": LossOutputs},
     "threads",
     samples=[
-        ("Labelled<Kl<float, false, false>>", reader("BFloat16", "BFloat16", any_length(8, 2), "packed", "shifted")),
+        ("Labelled<Kl<float, false, false>>", reader("BFloat16", "BFloat16", any_length(8, 2), "aligned", "shifted")),
         (
             "Labelled<Normalisers<double>>",
             reader("Half", "double", any_length(2, 2), "strided", "strided", capped=True),
         ),
-        ("Mixture<float, false, true>", reader("BFloat16", "BFloat16", fixed_length(33, 8, [33])[1])),
+        ("Mixture<float, false, true>", reader("BFloat16", "BFloat16", fixed_length(33, 8, [33]))),
         ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
     ],
 )

@@ -125,7 +125,7 @@ class Traversal:
         layout = share_out(self.card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
         run = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
         if self._is_short(layout):
-            run, walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
+            walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
             blocks = blocks_for(self.card, layout.tokens, 0, waves=2)  # a block's end costs as much as a token does
         else:
             walk = any_length(run, len(self.logits))
@@ -148,9 +148,9 @@ class Traversal:
         if entry_step(spec) != 1:
             return "strided"
         if spec is anchor:
-            return "packed"
+            return "aligned"
         pairs = zip(self._places(spec), self._places(anchor), strict=True)
-        return "packed" if entry_step(anchor) == 1 and all((a - b) % run == 0 for a, b in pairs) else "shifted"
+        return "aligned" if entry_step(anchor) == 1 and all((a - b) % run == 0 for a, b in pairs) else "shifted"
 
     def tally(self, stage: str, reduction: str, workspace: Workspace) -> Launch:
         """One pass over the logits: `launch(stream, inputs, divergence, cross_entropy, states, workspace)`."""

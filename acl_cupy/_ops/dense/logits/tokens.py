@@ -78,17 +78,16 @@ def any_length(run: int, operands: int) -> str:
     return f"AnyLength<{run}, {4 if run == 4 or operands == 1 else 2}, {2 if run == 2 else 4}>"
 
 
-def fixed_length(entries: int, longest_run: int, places: Sequence[int]) -> tuple[int, str]:
-    """The run that takes a token in the fewest loads, and its walk. Tokens start at sums of multiples of `places`."""
-
-    def cut(run: int) -> tuple[int, int]:
-        longest_head = 0 if all(place % run == 0 for place in places) else run - 1
-        runs = max(entries - longest_head, 0) // run
-        return runs, entries - runs * run
-
-    run = min((run for run in (1, 2, 4, 8) if run <= longest_run), key=lambda run: sum(cut(run)))
-    runs, singles = cut(run)
-    return run, f"FixedLength<{run}, {max(min(TILE_ENTRIES, longest_run**2) // run, 1)}, {runs}, {singles}>"
+def fixed_length(entries: int, run: int, places: Sequence[int]) -> str:
+    """The walk that takes a token in the fewest aligned loads. Tokens start at sums of multiples of `places`."""
+    head_bits, depth, ends = -math.gcd(run, *places) % run, min(TILE_ENTRIES // run, run), []
+    for length in (length for length in (1, 2, 4) if length < run):
+        left = entries - sum(ends)
+        ends += [length] * (1 if left & length else 2 if left and head_bits & length else 0)
+    tiles, spare = divmod((entries - sum(ends)) // run, depth)
+    if not ends and not spare:
+        tiles, spare = tiles - 1, depth
+    return f"FixedLength<{', '.join(map(str, [run, depth, tiles, head_bits, *ends, *[run] * spare]))}>"
 
 
 def share_out(
