@@ -99,7 +99,7 @@ def check(stream, x, t, reduction="none", temperature=1.0, mask=None, wanted=(Tr
     ]
     # A gradient of the form p (log ratio - divergence) cancels where one entry has nearly all the mass.
     noise = np.finfo(result.dtype).eps * (abs(terms[0].tokens) * upstream[0] / divisor / temperature)[..., None]
-    noises = (8 * noise, 8 * noise) if loss.exchanges == 2 else (noise, 0) if loss.beta else (0, noise)
+    noises = (8 * noise, 8 * noise) if loss.exchanges == 2 else (noise, 0) if loss.beta else (0, 0)
     for gradient, allowed, *parts in zip(gradients[:2], noises, *scaled, strict=True):
         if gradient is not None:
             limits, exact, counted = ml_dtypes.finfo(gradient.dtype), sum(parts), parts[0].shape[-1]

@@ -17,7 +17,17 @@ from ..reduce import REAL_TYPES
 from . import kernels, losses
 from .kernels import GradientArrays, IntegerType, LossInputs, LossOptions, LossOutputs, MixtureSeries
 from .losses import Loss
-from .tokens import LogitsTuning, TokenLayout, any_length, blocks_for, entry_step, fixed_length, per_token, share_out
+from .tokens import (
+    LogitsTuning,
+    TokenLayout,
+    any_length,
+    blocks_for,
+    entry_step,
+    fixed_length,
+    per_token,
+    share_out,
+    single_entries,
+)
 
 # A shard's first entry and the width of all shards together; or that the device holds those two; or that neither is
 # known, which will do for a loss that numbers no entries. None is a whole vocabulary.
@@ -116,19 +126,21 @@ class Traversal:
             )
         return first, size, counted
 
-    def _share(self, anchor: Spec, entries: int, gates: _Gates, thread_entries: int) -> _Shares:
+    def _share(self, anchor: Spec, entries: int, gates: _Gates, is_forward: bool) -> _Shares:
         """For a launch over that many entries per token, whose runs are aligned in `anchor`."""
         tuning, (x, t, indices), is_top_k = self.tuning, self.specs[:3], bool(self.loss.tail)
         operands = per_token(x), per_token(t), per_token(indices) if indices and is_top_k else indices, *gates
         steps = [entry_step(spec) for spec in self.logits]
-        thread_entries = tuning.top_k_entries if is_top_k else thread_entries
+        dense_entries = tuning.forward_entries if is_forward else tuning.backward_entries
+        thread_entries = tuning.top_k_entries if is_top_k else dense_entries
         layout = share_out(self.card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
         run = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
         if self._is_short(layout):
             walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
             blocks = blocks_for(self.card, layout.tokens, 0, waves=2)  # a block's end costs as much as a token does
         else:
-            walk = any_length(run, len(self.logits))
+            takes_singles = is_forward and self.is_fine and not is_top_k and set(steps) != {1}
+            walk = single_entries(run) if takes_singles else any_length(run, len(self.logits))
             blocks = blocks_for(self.card, layout.tokens * layout.stripes, layout.group_bits)
         names = C_NAMES[x.dtype], "NoLogits" if is_top_k else C_NAMES[t.dtype]
         accesses = [self._access(spec, anchor, run) for spec in (x, self.logits[-1])]
@@ -155,9 +167,7 @@ class Traversal:
     def tally(self, stage: str, reduction: str, workspace: Workspace) -> Launch:
         """One pass over the logits: `launch(stream, inputs, divergence, cross_entropy, states, workspace)`."""
         card, loss, options = self.card, self.loss, self.options
-        layout, blocks, reader = self._share(
-            self.specs.x, self.counted, (self.specs.mask, None), self.tuning.forward_entries
-        )
+        layout, blocks, reader = self._share(self.specs.x, self.counted, (self.specs.mask, None), is_forward=True)
         policy = losses.policy(loss, self.real, stage, self.is_fine)
         kernel = kernels.FORWARD.variant(self.tuning, policy, reader)
         jobs, packed = layout.tokens * layout.stripes, pack(layout)
@@ -187,7 +197,7 @@ class Traversal:
     ) -> Launch:
         """Writes the gradients that are given: `launch(stream, inputs, the arrays of GradientArrays, workspace)`."""
         anchor = of_x or of_t or self.specs.x
-        layout, blocks, reader = self._share(anchor, anchor.shape[-1], upstreams, self.tuning.backward_entries)
+        layout, blocks, reader = self._share(anchor, anchor.shape[-1], upstreams, is_forward=False)
         policy = losses.policy(self.loss, self.real, "backward", self.is_fine)
         kernel = kernels.BACKWARD.variant(self.tuning, policy, reader, bool(of_x), bool(of_t), wants_temperature)
         grid_sum, options, packed = _grid_sum(blocks, wants_temperature, workspace), self.options, pack(layout)

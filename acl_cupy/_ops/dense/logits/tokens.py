@@ -75,7 +75,16 @@ def blocks_for(card: Card, jobs: int, group_bits: int, waves: int | None = None)
 
 def any_length(run: int, operands: int) -> str:
     """The walk that has as many loads in flight as the registers hold, once the entries are widened."""
-    return f"AnyLength<{run}, {4 if run == 4 or operands == 1 else 2}, {2 if run == 2 else 4}>"
+    return f"AnyLength<{run}, {4 if run == 4 or operands == 1 else 2}, {_singles_in_flight(run)}>"
+
+
+def single_entries(run: int) -> str:
+    """The walk with no runs. Its short tiles round less, but 16-bit logits could not afford to rescale so often."""
+    return f"AnyLength<1, {_singles_in_flight(run)}, 1>"
+
+
+def _singles_in_flight(run: int) -> int:
+    return 2 if run == 2 else 4
 
 
 def fixed_length(entries: int, run: int, places: Sequence[int]) -> str:
