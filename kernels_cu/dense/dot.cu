@@ -2,11 +2,13 @@
 #include "dense/held.cuh"
 #include "dense/products.cuh"
 
-// Adds `count` packs of N, whose starts are a stride apart. The blocks take tiles of DEPTH packs per thread in turn.
-template <int N, int DEPTH, Access X_ACCESS, Access Y_ACCESS, class Products, class X, class Y>
+// Adds `count` packs of N, whose starts are a stride apart. The blocks take tiles in turn. A thread loads its share of
+// one in ROUNDS rounds of DEPTH packs.
+template <int N, int DEPTH, int ROUNDS, Access X_ACCESS, Access Y_ACCESS, class Products, class X, class Y>
 DEVICE void add_packs(Products (&sum)[1], const X* x, i64 x_stride, const Y* y, i64 y_stride, i64 count) {
-  constexpr int TILE = THREADS * DEPTH;
-  ROLLED for (i64 first = i64(blockIdx.x) * TILE + threadIdx.x; first < count; first += i64(gridDim.x) * TILE) {
+  constexpr int ROUND = THREADS * DEPTH, TILE = ROUNDS * ROUND;
+  i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
+  ROLLED while (first < count) {
     Held<Accessor<X, X_ACCESS>, N> xs[DEPTH];
     Held<Accessor<Y, Y_ACCESS>, N> ys[DEPTH];
     UNROLL for (int load = 0; load < DEPTH; load++) {
@@ -16,6 +18,8 @@ DEVICE void add_packs(Products (&sum)[1], const X* x, i64 x_stride, const Y* y, 
       ys[load].load(y + pack * y_stride);
     }
     UNROLL for (int load = 0; load < DEPTH; load++) add_products<N>(sum, xs[load], ys[load]);
+    bool ends_tile = u64(first) / ROUND % ROUNDS == ROUNDS - 1;
+    first += ROUND + (ends_tile ? i64(gridDim.x - 1) * TILE : 0);
   }
 }
 
@@ -23,11 +27,12 @@ DEVICE void add_packs(Products (&sum)[1], const X* x, i64 x_stride, const Y* y, 
 template <int N, class Products, class X, class Y>
 DEVICE void add_contiguous(Products (&sum)[1], const X* x, const Y* y, i64 n) {
   constexpr Access aligned = Access::aligned, shifted = Access::shifted;
-  constexpr int SHIFTED_LOADS = N <= 4 ? LOADS : (LOADS + 1) / 2;  // each shifted value takes a register
+  // Each shifted value takes a register. The tile stays, so that y's alignment does not change the order of the sum.
+  constexpr int ROUNDS = N <= 4 ? 1 : 2, SHIFTED_LOADS = (LOADS + ROUNDS - 1) / ROUNDS;
   int head = values_before_pack<N>(x);
   i64 packs = (n - head) / N;  // rounds toward 0 if n is less than the head
-  if (is_pack_aligned<N>(y + head)) add_packs<N, LOADS, aligned, aligned>(sum, x + head, N, y + head, N, packs);
-  else add_packs<N, SHIFTED_LOADS, aligned, shifted>(sum, x + head, N, y + head, N, packs);
+  if (is_pack_aligned<N>(y + head)) add_packs<N, LOADS, 1, aligned, aligned>(sum, x + head, N, y + head, N, packs);
+  else add_packs<N, SHIFTED_LOADS, ROUNDS, aligned, shifted>(sum, x + head, N, y + head, N, packs);
   i64 peeled = threadIdx.x + (int(threadIdx.x) < head ? 0 : packs * N);
   if (blockIdx.x == 0 && peeled < n) sum[0].add(widen(load_value(x + peeled)), widen(load_value(y + peeled)));
 }
@@ -42,7 +47,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
   i64 lowest = x_stride == -1 ? 1 - n : 0;
   if (x_stride == y_stride && (x_stride == 1 || x_stride == -1) && is_pack_aligned<1>(x))
     add_contiguous<N>(sum, x + lowest, y + lowest, n);
-  else add_packs<1, STRIDED_LOADS, Access::shifted, Access::shifted>(sum, x, x_stride, y, y_stride, n);
+  else add_packs<1, STRIDED_LOADS, 1, Access::shifted, Access::shifted>(sum, x, x_stride, y, y_stride, n);
 
   auto total = sum[0].total(result);
   __shared__ GridSumStorage<decltype(total), THREADS> storage;

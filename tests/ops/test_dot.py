@@ -131,6 +131,14 @@ def test_products_are_formed_wide(stream):
     assert run(stream, np.float32([2.0**100]), np.float32([2.0**100])) == 2.0**200
 
 
+def test_the_alignment_of_y_changes_no_bit(stream):
+    rng, shape = np.random.default_rng(0), (2, 3 * TUNING.tile(BFLOAT16, BFLOAT16) + 5)
+    x, y = (rng.standard_normal(shape) * 2.0 ** rng.integers(-26, 12, shape)).astype(BFLOAT16)
+    x, y = np.concatenate([x, -x]), np.concatenate([y, y])  # so that only the rounding is left
+    stream.card = card(1)
+    assert_same_bits(run(stream, x, y, misalign=(0, 2)), run(stream, x, y))
+
+
 def on_each_kind_of_card(stream, x, y, **layout):
     """The result where fp64 is fast, and where it is slow."""
     results = []
