@@ -93,3 +93,5 @@ def test_shards_that_cannot_be_right_are_refused_or_give_nan():
     with pytest.raises(ValueError, match="must line up, but have 10 and 8 entries"):
         shard_states(x, t[:, :8], None, None, 1, Loss(vocab_size=15), (0, 20))
     assert np.isnan(in_shards(x, t, None, None, "sum", Loss(vocab_size=11), [0, 4, 10], np.array)[0])
+    too_many = LABELLED._replace(vocab_size=11)
+    assert np.isnan(in_shards(x, t, np.array([10, 10]), None, "none", too_many, [0, 4, 10], np.array)[1]).all()

@@ -56,7 +56,7 @@ struct LossCall {
 
   DEVICE Vocabulary vocabulary() const {
     if (!inputs.shard) return {options.first_entry, options.vocab_size};
-    return {inputs.shard[0], options.vocab_size ? options.vocab_size : inputs.shard[1]};
+    return {inputs.shard[0], options.vocab_size ? min(options.vocab_size, inputs.shard[1]) : inputs.shard[1]};
   }
 
   DEVICE i64 counted_entries() const {
