@@ -124,6 +124,16 @@ def test_no_tokens_give_zero(stream, loss):
         assert not part.any()
 
 
+@pytest.mark.parametrize("cap", [1e-300, 1e-25, 1e25, 1e300])
+def test_a_soft_cap_of_any_size(stream, cap):
+    x, t = logits((3, 40))
+    result, gradient, _ = run(stream, x, t, upstream=1, wanted=(True, False), loss=Loss(softcap=cap))
+    squashed = np.tanh(x.astype("f8") / cap)
+    expected = reference.from_logits(cap * squashed, t)
+    np.testing.assert_allclose(result, expected.tokens, 1e-5)
+    np.testing.assert_allclose(gradient, expected.d_input * (1 - squashed**2), atol=1e-6)
+
+
 # Jensen-Shannon
 
 

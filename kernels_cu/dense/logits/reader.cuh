@@ -73,8 +73,8 @@ struct LogitReader {
 
   // The gradient by a logit, from that by the logit once it is capped.
   template <class Real> DEVICE static Real through_cap(Real slope, Real capped, double limit) {
-    Real cap = limit;
-    return !CAPPED || cap == 0 ? slope : slope * ((cap - capped) * (cap + capped) * (1 / (cap * cap)));
+    Real cap = limit, inverse = 1 / cap;  // its square could leave the type's range
+    return !CAPPED || cap == 0 ? slope : slope * ((cap - capped) * inverse * ((cap + capped) * inverse));
   }
 
   // The token's first entries. It must have one that counts.

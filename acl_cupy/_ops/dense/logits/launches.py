@@ -59,6 +59,11 @@ def _integer_type(spec: Spec | None) -> IntegerType:
     return IntegerType(spec.dtype.itemsize, spec.dtype.kind == "i") if spec else IntegerType(0, 0)
 
 
+def _cap(value: float | None) -> float:
+    """It divides the logits, so it is held to a temperature's range. Past either end, no loss could tell."""
+    return min(max(value, losses.COLDEST), losses.HOTTEST) if value else 0
+
+
 @planner
 def packed_options(loss: Loss, temperature: np.dtype | None, **of_operands: Any) -> bytes:
     """`LossOptions`. None of them depends on the number of tokens."""
@@ -72,8 +77,8 @@ def packed_options(loss: Loss, temperature: np.dtype | None, **of_operands: Any)
         hottest=losses.HOTTEST,
         temperature_type=0 if temperature is None else REAL_TYPES[temperature],
         tail=losses.TAILS.index(loss.tail) if loss.tail else 0,
-        softcap=loss.softcap or 0,
-        target_softcap=loss.target_softcap or 0,
+        softcap=_cap(loss.softcap),
+        target_softcap=_cap(loss.target_softcap),
         ignore_index=loss.ignore_index or 0,
         **of_operands,
     )
