@@ -8,7 +8,7 @@ import pytest
 
 from acl_cupy._ops.dense.logits import kernels, losses
 from acl_cupy._ops.dense.logits.losses import Loss
-from acl_cupy._ops.dense.logits.tokens import LogitsTuning, any_length
+from acl_cupy._ops.dense.logits.tokens import LogitsTuning, any_length, fixed_length, single_entries
 from acl_cupy._ops.dense.reduce import REAL_TYPES
 from acl_cupy._ops.plan import PACK_BYTES
 from acl_cupy._ops.types import C_NAMES
@@ -18,12 +18,14 @@ pytestmark = [pytest.mark.portable, pytest.mark.slow]
 DENSE = [Loss(beta, None, ignore_index) for beta in (0, 0.01, 0.5, 1) for ignore_index in (None, -100)]
 
 
-def variants(loss, x, t, accesses=("aligned", "aligned"), wants=(True, False, False)):
+def variants(loss, x, t, accesses=("aligned", "aligned"), wants=(True, False, False), entries=None):
     read = [x] if loss.tail else [x, t]
     size = max(dtype.itemsize for dtype in read)
-    walk = any_length(PACK_BYTES // size, len(read))
-    reader = kernels.reader(C_NAMES[x], "NoLogits" if loss.tail else C_NAMES[t], walk, *accesses)
+    run = PACK_BYTES // size
+    walk = fixed_length(entries, run, [1]) if entries else any_length(run, len(read))
     for stage in [*("first", "second")[: loss.exchanges], "backward"]:
+        own = single_entries(run) if "strided" in accesses and size > 2 and stage != "backward" else walk
+        reader = kernels.reader(C_NAMES[x], "NoLogits" if loss.tail else C_NAMES[t], own, *accesses)
         arguments = losses.policy(loss, losses.real_type(x, t), stage, size > 2), reader
         if stage == "backward":
             yield kernels.BACKWARD.variant(LogitsTuning(), *arguments, *wants)
@@ -35,6 +37,8 @@ def all_variants():
     for dtype in REAL_TYPES:  # these have the fewest registers
         for loss in [*DENSE, Loss(tail="drop")]:
             yield from variants(loss, dtype, dtype)
+        for loss in (Loss(), Loss(0.01, None, -100)):  # these sizes give the longest first tiles
+            yield from variants(loss, dtype, dtype, wants=(True, True, True), entries=37 if dtype.itemsize == 2 else 33)
     for x, t in itertools.product(REAL_TYPES, repeat=2):
         yield from variants(Loss(ignore_index=-100), x, t, ("strided", "strided"), (True, True, True))
 

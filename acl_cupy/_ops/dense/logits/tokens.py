@@ -89,7 +89,8 @@ def _singles_in_flight(run: int) -> int:
 
 def fixed_length(entries: int, run: int, places: Sequence[int]) -> str:
     """The walk that takes a token in the fewest aligned loads. Tokens start at sums of multiples of `places`."""
-    head_bits, depth, ends = -math.gcd(run, *places) % run, min(TILE_ENTRIES // run, run), []
+    head_bits, depth = -math.gcd(run, *places) % run, min(TILE_ENTRIES // run, run)
+    ends: list[int] = []
     for length in (length for length in (1, 2, 4) if length < run):
         left = entries - sum(ends)
         ends += [length] * (1 if left & length else 2 if left and head_bits & length else 0)
