@@ -72,11 +72,11 @@ class Kernel:
 
     def variant(self, tuning: object, *arguments: TemplateArgument) -> Variant:
         """The kernel with a record of its source's tuning class, and its template arguments."""
-        if (tuning, arguments) not in self._variants:
+        if (known := self._variants.get((tuning, arguments))) is None:
             assert isinstance(tuning, self.source.tuning or type(None)), f"{self.name} needs its tuning record"
             made = Variant(self, tuning, arguments)
-            self._variants[tuning, arguments] = self._variants.setdefault(made.text + made.expression, made)
-        return self._variants[tuning, arguments]
+            known = self._variants[tuning, arguments] = self._variants.setdefault(made.text + made.expression, made)
+        return known
 
     def __getitem__(self, arguments: TemplateArgument | tuple[TemplateArgument, ...]) -> Variant:
         """`kernel["float", 3]` is a variant of a kernel with no tuning; `kernel[()]`, the only one of `ON_DEMAND`."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -22,7 +22,11 @@ PACK_BYTES = constant("PACK_BYTES", 16)  # the widest load or store
 WORKSPACE_ALIGNMENT = 128
 _MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
 
-planner = functools.lru_cache(maxsize=1024)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def planner(function: _Function) -> _Function:
+    return cast(_Function, functools.lru_cache(maxsize=1024)(function))
 
 
 class Spec(NamedTuple):
@@ -85,7 +89,7 @@ def array_at(address: int, dtype: np.dtype, shape: Shape, strides: Shape, owner:
 
 
 def row_major_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return (1,) if len(shape) == 1 else tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 @planner

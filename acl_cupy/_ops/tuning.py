@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from .._device import Card
+from .plan import planner
 
 # What the benchmark's sweep found on physical cards: by compute capability, then by record, then by field.
 MEASURED: dict[int, dict[str, dict[str, int]]] = {}
@@ -33,6 +34,7 @@ def modelled(value: int, sweep: tuple[int, ...] = ()) -> Any:
 @dataclass(frozen=True)
 class Tuning:
     @classmethod
+    @planner
     def on(cls, card: Card) -> Self:
         imposed = next((record for record in card.tunings if type(record) is cls), None)
         return imposed or cls(**cls._measured(card))

@@ -84,7 +84,7 @@ def test_it_stops_when_its_time_is_up(swept, monkeypatch):
 def test_the_printed_winners_can_be_the_tuning_table(swept, machine, monkeypatch):
     source = swept({(3, 1): 0.5}).source(is_measurement=True)
     monkeypatch.setattr(tuning, "MEASURED", ast.literal_eval(source.removeprefix("MEASURED = ")))
-    assert MadeUpTuning.on(machine.stream.card) == MadeUpTuning(steps=3)
+    assert MadeUpTuning.on(dataclasses.replace(machine.stream.card)) == MadeUpTuning(steps=3)  # no record is cached
     assert MadeUpTuning.basis(machine.stream.card) == {"steps": "measured", "blocks": "measured", "fixed": "estimated"}
 
 

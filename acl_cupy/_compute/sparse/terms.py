@@ -39,6 +39,7 @@ class SumTypes(NamedTuple):
         return self.partials[-1]
 
 
+@planner
 def sum_types(promotion: Promotion, dtypes: tuple[np.dtype, ...], kinds: Kinds, wanted: Wanted) -> SumTypes:
     if isinstance(wanted, str):
         common = functools.reduce(promotion.sum_type, dtypes)

@@ -81,7 +81,8 @@ def _merged(context: Context, patterns: tuple[Sparse, ...], index_dtype: np.dtyp
         return patterns[0], None
     halves = patterns[: len(patterns) // 2], patterns[len(patterns) // 2 :]
     sides = [_merged(context, half, index_dtype) for half in halves]
-    plan = pair_sum.plan_union(context.stream.card, *(side.spec for side, _ in sides), index_dtype, *map(len, halves))
+    (a, _), (b, _) = sides
+    plan = pair_sum.plan_union(context.stream.card, a.spec, b.spec, index_dtype, *map(len, halves))
     inputs = [each for side, presence in sides for each in (*side.addresses[:2], presence.address if presence else 0)]
     entries, (pointers, indices, presence) = execute_counted(context, plan, *inputs)
     if entries < 0:

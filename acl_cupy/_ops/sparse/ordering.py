@@ -75,7 +75,7 @@ class _Sorter:
         self.chain.then(copy, source, order, out)
 
     def move_payload(self, payload: Slot, order: Slot, out: Slot) -> None:
-        if payload.spec:
+        if payload.spec and out.spec:
             self.chain.then(
                 permute.plan(self.card, payload.spec, out.spec, self.order_dtype(order)), payload, order, out
             )
