@@ -170,17 +170,18 @@ __global__ void __launch_bounds__(THREADS, RowJoiner<Value>::RESIDENT_BLOCKS) jo
   if (threadIdx.x > 0) return;
   a.joined[blockIdx.x] = {first_row, begin, distinct};
   atomicAdd(&a.report->distinct, u32(distinct));
+  atomicAdd(a.stripe_counts + blockIdx.x / a.stripe_tiles, u32(distinct));
   if (a.pointers[a.rows] != a.entries) atomicOr(&a.report->is_outside, 1u);
 }
 
-// Moves the joined entries of `tiles_per_block` tiles to their places in the result.
+// Moves the joined entries of a stripe of tiles to their places in the result.
 template <class Value>
 __global__ void __launch_bounds__(THREADS)
-close_gaps(Assembly a, int tiles, int tiles_per_block, void* pointers, void* indices, Value* values, int index_bytes) {
+close_gaps(Assembly a, int tiles, void* pointers, void* indices, Value* values, int index_bytes) {
   __shared__ WarpTotals<u32, THREADS> totals;
-  const int first = blockIdx.x * tiles_per_block, end = min(first + tiles_per_block, tiles);
+  const int first = blockIdx.x * a.stripe_tiles, end = min(first + a.stripe_tiles, tiles);
   u32 next = 0;
-  for (int earlier = threadIdx.x; earlier < first; earlier += THREADS) next += a.joined[earlier].distinct;
+  for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) next += a.stripe_counts[earlier];
   __syncwarp();
   next = block_reduce(next, totals);
   for (int tile = first; tile < end; tile++) {

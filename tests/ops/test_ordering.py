@@ -243,6 +243,11 @@ def test_short_rows_are_summed_in_shared_memory_with_the_same_bits(stream, lengt
         assert_same_bits(actual, expected)
 
 
+def test_short_rows_in_more_tiles_than_stripes(stream):
+    stream.card = card(1)
+    check_canonical(stream, Triplets.random(stream, "coo", (9000, 9), 33 * assembly.OWN_ENTRIES), "csr")
+
+
 @pytest.mark.portable
 @pytest.mark.parametrize("entries", [1, 10**4, 400_000, 10**7, 2**31 - 1])
 @pytest.mark.parametrize(("stored", "index", "stride"), [("coo", INT32, 1), ("coo", INT64, 2), ("csr", INT32, 1)])

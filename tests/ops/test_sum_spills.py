@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from acl_cupy._ops.plan import Plan, Spec, packed_spec
+from acl_cupy._ops.sparse.assembly import JOIN
 from acl_cupy._ops.sparse.csr import INT32, INT64
 from acl_cupy._ops.sparse.factors import ONE, VALUE_TYPES
 from acl_cupy._ops.sparse.matrix import SparseSpec
@@ -69,3 +70,8 @@ def test_planned_sum(card, dtype):
 
     routes = [(10**6, 1, 1), (10**6, 2, 1), (10**6, 1, 10**5), (2**33, 1, 1), (2**33, 2, 1), (2**33, 2, 10**5)]
     assert not spilling(card, [plan(other, *route) for other in {dtype, FLOAT32, COMPLEX128} for route in routes], 0)
+
+
+def test_short_rows(card):
+    kernels = [JOIN[name] for dtype, name in VALUE_TYPES.items() if dtype.itemsize <= 8]
+    assert not spilling(card, [Plan((), 0, lambda stream: [stream.launch(kernel) for kernel in kernels])], 0)

@@ -23,7 +23,7 @@ TILE = THREADS * ITEMS
 OWN_ENTRIES = TILE - 256  # so that a row of up to 256 entries always fits the tile in which it starts
 INVALID, GAVE_UP = -1, -2  # in place of a count
 _MOST_ROWS_PER_ENTRY = 2
-_CLOSING_BLOCKS_PER_MULTIPROCESSOR = 32
+_STRIPES_PER_MULTIPROCESSOR = 32
 _JOINED_ROWS_BYTES = _REPORT_BYTES = 12
 
 
@@ -45,10 +45,12 @@ class Assembly(NamedTuple):
     columns: Annotated[int, "const u32*"]
     values: Address
     local_pointers: Annotated[int, "u16*"]  # of the joined entries, within their tile
-    joined_columns: Annotated[int, "u32*"]  # a tile's start where its grouped entries do
+    joined_columns: Annotated[int, "u32*"]  # each tile's, from where its grouped entries begin
     sums: Address
     joined: Annotated[int, "JoinedRows*"]
     report: Annotated[int, "AssemblyReport*"]
+    stripe_counts: Annotated[int, "u32*"]  # so that a block of `close_gaps` need not read every earlier tile's count
+    stripe_tiles: Int
     rows: Int
     column_count: Int
     entries: Int
@@ -57,9 +59,7 @@ class Assembly(NamedTuple):
 _SOURCE = Source("sparse/assembly.cu", THREADS=THREADS, ITEMS=ITEMS, OWN_ENTRIES=OWN_ENTRIES)
 _RESULT = {"pointers": Address, "indices": Address, "values": Address, "index_bytes": Int}
 JOIN = Kernel(_SOURCE, "join_rows", {"a": Assembly}, THREADS, samples=[("float",), ("double",), ("Boolean",)])
-CLOSE = Kernel(
-    _SOURCE, "close_gaps", {"a": Assembly, "tiles": Int, "tiles_per_block": Int} | _RESULT, THREADS, [("float",)]
-)
+CLOSE = Kernel(_SOURCE, "close_gaps", {"a": Assembly, "tiles": Int} | _RESULT, THREADS, [("float",)])
 
 
 def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> CountedPlan | None:
@@ -75,28 +75,28 @@ def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Count
     widened = a._replace(shape=(rows + 1, columns) if layout == "csr" else (columns, rows + 1))
     group, workspace = ordering.plan(card, widened, layout, "values", INT32, is_sorted=True), Workspace()
     tiles = entries // OWN_ENTRIES + 1
-    tiles_per_block = ceil_div(tiles, _CLOSING_BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors)
+    stripe_tiles = ceil_div(tiles, _STRIPES_PER_MULTIPROCESSOR * card.multiprocessors)
+    stripes = ceil_div(tiles, stripe_tiles)
     # A tile with no entries may still load the pack that follows the last entry.
     per_entry = 4 * entries, dtype.itemsize * entries + PACK_BYTES
     offsets = [workspace.reserve(nbytes) for nbytes in (4 * (rows + 2), *per_entry)]
     scratch, spare = workspace.reserve(contents.SCRATCH_BYTES), workspace.nbytes
     # The joined entries take the place of the grouping's workspace.
-    offsets += [
-        workspace.reserve(nbytes) for nbytes in (2 * rows, *per_entry, _JOINED_ROWS_BYTES * tiles, _REPORT_BYTES)
-    ]
+    sizes = 2 * rows, *per_entry, _JOINED_ROWS_BYTES * tiles, _REPORT_BYTES, 4 * stripes
+    offsets += [workspace.reserve(nbytes) for nbytes in sizes]
     nbytes = max(workspace.nbytes, spare + group.workspace_bytes)
     join, close = JOIN[VALUE_TYPES[dtype]], CLOSE[VALUE_TYPES[dtype]]
     is_checked_here = a.first.dtype == a.second.dtype == INT32  # grouping drops an int64's high word
 
     def arrays_in(workspace: int) -> Assembly:
-        return Assembly._make((*(workspace + offset for offset in offsets), rows, columns, entries))
+        return Assembly._make((*(workspace + offset for offset in offsets), stripe_tiles, rows, columns, entries))
 
     def count(stream: Stream, *addresses: int) -> int:
         workspace = addresses[-1]
         arrays = arrays_in(workspace)
         explain = None if is_checked_here else contents.inspect_matrix(stream, a, addresses, workspace + scratch)
         group.run(stream, *addresses[:3], *arrays[:3], workspace + spare)
-        stream.fill(arrays.report, 0, _REPORT_BYTES)
+        stream.fill(arrays.report, 0, arrays.stripe_counts + 4 * stripes - arrays.report)
         stream.launch(join, tiles, a=arrays)
         report = AssemblyReport(*stream.read(arrays.report, 3, np.uint32).tolist())
         if (explain and explain()) or report.is_outside:
@@ -106,8 +106,7 @@ def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Count
     def fill(stream: Stream, *arguments: int) -> None:
         pointers, indices, values, workspace, _ = arguments[3:]
         result = {"pointers": pointers, "indices": indices, "values": values, "index_bytes": index_dtype.itemsize}
-        blocks = ceil_div(tiles, tiles_per_block)
-        stream.launch(close, blocks, a=arrays_in(workspace), tiles=tiles, tiles_per_block=tiles_per_block, **result)
+        stream.launch(close, stripes, a=arrays_in(workspace), tiles=tiles, **result)
 
     early = (vector(rows + 1, index_dtype),)
     return CountedPlan(early, nbytes, count, lambda n: (vector(n, index_dtype), vector(n, dtype)), fill)
