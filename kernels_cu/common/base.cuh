@@ -7,8 +7,7 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-using Index = int;   // a row or a column
-using Offset = int;  // an entry's place in a sparse matrix's arrays
+using Index = int;  // a row or a column
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = ~0u;

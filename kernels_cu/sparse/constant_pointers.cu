@@ -2,6 +2,6 @@
 #include "common/base.cuh"
 
 ON_DEMAND
-__global__ void __launch_bounds__(THREADS) constant_pointers(Offset* pointers, i64 count, int base) {
+__global__ void __launch_bounds__(THREADS) constant_pointers(int* pointers, i64 count, int base) {
   for (i64 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += gridDim.x * THREADS) pointers[i] = base;
 }

@@ -13,6 +13,7 @@ from acl_cupy._ops.sparse.transposition import TransposeTuning
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
+from tests.ops.sums import DeviceMatrix, run_counted
 from tests.patterns import exactly, junk_indices, unsorted
 
 WIDE = OffsetTuning(narrow_entries=-1)
@@ -67,16 +68,6 @@ def check_sorted(stream, a, layout, payload="values", index=INT32, is_sorted=Fal
     for output, wanted in zip(outputs, expected, strict=True):
         assert_same_bits(output.get(), wanted)
     workspace.get()
-
-
-def run_counted(stream, plan, *inputs):
-    early, workspace = allocate(stream, plan.early), junk(stream, plan.workspace_bytes, "u1")
-    entries = plan.count(stream, *inputs, *(array.address for array in early), workspace.address)
-    late = allocate(stream, plan.late(entries)) if plan.fill and entries >= 0 else []
-    if late:
-        plan.fill(stream, *inputs, *(array.address for array in early + late), workspace.address, entries)
-    workspace.get()
-    return entries, [array.get() for array in early + late]
 
 
 @each_size
@@ -208,6 +199,15 @@ def test_an_index_out_of_range_gives_no_count(stream, side, index, tunings):
             pairs[side, place] = bad
             a = Triplets(stream, "coo", (70, 70), *pairs, np.ones(5000, "f4"), index)
             assert run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)[0] < 0
+
+
+@each_size
+def test_junk_in_a_hypersparse_operand_gives_no_count(stream, tunings):
+    stream.card, rng, shape = card(None, *tunings), np.random.default_rng(5), (30, 2**31 - 1)
+    good = exactly(rng, 30, 900, 700)
+    for kind in zip(junk_indices(rng, good.indptr, 700), junk_indices(rng, good.indices, 900), strict=True):
+        a = DeviceMatrix(stream, shape, *kind, good.data)
+        assert run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)[0] < 0
 
 
 def triplets_with_rows_of(stream, lengths, columns, dtype="f4"):
