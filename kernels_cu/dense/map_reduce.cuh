@@ -93,7 +93,8 @@ DEVICE void sum_terms(Cursor origin, const Walk& walk, Summer empty, u32* ticket
 
     Totals totals = summer.totals();
     Totals* of_team = static_cast<Totals*>(partials) + group * walk.splits * teams + team.number();
-    if (!sum_shared(totals, team, Sharers<Totals>{walk.splits, split, tickets + group, of_team, teams}, is_last)) return;
+    Sharers<Totals> sharers{walk.splits, split, tickets + group, of_team, teams};
+    if (!sum_shared(totals, team, sharers, is_last)) return;
     if (exists && team.member() == 0) summer.store(output.at[FIRST_OUT], totals);
   }
 }

@@ -77,12 +77,19 @@ def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, monk
     assert "FixedLength" in kernels[1].expression
 
 
+def test_the_short_walk_keeps_the_bits_of_tokens_that_are_whole_runs(stream):
+    x, t = logits((3 * TUNING.threads * 2, 24))
+    stream.card = card(1)
+    short = run(stream, x, t)
+    stream.card = card(1, LogitsTuning(short_entries=0))
+    assert_same_bits(short, run(stream, x, t))
+
+
 @pytest.mark.portable
 @pytest.mark.parametrize("run", [2, 4, 8])
 def test_every_short_token_is_cut_into_aligned_runs(run):
-    for entries, step in itertools.product(range(1, TUNING.short_entries + 1), (1, 2, 4, 8)):
+    for entries, step in itertools.product(range(1, TUNING.short_backward_entries + 1), (1, 2, 4, 8)):
         _, depth, tiles, head_bits, *ends = map(int, re.findall(r"\d+", fixed_length(entries, run, [step])))
-        assert ends
         for first in range(0, run, step):
             assert -first % run & ~head_bits == 0
             end = first + entries

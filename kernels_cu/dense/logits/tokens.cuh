@@ -103,30 +103,35 @@ template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
 };
 
 // For a short vocabulary: a thread takes a whole token, or none of it. Every token is cut into the same runs, whatever
-// its `head`, so the lanes never part and no run is repeated. The first tile has runs of the rising lengths ENDS. Each
-// comes off the front if that aligns the rest better, and otherwise off the back. TILES whole tiles are then left.
-// HEAD_BITS are the bits that some token's `head` has.
-template <int RUN, int DEPTH, int TILES, int HEAD_BITS, int... ENDS> struct FixedLength {
-  static constexpr int N = RUN;
+// its `head`, so the lanes never part and no run is repeated. After TILES whole tiles, a last one takes the rest in
+// runs of the rising lengths REST. One shorter than N comes off the token's front if that aligns the others, and
+// otherwise off its back. HEAD_BITS are the bits that some token's `head` has.
+template <int RUN, int DEPTH, int TILES, int HEAD_BITS, int... REST> struct FixedLength {
+  static constexpr int N = RUN, TILE = DEPTH * RUN;
   static constexpr bool TAKES_WHOLE_TOKENS = true;
 
   template <class Visit> DEVICE static void for_each_tile(int length, int head, Group, Visit visit) {
     if (length == 0) return;
     head &= HEAD_BITS;
-    visit_ends<(ENDS + ...) + TILES * DEPTH * N, ENDS...>(0, head, visit);
-    ROLLED for (int tile = 0; tile < TILES; tile++) {
-      RunStarts<N, DEPTH> starts{{}, DEPTH};
-      UNROLL for (int run = 0; run < DEPTH; run++) starts.of[run] = head + (tile * DEPTH + run) * N;
-      visit(starts);
+    if constexpr (TILES > 0) {
+      visit(tile_from<true>(head));
     }
+    ROLLED for (int tile = 1; tile < TILES; tile++) visit(tile_from<false>(head + tile * TILE));
+    if constexpr (sizeof...(REST) > 0) visit_rest<(REST + ...), REST...>(0, head, visit);
   }
 
-  // The LEFT entries from `first` on are in none of the runs `placed`.
+  template <bool OPENS> DEVICE static RunStarts<N, DEPTH, OPENS> tile_from(int start) {
+    RunStarts<N, DEPTH, OPENS> starts{{}, DEPTH};
+    UNROLL for (int run = 0; run < DEPTH; run++) starts.of[run] = start + run * N;
+    return starts;
+  }
+
+  // The runs `placed` took `front` entries off the front, and leave LEFT for this one and the later ones.
   template <int LEFT, int M, int... LONGER, class Visit, class... Placed>
-  DEVICE static void visit_ends(int first, int head, Visit visit, Placed... placed) {
-    int from_front = (head ^ first) & M;
-    RunStarts<M, 1, true> run{{from_front ? first : first + LEFT - M}, 1};
+  DEVICE static void visit_rest(int front, int head, Visit visit, Placed... placed) {
+    int leading = (head ^ front) & M, past_tiles = front + TILES * TILE;
+    RunStarts<M, 1, TILES == 0> run{{M == N ? past_tiles : leading ? front : past_tiles + LEFT - M}, 1};
     if constexpr (sizeof...(LONGER) == 0) visit(placed..., run);
-    else visit_ends<LEFT - M, LONGER...>(first | from_front, head, visit, placed..., run);
+    else visit_rest<LEFT - M, LONGER...>(M == N ? front + M : front | leading, head, visit, placed..., run);
   }
 };

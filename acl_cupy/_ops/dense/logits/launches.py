@@ -140,7 +140,7 @@ class Traversal:
         thread_entries = tuning.top_k_entries if is_top_k else dense_entries
         layout = share_out(self.card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
         run = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
-        if self._is_short(layout):
+        if self._is_short(layout, tuning.short_entries if is_forward else tuning.short_backward_entries):
             walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
             blocks = blocks_for(self.card, layout.tokens, 0, waves=2)  # a block's end costs as much as a token does
         else:
@@ -152,10 +152,10 @@ class Traversal:
         capped = bool(self.loss.softcap or self.loss.target_softcap) and not is_top_k
         return _Shares(layout, blocks, kernels.reader(*names, walk, accesses[0], accesses[1], capped))
 
-    def _is_short(self, layout: TokenLayout) -> bool:
+    def _is_short(self, layout: TokenLayout, most_entries: int) -> bool:
         """Whether the size is known here, and there are tokens enough to be worth a kernel of its own."""
         is_known = layout.entries == self.counted and self.specs.shard != "on device" and not self.loss.tail
-        is_whole = layout.stripes == 1 and layout.group_bits == 0 and 0 < layout.entries <= self.tuning.short_entries
+        is_whole = layout.stripes == 1 and layout.group_bits == 0 and 0 < layout.entries <= most_entries
         return is_known and is_whole and layout.tokens >= self.card.multiprocessors * self.tuning.threads
 
     def _places(self, spec: Spec) -> list[int]:

@@ -29,6 +29,7 @@ class LogitsTuning(Tuning):
     least_stripe_tiles: int = modelled(2)  # of a whole block; below this, a second launch costs more than it saves
     waves: int = modelled(8, sweep=(2, 8))  # times the blocks that fit at once, so that the last leaves little idle
     short_entries: int = modelled(96, sweep=(0, 48, 96))  # up to here, kernels are compiled for the vocabulary's size
+    short_backward_entries: int = modelled(127)  # the same, as far as one thread takes a token
     transposed_group: int = modelled(4)  # where neighbouring tokens share sectors, a warp takes eight of them
 
 
@@ -95,8 +96,6 @@ def fixed_length(entries: int, run: int, places: Sequence[int]) -> str:
         left = entries - sum(ends)
         ends += [length] * (1 if left & length else 2 if left and head_bits & length else 0)
     tiles, spare = divmod((entries - sum(ends)) // run, depth)
-    if not ends and not spare:
-        tiles, spare = tiles - 1, depth
     return f"FixedLength<{', '.join(map(str, [run, depth, tiles, head_bits, *ends, *[run] * spare]))}>"
 
 
