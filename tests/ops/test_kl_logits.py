@@ -125,6 +125,22 @@ def test_views(stream, take):
     check(stream, x, t, mask=(np.arange(2 * tokens[-1]) % 6 > 0)[::2] if tokens else None)
 
 
+@pytest.mark.parametrize(("tokens", "entries"), [(150, 301), (70, 302)])
+def test_transposed_tokens_whose_gradients_are_aligned_differently(stream, tokens, entries):
+    """A warp's tokens are then 4 and 2 apart."""
+    stream.card = card(1)
+    x, t = logits((entries, tokens))
+    check(stream, x.T, t.T, mask=np.arange(tokens) % 5 > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "entries"), [(300, 17), (150, 41), (70, 301)])
+def test_a_transposed_teacher_beside_ragged_rows_in_half_precision(stream, tokens, entries):
+    """A warp's tokens are then 8 apart in both passes, in groups of 1, 2 and 4 threads."""
+    x, t = logits((entries, tokens), BFLOAT16)
+    check(stream, x.T.copy(), t.T, mask=np.arange(tokens) % 5 > 0)
+
+
 def test_as_many_token_axes_as_cannot_be_joined(stream):
     x, t = logits((2,) * TOKEN_AXES + (5,))
     check(stream, x, t.transpose(*reversed(range(TOKEN_AXES)), -1), rtol=1e-4)

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
   constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
   Group group(IS_WHOLE ? 0 : layout.group_bits);
   sink.start();
-  group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
+  group.for_each_job(layout.tokens * layout.stripes, Reader::GATHERS ? layout.spacing : 1, [&](i64 job, bool exists) {
     TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
     if (exists && policy.keeps(stripe)) stripe.open(call.counted_entries(), IS_WHOLE);
     Reader reader(call, stripe);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
   TallySink<Policy> sink{call, outputs, storage};
   Group group(group_bits);
   sink.start();
-  group.for_each_job(tokens, [&](i64 token, bool exists) {
+  group.for_each_job(tokens, 1, [&](i64 token, bool exists) {
     bool is_kept = exists && first_number<Policy>(states, token) != -infinity<typename Policy::Number>();
     State tally;
     for (i64 part = group.member; is_kept && part < parts; part += group.size)
@@ -234,7 +234,7 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
   Out gradients{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)};
   constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
   Group group(IS_WHOLE ? 0 : layout.group_bits);
-  group.for_each_job(layout.tokens * layout.stripes, [&](i64 job, bool exists) {
+  group.for_each_job(layout.tokens * layout.stripes, Reader::GATHERS ? layout.spacing : 1, [&](i64 job, bool exists) {
     TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
     typename Policy::Saved saved = call.saved<Policy>(stripe.token);
     LossTerms<Real> upstream = load_upstream<Policy>(arrays, stripe);

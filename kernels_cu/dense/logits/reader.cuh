@@ -37,6 +37,7 @@ struct LogitReader {
   static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
   static constexpr bool IS_PLAIN =
       X_ACCESS == Access::aligned && T_ACCESS == X_ACCESS && !Walk::TAKES_WHOLE_TOKENS && !CAPPED;
+  static constexpr bool GATHERS = X_ACCESS == Access::strided || T_ACCESS == Access::strided;
   static constexpr int N = Walk::N;
 
   LossCall call;

@@ -55,10 +55,13 @@ struct Group {
   DEVICE explicit Group(int bits) : bits(bits), size(1 << bits), member(threadIdx.x & (size - 1)) {}
 
   // Calls `visit(job, job < jobs)` for this group's jobs. A block's threads all make the same number of calls.
-  template <class Visit> DEVICE void for_each_job(i64 jobs, Visit visit) const {
+  // A warp's jobs are `spacing` apart, which is a power of two. Above 1, a group must fit a warp.
+  template <class Visit> DEVICE void for_each_job(i64 jobs, u32 spacing, Visit visit) const {
     int groups = THREADS >> bits;
+    u32 turn = warp_id() & (spacing - 1);
+    u32 own = ((threadIdx.x - turn * WARP) >> bits) + (lane_id() >> bits) * (spacing - 1) + turn;
     for (i64 first = i64(blockIdx.x) * groups; first < jobs; first += i64(gridDim.x) * groups) {
-      i64 job = first + (threadIdx.x >> bits);
+      i64 job = first + own;
       visit(job, job < jobs);
     }
   }

@@ -27,6 +27,7 @@ from .tokens import (
     per_token,
     share_out,
     single_entries,
+    token_spacing,
 )
 
 # A shard's first entry and the width of all shards together; or that the device holds those two; or that neither is
@@ -146,6 +147,8 @@ class Traversal:
         else:
             takes_singles = is_forward and self.is_fine and not is_top_k and set(steps) != {1}
             walk = single_entries(run) if takes_singles else any_length(run, len(self.logits))
+            if entry_step(anchor) == 1 and not takes_singles:
+                layout = layout._replace(spacing=token_spacing(tuning, layout, run))
             blocks = blocks_for(self.card, layout.tokens * layout.stripes, layout.group_bits)
         names = C_NAMES[x.dtype], "NoLogits" if is_top_k else C_NAMES[t.dtype]
         accesses = [self._access(spec, anchor, run) for spec in (x, self.logits[-1])]

@@ -11,6 +11,7 @@ from ...plan import Shape, Spec
 from ...sizes import ceil_div, round_up
 from ...tuning import Tuning, modelled
 from ..axes import axes_of, merged
+from ..walk import WARP
 
 TOKEN_AXES = constant("TOKEN_AXES", 7)  # that are left when those which continue each other have been joined
 TILE_ENTRIES = 16  # a thread's; a stripe is whole tiles
@@ -57,6 +58,7 @@ class TokenLayout(NamedTuple):
     group_bits: Int
     axes: Int
     axis: Annotated[tuple[TokenAxis, ...], TOKEN_AXES]  # the innermost first
+    spacing: I64 = 1  # between the tokens of a warp that gathers strided entries
 
 
 def per_token(spec: Spec) -> Spec:
@@ -72,6 +74,17 @@ def blocks_for(card: Card, jobs: int, group_bits: int, waves: int | None = None)
     tuning = LogitsTuning.on(card)
     most = card.multiprocessors * tuning.blocks_per_multiprocessor * (waves or tuning.waves)
     return min(max(ceil_div(jobs << group_bits, tuning.threads), 1), most)
+
+
+def token_spacing(tuning: LogitsTuning, layout: TokenLayout, run: int) -> int:
+    """Where runs are aligned in contiguous rows, the distance between tokens whose runs start at the same entry.
+
+    Only those share the lines of a transposed operand. With short runs and small groups, the lines are few anyway.
+    """
+    group = 1 << layout.group_bits
+    if group > tuning.transposed_group or (run <= 4 and group <= 2):
+        return 1
+    return min(run // math.gcd(run, layout.entries), tuning.threads // WARP)
 
 
 def any_length(run: int, operands: int) -> str:
