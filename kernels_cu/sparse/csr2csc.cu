@@ -12,15 +12,18 @@ csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays
   const StripeCounts<Unsigned<Offset>> counts(pass, arrays);
   const Piece<Offset> first = segments.piece(segments.at(segments.stripe_begin()));
   const Piece<Offset> last = segments.piece(segments.at(segments.stripe_end() - 1));
-  const int copy_bits = min(COUNTER_BITS - pass.bits, LANE_BITS);
+  auto count = [&](const Piece<Offset>& piece) {  // more counters than entries would cost more than they save
+    const int counter_bits = min(30 - __clz(u32(piece.end - piece.begin)), COUNTER_BITS);
+    return count_digits(t, pass, source, piece, counters, clamp(counter_bits - pass.bits, 0, LANE_BITS));
+  };
   const bool is_owner = threadIdx.x < owners(pass.bits);
   if (!first.is_first() && first.last_stripe == blockIdx.x) {
-    auto closing = count_digits(t, pass, source, first, counters, copy_bits);
+    auto closing = count(first);
     if (is_owner) counts.closing(blockIdx.x) = closing;
     __syncthreads();
   }
   Digits<Unsigned<Offset>> open{};
-  if (last.last_stripe > blockIdx.x) open = count_digits(t, pass, source, last, counters, copy_bits);
+  if (last.last_stripe > blockIdx.x) open = count(last);
   if (is_owner) counts.open(blockIdx.x) = open;
 }
 
@@ -68,8 +71,8 @@ template <class Value, class Offset, int N> struct Scatter {
         typename Expansion::Marks marks;
       } ranking;
       struct {
-        Value values[TILE];
-        KeyAndRow indices[TILE];
+        Value values[PADDED_TILE<N>];
+        KeyAndRow indices[PADDED_TILE<N>];
       } sorted;
     };
     Digits<Place> displacements[THREADS];  // from a digit's slot in the sorted tile to its place in the output
@@ -119,7 +122,7 @@ template <class Value, class Offset, int N> struct Scatter {
   DEVICE void rank_in_warp(const EntryTile& tile, u32 (&key)[N], u32 (&slot)[N]) const {
     shared.ranking.counters.clear(pass.bits);
     if (t.column_bytes > 2) UNROLL for (int i = 0; i < N; i++) key[i] = t.checked(key[i]);
-    tile.for_each_item<N>([&](int i) { slot[i] = shared.ranking.counters.rank(digit(key[i]), pass.bits); });
+    shared.ranking.counters.rank(tile, pass.bits, slot, [&](int i) { return digit(key[i]); });
   }
 
   DEVICE void find_slots(const EntryTile& tile, u32 (&slot)[N]) const {
@@ -157,7 +160,7 @@ template <class Value, class Offset, int N> struct Scatter {
     }
   }
 
-  template <class Key, class Row> DEVICE void write_indices(Place to, u32 key, u32 row) const {
+  template <class Key, class Row> DEVICE void write_indices(i64 to, u32 key, u32 row) const {
     if constexpr (!is_same<Key, Nothing>) static_cast<Key*>(arrays.new_keys)[to] = key & (1u << pass.shift) - 1;
     reinterpret_cast<Row*>(out.second)[to] = row;
   }
@@ -169,15 +172,17 @@ template <class Value, class Offset, int N> struct Scatter {
     template <class Key, class Row> DEVICE void write(const Scatter& block) const {
       const auto& sorted = block.shared.sorted;
       const Place* displacements = reinterpret_cast<const Place*>(block.shared.displacements);
-      tile.for_each_item<N>([&](int i) {
-        const int slot = i * THREADS + threadIdx.x;
-        const KeyAndRow entry = sorted.indices[slot];
-        const Value value = sorted.values[slot];
-        const Place to = displacements[block.digit(entry.key)] + slot;
-        if (slot >= tile.count) return;
+      const int left = tile.count - threadIdx.x;
+      UNROLL for (int i = 0; i < N; i++) {
+        if (!tile.is_full && i * THREADS >= left) break;
+        const int at = padded(i * THREADS) + padded(threadIdx.x);
+        const KeyAndRow entry = sorted.indices[at];
+        const Value value = sorted.values[at];
+        // The sum of the first two may be negative. Adding the last in 64 bits lets it fold into the addresses.
+        const i64 to = i64(Offset(displacements[block.digit(entry.key)] + threadIdx.x)) + i * THREADS;
         block.template write_indices<Key, Row>(to, entry.key, entry.row);
         if constexpr (HAS_VALUES) static_cast<Value*>(block.out.values)[to] = value;
-      });
+      }
     }
   };
 
@@ -206,20 +211,34 @@ template <class Value, class Offset, int N> struct Scatter {
     if (t.is_compressed) mark_rows(tile);
     rank_in_warp(tile, key, slot);
     __syncthreads();
-    place_digits(tile, is_segment);
     if (t.is_compressed) shared.expansion.spread(tile, shared.ranking.marks, row);
     else t.rows_of(source).load(tile, row);
+    place_digits(tile, is_segment);
     __syncthreads();
     find_slots(tile, slot);
     if (t.is_compressed) shared.expansion.join(row, t.base);
   }
 
   // The values are loaded once the keys and rows have left their registers, which makes room for a third block.
-  DEVICE void stage_tile(const EntryTile& tile, const u32 (&key)[N], const u32 (&slot)[N], const u32 (&row)[N]) const {
-    tile.for_each_item<N>([&](int i) { shared.sorted.indices[slot[i]] = {key[i], row[i]}; });
+  DEVICE void stage_tile(const EntryTile& tile, const u32 (&key)[N], u32 (&slot)[N], const u32 (&row)[N]) const {
+    tile.for_each_item<N>([&](int i) {
+      slot[i] = padded(slot[i]);
+      shared.sorted.indices[slot[i]] = {key[i], row[i]};
+    });
     Value value[N];
     load_values(tile, value);
     if constexpr (HAS_VALUES) tile.for_each_item<N>([&](int i) { shared.sorted.values[slot[i]] = value[i]; });
+  }
+
+  DEVICE void scatter_tile(const EntryTile& tile, bool is_segment) const {
+    u32 key[N], slot[N] = {}, row[N] = {};
+    load_keys(t, source, tile, key);
+    __syncthreads();
+    rank_tile(tile, key, slot, row, is_segment);
+    __syncthreads();
+    stage_tile(tile, key, slot, row);
+    __syncthreads();
+    write(SortedTile{tile});
   }
 
   // The whole block calls it. Gives the next segment.
@@ -231,18 +250,9 @@ template <class Value, class Offset, int N> struct Scatter {
     __syncwarp();
     if (!is_segment) shared.bounds[threadIdx.x] = {0};
     if (!is_segment) shared.displacements[threadIdx.x] = place_piece(segment, piece);
-    for (Offset begin = piece.begin; begin < current.end;) {
-      const int count = min(current.end - begin, Offset(TILE));
-      const EntryTile tile(static_cast<Place>(begin), count);
-      u32 key[N], slot[N] = {}, row[N] = {};
-      load_keys(t, source, tile, key);
-      __syncthreads();
-      rank_tile(tile, key, slot, row, is_segment);
-      __syncthreads();
-      stage_tile(tile, key, slot, row);
-      __syncthreads();
-      write(SortedTile{tile});
-      begin += tile.count;
+    for (Place begin = piece.begin; begin < current.end; begin += TILE) {
+      if (current.end - begin >= TILE) scatter_tile(EntryTile::full<N>(begin), is_segment);
+      else scatter_tile(EntryTile(begin, current.end - begin).trimmed(), is_segment);
     }
     segment = current.segment;
     if (is_segment && threadIdx.x < owners(pass.bits))
@@ -277,9 +287,8 @@ template <class Value, class Offset, int N> struct Scatter {
 
   DEVICE bool is_long(const Piece<Offset>& piece) const { return piece.begin < piece.end && !is_short(piece); }
 
-  // The warps share the stripe's short segments.
-  DEVICE void scatter_short_segments(const Segments<Offset>& segments) const {
-    const int first = segments.at(segments.stripe_begin());
+  // The warps share the stripe's short segments, from `first` on.
+  DEVICE void scatter_short_segments(const Segments<Offset>& segments, int first) const {
     for (int segment = first + warp_id(); segment < pass.segments; segment += WARPS) {
       const Piece<Offset> piece = segments.piece(segment);
       if (piece.first_stripe > blockIdx.x) break;
@@ -308,11 +317,12 @@ csr2csc_scatter(Transposition t, Pass pass, SparseArrays source, SparseArrays ou
   const Block block{t, pass, source, out, arrays, shared};
   const Segments<Offset> segments(t, pass, arrays);
   if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, pass.new_segments, t.entries);
-  for (int segment = segments.at(segments.stripe_begin()); segment < pass.segments;) {
+  const int first = segments.at(segments.stripe_begin());
+  if (!t.is_compressed) block.scatter_short_segments(segments, first);
+  __syncthreads();
+  for (int segment = first; segment < pass.segments;) {
     const Piece<Offset> piece = segments.piece(segment);
     if (block.is_long(piece)) segment = block.scatter_piece(segment, piece);
     else segment = block.next_long_piece(segments, segment);
   }
-  __syncthreads();
-  if (!t.is_compressed) block.scatter_short_segments(segments);
 }

@@ -18,12 +18,28 @@ struct EntryTile {
   int items;  // a lane has at most this many entries, the same throughout the block
   int first;  // this lane's first entry, within the tile
   int mine;   // how many it has
+  bool is_full = false;  // as far as the compiler knows
 
   // `warps` share the tile: the whole block, or one alone.
   DEVICE EntryTile(i64 begin, int count, int warps = WARPS) : begin(begin), count(count) {
     items = ceil_div(u32(count), u32(PAIR * WARP * warps)) * PAIR;
     first = warp_id() % warps * items * WARP + lane_id();
     mine = clamp((count - first + WARP - 1) >> 5, 0, items);
+  }
+
+  // With N entries in every lane. Every check for the end then folds away.
+  template <int N> DEVICE static EntryTile full(i64 begin) {
+    EntryTile tile(begin, N * THREADS);
+    tile.mine = N;
+    tile.is_full = true;
+    return tile;
+  }
+
+  // With only the items that this warp needs, so `items` differs between warps. The whole warp calls it.
+  DEVICE EntryTile trimmed() const {
+    EntryTile tile = *this;
+    tile.items = __shfl_sync(ALL_LANES, mine + PAIR - 1 & -PAIR, 0);
+    return tile;
   }
 
   template <class Place = u32> DEVICE Place entry(int item) const { return Place(begin) + first + item * WARP; }

@@ -6,6 +6,10 @@
 constexpr int RADIX = 1 << DIGIT_BITS, OWNED = RADIX / THREADS;
 static_assert(OWNED == 4, "a thread's 16-bit counters fill one 64-bit integer");
 
+// A gap after every 32 slots of a sorted tile keeps regular strides out of each other's banks.
+DEVICE int padded(int slot) { return slot + (slot >> 5); }
+template <int N> constexpr int PADDED_TILE = N * (THREADS + THREADS / WARP);
+
 // A number for each of the consecutive digits that a thread looks after.
 template <class T> struct alignas(16) Digits {
   T of[OWNED];
@@ -38,8 +42,8 @@ struct PackedCounts {
   }
 };
 
-// Each warp's count of each digit, in shared memory. A warp calls `clear`, and `rank` for each item in turn. Between
-// two barriers the block calls `place`. Then `slot` gives each entry's place in the sorted tile.
+// Each warp's count of each digit, in shared memory. A warp calls `clear` and `rank`. Between two barriers the
+// block calls `place`. Then `slot` gives each entry's place in the sorted tile.
 struct DigitCounters {
   u64 of[WARPS][THREADS];
 
@@ -51,19 +55,30 @@ struct DigitCounters {
       if (i < owners(bits)) of[warp_id()][i + lane_id()] = 0;
   }
 
-  // Gives the digit above the number of its entries that come earlier in the warp's run: one register holds both.
-  DEVICE u32 rank(u32 digit, int bits) {
-    constexpr int FEWEST_BITS = 7;
-    u32 peers = lanes_with_same(digit, FEWEST_BITS);
-    UNROLL for (int bit = FEWEST_BITS; bit < DIGIT_BITS; bit++) {
-      if (bit >= bits) break;
-      peers &= lanes_agreeing(digit, 1u << bit);
+  // Gives each item its digit, above the number of entries with it that come earlier in the warp's run: one register
+  // holds both. A pair of items shares the checks of the digit's size.
+  template <int N, class Digit> DEVICE void rank(const EntryTile& tile, int bits, u32 (&ranked)[N], Digit digit_of) {
+    constexpr int FEWEST_BITS = 7, PAIR = EntryTile::PAIR;
+    UNROLL for (int first = 0; first < N; first += PAIR) {
+      if (first >= tile.items) break;
+      u32 digit[PAIR], peers[PAIR];
+      UNROLL for (int i = 0; i < PAIR; i++) digit[i] = digit_of(first + i);
+      UNROLL for (int i = 0; i < PAIR; i++) peers[i] = lanes_with_same(digit[i], FEWEST_BITS);
+      UNROLL for (int bit = FEWEST_BITS; bit < DIGIT_BITS; bit++) {
+        if (bit >= bits) break;
+        UNROLL for (int i = 0; i < PAIR; i++) peers[i] &= lanes_agreeing(digit[i], 1u << bit);
+      }
+      UNROLL for (int i = 0; i < PAIR; i++) ranked[first + i] = (digit[i] << 16) + count(digit[i], peers[i]);
     }
+  }
+
+  // Counts the lanes that share a digit, and gives how many entries with it come before this lane's.
+  DEVICE u32 count(u32 digit, u32 peers) {
     __syncwarp();
-    u32 earlier = of_warp()[digit] + __popc(peers & lanes_below());
+    const u32 earlier = of_warp()[digit] + __popc(peers & lanes_below());
     __syncwarp();
     if (peers >> lane_id() == 1) of_warp()[digit] = earlier + 1;
-    return (digit << 16) + earlier;
+    return earlier;
   }
 
   struct Placed { PackedCounts starts, counts; };

@@ -2,11 +2,15 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 from acl_cupy import acl
+from acl_cupy._ops.sparse.transposition import TransposeTuning
+from tests.cards import card
+from tests.patterns import unsorted
 
-from .operators import M, Sum, every_operator, move, random_csr
+from .operators import M, Sum, Transpose, every_operator, move, random_csr
 from .session import ok, peek, refused
 
 pytestmark = pytest.mark.cuda
@@ -45,6 +49,24 @@ def test_every_operator_replays_on_new_data(session, cupy, monkeypatch, when_mov
         graphs[0].launch(cupy.cuda.Stream(non_blocking=True))
         for operator in operators:
             operator.verify()
+
+
+def test_a_captured_transpose_chooses_its_route_at_each_replay(session, cupy, device):
+    rng, shape, even = np.random.default_rng(0), (3000, 3000), np.arange(18_000) // 6
+    uneven = np.concatenate([np.arange(9000) // 9, 1000 + np.arange(9000) * 2 // 9])
+    # A pattern, and what the workspace then starts with: whether one pass refused, and whether it halved its buckets.
+    replays = [(even, even, [0, 0]), (even, even % 9, [1, 0]), (uneven, uneven, [0, 1]), (even, even[::-1], [0, 0])]
+    with device.planning_for(card(None, TransposeTuning(one_launch_entries=0, one_pass_entries=0))):
+        transpose, stream = Transpose(session, unsorted(rng, even, even, shape)).run(), cupy.cuda.Stream()
+        move(transpose, stream)
+        with capturing(cupy, stream, graphs := []):
+            transpose.run()
+    ok(acl.aclrtSynchronizeDevice())
+    for rows, columns, verdict in replays:
+        transpose.load(unsorted(rng, rows, columns, shape))
+        graphs[0].launch(stream)
+        transpose.verify()
+        assert peek(transpose.buffer, 2, "u4").tolist() == verdict
 
 
 def test_a_handle_moves_between_the_branches_of_a_graph_and_out_again(session, cupy):

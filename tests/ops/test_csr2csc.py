@@ -1,18 +1,23 @@
 import dataclasses
+import itertools
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
+from acl_cupy._device import Card
 from acl_cupy._ops.plan import WORKSPACE_ALIGNMENT
 from acl_cupy._ops.sizes import INT32_MAX, round_up
 from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic, csr2csc_one_pass, csr2csc_small
 from acl_cupy._ops.sparse.csr import INT64, OffsetTuning, offset_dtype
 from acl_cupy._ops.sparse.csr2csc import ONE_BLOCK_LENGTH, SEGMENT_WEIGHT, TILE
-from acl_cupy._ops.sparse.transposition import DIGIT_BITS, THREADS, TransposeTuning, Transposition
+from acl_cupy._ops.sparse.transposition import DIGIT_BITS, THREADS, VALUE_TYPES, TransposeTuning, Transposition
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
+from tests.ops.test_dense_spills import spilling
 from tests.patterns import exactly, from_pairs, junk_indices, skewed, unsorted
 from tests.properties import for_all
 
@@ -41,7 +46,7 @@ def plan_of(route, t, multiprocessors=None):
 
 
 def transpose(stream, shape, source, value_bytes=4, route="sort", refuses=None):
-    """`refuses` is the verdict that the one-pass route's survey must come to."""
+    """`refuses` is the verdict that the one-pass route must come to."""
     entries, columns, base = source.csr.entries, shape[1], source.csr.base
     t = Transposition(*shape, entries, value_bytes, value_bytes, base=base, out_base=base)
     plan = plan_of(route, t, stream.card.multiprocessors)
@@ -295,37 +300,80 @@ def test_a_bucket_takes_a_full_tile_and_no_more(stream, extra):
     check(stream, unsorted(rng, rng.integers(0, 50, len(columns)), columns, (50, 1100)), "one pass", refuses=extra)
 
 
+def probed(stream, a):
+    """Whether the probe alone refuses, and whether it halves the buckets."""
+    t, source = Transposition(*a.shape, a.nnz, 4, 4), DeviceCsr.of(stream, a)
+    plan = csr2csc_one_pass.plan(card(stream.card.multiprocessors, *ROUTES["one pass"]), t)
+    workspace, launches = stream.temporary(plan.workspace_bytes), []
+    recorder = SimpleNamespace(launch=lambda *args, **named: launches.append(partial(stream.launch, *args, **named)))
+    plan.run(recorder, *source.csr[:2], 0, 0, 0, 0, workspace.address)
+    launches[0]()
+    return stream.read(workspace.address, (2,), "u4").tolist()
+
+
 @pytest.mark.parametrize("extra", [0, 1])
-def test_a_bucket_takes_a_visit_per_thread_and_no_more(stream, extra):
-    entries = (csr2csc_one_pass.MOST_VISITS + extra) * csr2csc_one_pass.SLICE
+@pytest.mark.parametrize("is_halved", [False, True])
+def test_a_bucket_takes_a_full_list_of_visits_and_no_more(stream, is_halved, extra):
+    entries = ((csr2csc_one_pass.MOST_VISITS >> is_halved) + extra) * csr2csc_one_pass.SLICE
     columns = 2048 + np.arange(entries) // 8
     columns[:: csr2csc_one_pass.SLICE] = 0
-    a = unsorted(np.random.default_rng(14), np.arange(entries) // 7, columns, (entries, columns[-1] + 1))
+    shape = entries if is_halved else entries // 7 + 1, columns[-1] + 1  # empty rows make the others look dense
+    a = unsorted(np.random.default_rng(14), np.arange(entries) // 7, columns, shape)
+    assert probed(stream, a) == [False, is_halved]
     check(stream, a, "one pass", refuses=extra)
 
 
-@pytest.mark.parametrize(("buckets", "repeats"), [(64, 1), (64, 4), (16, 1)], ids=["at once", "a slice", "crowded"])
-def test_a_scattered_pattern_is_refused_and_sorted(stream, buckets, repeats):
-    entries = 2048 * buckets // 2
+@pytest.mark.parametrize("sparse_rows", [2000, 2400], ids=["a half beyond the columns", "both halves"])
+def test_a_dense_region_halves_the_buckets(stream, sparse_rows):
+    a = sp.block_diag([banded(1100, 1100, range(-4, 5)), banded(sparse_rows, sparse_rows, range(3))], format="csr")
+    assert probed(stream, a) == [False, True]
+    check(stream, a, "one pass", base=1, refuses=False)
+
+
+def cycling(buckets, repeats):
+    entries = 1024 * buckets
     columns = np.arange(entries) // repeats % buckets * 1024 + np.arange(entries) // 1000
-    a = unsorted(np.random.default_rng(15), np.arange(entries) // 50, columns, (entries, 1024 * buckets))
+    return unsorted(np.random.default_rng(15), np.arange(entries) // 50, columns, (entries, 1024 * buckets))
+
+
+SLOW_TO_GATHER = {
+    "a bucket per lane": lambda: cycling(64, 1),
+    "too many buckets": lambda: cycling(64, 4),
+    "crowded": lambda: cycling(16, 1),
+    "crowded in whole sectors": lambda: cycling(16, 16),
+    "nine diagonals": lambda: banded(8000, 8000, range(-2000, 2001, 500)),
+}
+
+
+@pytest.mark.parametrize("kind", SLOW_TO_GATHER)
+def test_a_pattern_that_sorts_sooner_is_refused_before_the_survey(stream, kind):
+    stream.card, a = card(8), SLOW_TO_GATHER[kind]()
+    assert probed(stream, a)[0]
     check(stream, a, "one pass", refuses=True)
 
 
 @pytest.mark.parametrize(("multiprocessors", "refuses"), [(1, True), (8, False)])
-def test_many_bands_are_refused_if_the_cache_cannot_hold_their_spread(stream, multiprocessors, refuses):
+def test_bands_are_refused_if_the_cache_cannot_hold_their_spread(stream, multiprocessors, refuses):
     stream.card = card(multiprocessors)
-    check(
-        stream,
-        banded(4000, 4000, [first + i for first in range(-2000, 2001, 500) for i in range(3)]),
-        "one pass",
-        refuses=refuses,
-    )
+    check(stream, banded(16_000, 16_000, range(-8000, 8001, 4000)), "one pass", refuses=refuses)
 
 
-def test_many_single_diagonals_are_refused(stream):
-    stream.card = card(8)
-    check(stream, banded(8000, 8000, range(-2000, 2001, 500)), "one pass", refuses=True)
+@pytest.mark.parametrize(("buckets", "refuses"), [(32, False), (65, True)])
+def test_the_survey_stops_at_a_scattered_slice_that_the_probe_missed(stream, buckets, refuses):
+    a = banded(66 * 1024, 66 * 1024, [0])
+    a.indices[: csr2csc_one_pass.SLICE] = np.arange(csr2csc_one_pass.SLICE) % buckets * 1024
+    assert not probed(stream, a)[0]
+    check(stream, a, "one pass", refuses=refuses)
+
+
+@pytest.mark.parametrize("base", [0, 1])
+def test_one_pass_clamps_junk_columns_as_the_sort_does(stream, base):
+    a = LOCAL["band"]()
+    a.indices[::97] = np.resize([-(2**31), -1, a.shape[1], 2**31 - 2], len(a.indices[::97]))
+    source = DeviceCsr(stream, a.indptr, a.indices, a.data, base)
+    gathered = transpose(stream, a.shape, source, route="one pass", refuses=False)
+    for actual, expected in zip(gathered, transpose(stream, a.shape, source), strict=True):
+        assert_same_bits(actual, expected)
 
 
 def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream):
@@ -358,6 +406,34 @@ def test_plans_up_to_the_limits(columns, entries):
         assert step.bits <= DIGIT_BITS
         assert step.stripe_length < 2**31
         assert stripes * step.stripe_length > entries + (step.segments - 1) * SEGMENT_WEIGHT
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(("value_sizes", "most"), [([4], 7), ([0, 1, 2, 4, 8], 15)])
+def test_a_stream_of_shapes_compiles_few_kernels(value_sizes, most):
+    h100, kernels = card(132), set()
+    stream = SimpleNamespace(launch=lambda kernel, *_, **__: kernels.add(kernel))
+    for columns, entries, size, index in itertools.product(range(0, 31, 2), range(4, 31, 2), value_sizes, (4, 8)):
+        t = Transposition(9, 1 << columns, 1 << entries, size, size, True, *[index] * 4, 0, 0, index, index)
+        csr2csc.plan(h100, t).run(stream, *[0] * 7)
+    assert len(kernels) == most
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(("capability", "resident"), [(80, 3), (89, 2), (90, 3)])
+def test_the_scatter_launches_the_blocks_that_shared_memory_holds(capability, resident):
+    ((stripes, _),) = csr2csc.passes(Card(128, capability), TransposeTuning(), 200, 10**7)
+    assert stripes == 128 * resident
+
+
+@pytest.mark.portable
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_no_value_size_spills(capability):
+    """The kernels' `samples` are the quick part of this."""
+    sizes, chosen = itertools.product((10**7, 2**31), VALUE_TYPES), Card(132, capability)
+    plans = [csr2csc.plan(chosen, Transposition(9, 10**6, entries, size, size)) for entries, size in sizes]
+    assert not spilling(chosen, plans, 7)
 
 
 @pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])

@@ -14,9 +14,11 @@ from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, Trans
 
 SCAN_THREADS = 512
 SEGMENT_WEIGHT = 1024  # a segment's fixed cost, in entries; estimated
-# Entries per thread that fit shared memory, and three blocks' registers with no spill: by offsets and value size.
-_ITEMS = {"int": {0: 12, 1: 12, 2: 8, 4: 12, 8: 10}, "i64": dict.fromkeys(VALUE_TYPES, 8)}
-TILE = THREADS * _ITEMS["int"][4]
+# Entries per thread that fit shared memory, and three blocks' registers with no spill, by the offsets' type. Wide
+# values have 8 bytes.
+_ITEMS, _WIDE_ITEMS = {"int": 12, "i64": 10}, {"int": 10, "i64": 8}
+TILE = THREADS * _ITEMS["int"]
+_ROOM_FOR_TWO = {86, 89, 120, 121}  # cards whose 100 KiB of shared memory would leave a third block to run alone
 ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch that counts for several
 _NEARBY_ENTRIES = 8 * TILE  # a segment this long is written by one block before L2 forgets its start
 _COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
@@ -52,7 +54,7 @@ SCAN = Kernel(_SOURCE, "csr2csc_scan", {"arrays": PassArrays, "stripes": Int, "d
 
 
 def _scatter_arguments(value_bytes: int, offset: str) -> tuple[str, str, int]:
-    return VALUE_TYPES[value_bytes], offset, _ITEMS[offset][value_bytes]
+    return VALUE_TYPES[value_bytes], offset, (_ITEMS if value_bytes <= 4 else _WIDE_ITEMS)[offset]
 
 
 SCATTER = Kernel(
@@ -60,7 +62,7 @@ SCATTER = Kernel(
     "csr2csc_scatter",
     _INPUT | {"out": SparseArrays, "arrays": PassArrays},
     THREADS,
-    samples=[_scatter_arguments(*each) for each in [*((size, "int") for size in VALUE_TYPES), (4, "i64"), (8, "i64")]],
+    samples=[_scatter_arguments(*each) for each in [(0, "int"), (2, "int"), (4, "int"), (8, "int"), (8, "i64")]],
 )
 
 
@@ -83,10 +85,10 @@ def passes(card: Card, tuning: TransposeTuning, columns: int, entries: int) -> l
         length = stripe_length = entries + (segments - 1) * SEGMENT_WEIGHT + 1  # the last segment needs no gap
         if length > ONE_BLOCK_LENGTH:
             # Where blocks write far apart, each keeps a half-written sector per digit, and L2 must hold them all.
-            is_far_apart = entries > _NEARBY_ENTRIES * segments
-            resident = min(tuning.resident, 2) if is_far_apart and bits > tuning.crowding_bits else tuning.resident
+            crowds_l2 = entries > _NEARBY_ENTRIES * segments and bits > tuning.crowding_bits
+            resident = min(tuning.resident, 2) if crowds_l2 or card.capability in _ROOM_FOR_TWO else tuning.resident
             affordable = ceil_div(_COUNT_BYTES_PER_ENTRY * entries, 8 << bits)
-            even = ceil_div(length, min(card.multiprocessors * resident, affordable))
+            even = round_up(ceil_div(length, min(card.multiprocessors * resident, affordable)), 32)  # whole lines
             stripe_length = min(max(even, THREADS * tuning.fewest_items), _LONGEST_STRIPE)
         stripes, new_segments = ceil_div(length, stripe_length), ((columns - 1) >> shift) + 1
         key_bytes = 0 if not shift else 2 if shift <= 16 else 4
@@ -159,7 +161,7 @@ def plan(card: Card, t: Transposition, spares_memory: bool = False) -> Plan:
         return small
     sort = _plan_sort(card, t, _LEAST_MEMORY if spares_memory else TransposeTuning.on(card))
     one_pass = None if spares_memory else csr2csc_one_pass.plan(card, t)
-    # The routes share the workspace, but for the word in which the survey refuses.
+    # The routes share the workspace, but for the word in which one pass refuses.
     nbytes = (
         max(one_pass.workspace_bytes, WORKSPACE_ALIGNMENT + sort.workspace_bytes) if one_pass else sort.workspace_bytes
     )

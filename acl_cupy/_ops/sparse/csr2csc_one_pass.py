@@ -1,4 +1,4 @@
-"""The transpose that moves each entry once, where the pattern allows. csr2csc_one_pass.cu explains it."""
+"""The transpose that moves each entry once, where the pattern allows. buckets.cuh explains it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, Trans
 SLICE, SPAN, MOST_VISITS = 256, 1024, THREADS
 _ITEMS, _WIDE_ITEMS = 16, 12  # entries per thread that fit shared memory, with values of up to 4 bytes and of 8
 _FULLEST = 0.88  # of its capacity, the most that the average bucket holds
-_CROWDED_SHARE = 8  # the survey refuses once one span in this many is crowded
+_PROBE_THREADS = 512  # each warp samples a slice
+_MOST_SLICE_VISITS = 32  # that the survey always takes
 _MOST_ENTRIES = 2**32 - 2 * SPAN
 _MOST_BYTES_PER_ENTRY = 14
 _STATE_BYTES = 16
@@ -21,13 +22,15 @@ _STATE_BYTES = 16
 
 @struct
 class Buckets(NamedTuple):
+    """The whole buckets, which the probe may halve."""
+
     total: U32
     bits: Int  # a bucket has 2^bits columns
     capacity: U32
-    crowded_visits: Int
-    far_visits: Int
-    cached: U32  # how many buckets' entries L2 holds
-    most_crowded: U32
+    rows_each: U32  # a bucket's share of the rows; 0 rules halving out
+    slice_visits: Int  # slices with more would overflow the buckets' lists
+    cached: U32  # how many buckets are gathered before L2 forgets a sector
+    sort_time: Int
     starts: I64  # this and the rest are offsets into the workspace
     visits: I64
     masks: I64
@@ -35,9 +38,13 @@ class Buckets(NamedTuple):
     row_lists: I64
 
 
-_SOURCE = Source("sparse/csr2csc_one_pass.cu", THREADS=THREADS, SLICE=SLICE, SPAN=SPAN, MOST_VISITS=MOST_VISITS)
+def _source(step: str, threads: int = THREADS) -> Source:
+    return Source(f"sparse/csr2csc_{step}.cu", THREADS=threads, SLICE=SLICE, SPAN=SPAN, MOST_VISITS=MOST_VISITS)
+
+
 _INPUT, _SURVEYED = {"t": Transposition, "source": SparseArrays}, {"buckets": Buckets, "workspace": Address}
-SURVEY = Kernel(_SOURCE, "csr2csc_survey", _INPUT | _SURVEYED, THREADS)
+PROBE = Kernel(_source("probe", _PROBE_THREADS), "csr2csc_probe", _INPUT | _SURVEYED, _PROBE_THREADS)
+SURVEY = Kernel(_source("survey"), "csr2csc_survey", _INPUT | _SURVEYED, THREADS)
 
 
 def _gather_arguments(value_bytes: int) -> tuple[str, int]:
@@ -45,7 +52,7 @@ def _gather_arguments(value_bytes: int) -> tuple[str, int]:
 
 
 GATHER = Kernel(
-    _SOURCE,
+    _source("gather"),
     "csr2csc_gather",
     _INPUT | {"out": SparseArrays} | _SURVEYED,
     THREADS,
@@ -54,30 +61,27 @@ GATHER = Kernel(
 
 
 def plan(card: Card, t: Transposition) -> Plan | None:
-    """None where the sizes rule the route out. Afterwards the workspace's first word is 1 if the survey refused."""
+    """None where the sizes rule the route out. Afterwards the workspace's first word is 1 if the route refused."""
     tuning, (value_type, items) = TransposeTuning.on(card), _gather_arguments(t.value_bytes)
     capacity = THREADS * items
     bits = min((int(_FULLEST * capacity) * t.columns // t.entries).bit_length() - 1, DIGIT_BITS)
-    is_one_radix_pass = t.columns <= 1 << DIGIT_BITS
-    if (
-        bits < 0
-        or is_one_radix_pass
-        or not tuning.one_pass_entries * card.multiprocessors <= t.entries <= _MOST_ENTRIES
-    ):
+    radix_passes = ceil_div((t.columns - 1).bit_length(), DIGIT_BITS)
+    if bits < 0 or radix_passes < 2 or not tuning.one_pass_entries * card.multiprocessors <= t.entries <= _MOST_ENTRIES:
         return None
     count, spans, workspace = ceil_div(t.columns, 1 << bits), ceil_div(t.entries, SPAN), Workspace()
-    cleared = _STATE_BYTES + 8 * count
-    workspace.reserve(cleared)
+    rows_each = (t.rows << bits) // t.columns if t.is_compressed and bits else 0
+    most_buckets = 2 * count if rows_each else count
+    workspace.reserve(_STATE_BYTES + 8 * most_buckets)
     marked = round_up(t.entries, SPAN) if t.is_compressed else 0
     buckets = Buckets(
         count,
         bits,
         capacity,
-        tuning.crowded_visits,
-        tuning.far_visits,
+        rows_each,
+        slice_visits=min(MOST_VISITS * count * SLICE // t.entries, _MOST_SLICE_VISITS),
         cached=min(tuning.cached_entries * card.multiprocessors * count // t.entries, count),
-        most_crowded=spans // _CROWDED_SHARE,
-        starts=workspace.reserve(4 * count),
+        sort_time=tuning.radix_pass_time * radix_passes,
+        starts=workspace.reserve(4 * most_buckets),
         visits=workspace.reserve(4 * MOST_VISITS * count),
         masks=workspace.reserve(SLICE // 8 * MOST_VISITS * count),
         row_marks=workspace.reserve(marked // 4),
@@ -85,13 +89,14 @@ def plan(card: Card, t: Transposition) -> Plan | None:
     )
     if workspace.nbytes > _MOST_BYTES_PER_ENTRY * t.entries:
         return None
-    survey, gather, blocks = SURVEY[()], GATHER[value_type, items], ceil_div(spans, THREADS // 32)
+    probe, survey, gather = PROBE[()], SURVEY[()], GATHER[value_type, items]
+    probe_blocks, survey_blocks = ceil_div(most_buckets, _PROBE_THREADS), ceil_div(spans, THREADS // 32)
     constants = {"t": pack(t), "buckets": pack(buckets)}
 
     def run(stream: Stream, *addresses: int) -> None:
         source, out, workspace = addresses[:3], addresses[3:6], addresses[6]
-        stream.fill(workspace, 0, cleared)
-        stream.launch(survey, blocks, source=source, workspace=workspace, **constants)
+        stream.launch(probe, probe_blocks, source=source, workspace=workspace, **constants)
+        stream.launch(survey, survey_blocks, source=source, workspace=workspace, **constants)
         stream.launch(gather, count, source=source, out=out, workspace=workspace, **constants)
 
     return Plan((), workspace.nbytes, run)

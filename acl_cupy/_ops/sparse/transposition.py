@@ -20,9 +20,8 @@ class TransposeTuning(Tuning):
     one_launch_entries: int = estimated(1 << 15, sweep=(1 << 13, 1 << 15, 1 << 17))
     one_launch_reads: int = estimated(1 << 17)  # per multiprocessor, where every block reads every index
     one_pass_entries: int = estimated(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at least
-    crowded_visits: int = modelled(12)  # a slice that meets more buckets is sorted sooner than gathered
-    far_visits: int = modelled(7)  # the same, where the buckets interleave or lie too far apart for L2
-    cached_entries: int = estimated(24_000)  # per multiprocessor, that L2 holds with their outputs
+    radix_pass_time: int = modelled(130)  # in the units of csr2csc_probe.cu, where one pass has to beat them all
+    cached_entries: int = modelled(12_000)  # per multiprocessor, that are gathered before L2 forgets a sector
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor
     crowding_bits: int = modelled(8, sweep=(8, 10))  # with a wider digit, a third block may crowd L2
     fewest_items: int = modelled(4, sweep=(4, 12))  # entries per thread, where the scatter's grid is underfilled

@@ -1,0 +1,75 @@
+// The one-pass route's first launch: whether the route would beat the radix passes, and how wide its buckets are.
+// The choice changes the time alone, so a wrong guess and junk are both harmless. See buckets.cuh.
+#include "sparse/buckets.cuh"
+
+// Modelled times, in hundredths of what reading and writing each entry once takes.
+struct Time {
+  int fixed, each;
+
+  DEVICE float of(float count) const { return fixed + each * count; }
+};
+
+// One of `samples` points below `range`. Each has an even share of the range, and no regular place within it.
+DEVICE u32 sample_point(u32 sample, u32 samples, u32 range) {
+  constexpr u32 GOLDEN_RATIO = 0x9E3779B9;
+  return (sample << 16 | (sample + 1) * GOLDEN_RATIO >> 16) * u64(range) / (samples << 16);
+}
+
+// Whether a bucket's share of the rows has too many entries for it. Most patterns are as dense in a column as in the
+// row of the same place.
+DEVICE bool is_dense(const Transposition& t, const SparseArrays& source, const Buckets& buckets) {
+  if (!buckets.rows_each) return false;
+  const auto pointers = t.pointers_of<u32>(source);
+  const u32 row = sample_point(threadIdx.x, THREADS, t.rows - buckets.rows_each + 1);
+  return pointers.unchecked_start(row + buckets.rows_each) - pointers.unchecked_start(row) > buckets.capacity;
+}
+
+// A warp's slice. Each lane has consecutive entries, which share a sector.
+struct SampledSlice {
+  u32 column[SLICE_WORDS];
+
+  DEVICE SampledSlice(const Transposition& t, const SparseArrays& source) {
+    const u32 entries = t.entries, slice = sample_point(warp_id(), WARPS, ceil_div(entries, u32(SLICE)));
+    UNROLL for (int i = 0; i < SLICE_WORDS; i++)
+      column[i] = t.checked(t.columns_of(source).at(min(slice * SLICE + lane_id() * SLICE_WORDS + i, entries - 1)));
+  }
+
+  // How often the average sector is fetched, if buckets share a fetch only when they are at most `reach` apart.
+  DEVICE static float fetches(const SliceBuckets& buckets, u32 reach) {
+    int count = 0;
+    UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
+      bool is_first = true;
+      UNROLL for (int j = 0; j < i; j++) is_first &= buckets.of[i] - buckets.of[j] + reach > 2 * reach;
+      count += is_first;
+    }
+    return warp_reduce(count) * (1.f / WARP);
+  }
+
+  // The survey's and the gather's, if all slices were like this one. The gather is bound by one of three things.
+  DEVICE float time(const Survey& survey) const {
+    constexpr Time SURVEY{15, 5}, GATHER_ISSUE{100, 7}, GATHER_L2{50, 25}, GATHER_MEMORY{60, 50};
+    constexpr float HOPELESS = 1e9f;
+    SliceBuckets buckets;
+    UNROLL for (int i = 0; i < SLICE_WORDS; i++) buckets.of[i] = column[i] >> survey.bits();
+    const float from_l2 = fetches(buckets, 0);
+    const float from_memory = fetches(buckets, survey.buckets.cached << survey.is_halved);
+    int visits = 0;
+    ROLLED for (u32 next; (next = buckets.least()) != NO_BUCKET; buckets.take(next))
+      if (++visits > survey.buckets.slice_visits) return HOPELESS;
+    return SURVEY.of(visits) + max(GATHER_ISSUE.of(visits), max(GATHER_L2.of(from_l2), GATHER_MEMORY.of(from_memory)));
+  }
+};
+
+ON_DEMAND
+__global__ void __launch_bounds__(THREADS)
+csr2csc_probe(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
+  __shared__ WarpTotals<int, THREADS> dense_totals;
+  __shared__ WarpTotals<float, THREADS> time_totals;
+  Survey survey{buckets, workspace, buckets.rows_each > 0};
+  if (const u32 bucket = blockIdx.x * THREADS + threadIdx.x; bucket < survey.total()) survey.counts()[bucket] = 0;
+  if (blockIdx.x > 0) return;
+  const SampledSlice slice(t, source);
+  survey.is_halved = block_reduce(int(is_dense(t, source, buckets)), dense_totals) > 0;
+  const float time = block_reduce(slice.time(survey), time_totals) / THREADS;
+  if (threadIdx.x == 0) survey.state() = {time > buckets.sort_time, u32(survey.is_halved)};
+}

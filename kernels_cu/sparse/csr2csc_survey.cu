@@ -1,0 +1,179 @@
+// The one-pass route's survey: the visits of each bucket, where its output starts, and the rows. See buckets.cuh.
+#include "common/reduce.cuh"
+#include "sparse/buckets.cuh"
+
+// A visit that a warp has yet to leave. It collects one for each lane, in shared memory.
+struct PendingVisit {
+  SliceMask mask;
+  struct alignas(8) { u32 bucket, first_entry; } place;
+};
+using PendingVisits = PendingVisit[WARP];
+
+// Many warps set a flag at once, and would queue for the atomic.
+DEVICE void set_flag(u32& flag) {
+  if (!__ldcg(&flag)) atomicOr(&flag, 1u);
+}
+
+// A warp's part in the survey: a span of entries.
+struct SpanSurvey {
+  const Transposition& t;
+  const SparseArrays& source;
+  const Survey& survey;
+  u32 begin;
+  int length;
+
+  // `first` counts from the span's beginning.
+  DEVICE void load_slice(int first, u32 (&column)[SLICE_WORDS]) const {
+    const IndexReader columns = t.columns_of(source);
+    const IndexReader mine{columns.address + i64(begin + first + lane_id()) * columns.step, WARP * columns.step};
+    if (first + SLICE <= length) UNROLL for (int i = 0; i < SLICE_WORDS; i++) column[i] = mine.at(i);
+    else UNROLL for (int i = 0; i < SLICE_WORDS; i++)
+      column[i] = first + i * WARP + lane_id() < length ? mine.at(i) : 0;
+  }
+
+  DEVICE SliceBuckets find_buckets(int first, const u32 (&column)[SLICE_WORDS]) const {
+    SliceBuckets buckets;
+    UNROLL for (int i = 0; i < SLICE_WORDS; i++) buckets.of[i] = t.checked(column[i]) >> survey.bits();
+    if (first + SLICE > length) UNROLL for (int i = 0; i < SLICE_WORDS; i++)
+      if (first + i * WARP + lane_id() >= length) buckets.of[i] = NO_BUCKET;
+    return buckets;
+  }
+
+  // The first `count` lanes each leave a visit. One atomic adds to the bucket's entries and claims a place for it.
+  DEVICE void leave_visits(const PendingVisits& pending, int count) const {
+    __syncwarp();
+    if (lane_id() < count) {
+      const SliceMask mask = pending[lane_id()].mask;
+      const auto [bucket, first_entry] = pending[lane_id()].place;
+      u32 entries = 0;
+      UNROLL for (int i = 0; i < SLICE_WORDS; i++) entries += __popc(mask.of[i]);
+      const BucketCounts before = Survey::unpacked(atomicAdd(survey.counts() + bucket, u64(entries) << 32 | 1));
+      if (before.visits < survey.most_visits() && before.entries + entries <= survey.buckets.capacity) {
+        survey.visits(bucket)[before.visits] = Visit::of(first_entry, entries);
+        survey.masks(bucket)[before.visits] = mask;
+      } else {
+        set_flag(survey.state().refused);
+      }
+    }
+    __syncwarp();
+  }
+
+  // Gives whether the survey goes on. It stops at a scattered slice that the probe missed.
+  DEVICE bool visit_slices(PendingVisits& pending) const {
+    u32 column[SLICE_WORDS];
+    int waiting = 0;
+    load_slice(0, column);
+    ROLLED for (int first = 0; first < length; first += SLICE) {
+      SliceBuckets buckets = find_buckets(first, column);
+      if (first + SLICE < length) load_slice(first + SLICE, column);
+      bool has_left = false;
+      u32 next = buckets.least();
+      ROLLED do {
+        const SliceMask mask = buckets.take(next);
+        if (lane_id() == 0) {
+          pending[waiting].mask = mask;
+          pending[waiting].place = {next, begin + first};
+        }
+        next = buckets.least();
+        if (++waiting < WARP) continue;
+        if (has_left && next != NO_BUCKET) return false;
+        leave_visits(pending, WARP);
+        waiting = 0;
+        has_left = true;
+      } while (next != NO_BUCKET);
+    }
+    leave_visits(pending, waiting);
+    return true;
+  }
+
+  // Calls `visit(row, place in the span, number)` for each row in (first, last] that has entries, numbering them from
+  // 1, and gives their count. A long run of empty rows is skipped by a search.
+  template <class VisitRow> DEVICE u32 for_each_row(u32 first, u32 last, VisitRow visit) const {
+    const auto pointers = t.pointers_of<u32>(source);
+    u32 count = 0;
+    ROLLED for (u32 batch = first + 1; batch <= last;) {
+      const u32 row = min(batch + lane_id(), last), start = pointers.unchecked_start(row);
+      const bool has_entries = start != pointers.unchecked_start(row + 1);
+      const bool starts_here = batch + lane_id() <= last && has_entries && start - begin < SPAN;
+      const u32 starting = __ballot_sync(ALL_LANES, starts_here);
+      if (starts_here) visit(row, start - begin, count + 1 + __popc(starting & lanes_below()));
+      count += __popc(starting);
+      batch += WARP;
+      if (starting || batch > last) continue;
+      const u32 reached = __shfl_sync(ALL_LANES, start, WARP - 1);
+      batch = GroupSearch<WARP>{}(batch, last, [&](Index r) { return pointers.unchecked_start(r + 1) <= reached; });
+    }
+    return count;
+  }
+
+  // Whatever the pointers hold, the marks give rows in range, and the spans between them read each row about once.
+  DEVICE void mark_rows(u32 (&marks)[WARP]) const {
+    const auto pointers = t.pointers_of<u32>(source);
+    const u32 sought = lane_id() < WARP / 2 ? begin : begin + length - 1;
+    auto ends_earlier = [&](Index row) { return pointers.unchecked_start(row + 1) <= sought; };
+    const u32 found = GroupSearch<WARP / 2>{}(0, t.rows - 1, ends_earlier);
+    const u32 first = __shfl_sync(ALL_LANES, found, 0), last = __shfl_sync(ALL_LANES, found, WARP - 1);
+    marks[lane_id()] = 0;
+    __syncwarp();
+    const u32 marked = for_each_row(first, last, [&](u32, u32 place, u32) {
+      if (place) atomicOr(&marks[place / WARP], 1u << place % WARP);
+    });
+    const bool is_listed = first + marked < last;
+    if (is_listed) {
+      u32* list = survey.row_list(begin);
+      if (lane_id() == 0) list[0] = first + t.base;
+      if (lane_id() == 0) set_flag(survey.state().has_lists);
+      for_each_row(first, last, [&](u32 row, u32, u32 number) {
+        if (number < SPAN) list[number] = row + t.base;
+      });
+    }
+    __syncwarp();
+    const u32 mine = marks[lane_id()], before = warp_inclusive_sum(__popc(mine)) - __popc(mine);
+    survey.row_marks()[begin / WARP + lane_id()] = {(is_listed ? RowMarks::IS_LISTED : first + t.base) + before, mine};
+  }
+};
+
+// The block that arrives last sums the buckets' counts into their first outputs.
+DEVICE void place_buckets(const Survey& survey, WarpTotals<u32, THREADS>& totals) {
+  constexpr int BATCH = 8;
+  const u32 buckets = survey.total();
+  u32 before = 0;
+  ROLLED for (u32 batch = 0; batch < buckets; batch += BATCH * THREADS) {
+    const u32 first = batch + threadIdx.x * BATCH;
+    u32 count[BATCH], sum = 0;
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      count[i] = first + i < buckets ? Survey::unpacked(__ldcg(survey.counts() + first + i)).entries : 0;
+      sum += count[i];
+    }
+    const auto prefix = block_prefix_sum(sum, totals);
+    u32 next = before + prefix.before;
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      if (first + i < buckets) survey.starts()[first + i] = next;
+      next += count[i];
+    }
+    before += prefix.total;
+    __syncthreads();
+  }
+}
+
+ON_DEMAND
+__global__ void __launch_bounds__(THREADS, 4)
+csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
+  __shared__ PendingVisits pending[WARPS];
+  __shared__ u32 marks[WARPS][WARP];
+  __shared__ WarpTotals<u32, THREADS> totals;
+  __shared__ bool was_refused, is_last;
+  const Survey survey = Survey::after_probe(buckets, workspace);
+  if (threadIdx.x == 0) was_refused = __ldcg(&survey.state().refused);
+  __syncthreads();
+  if (was_refused) return;
+  const i64 begin = (i64(blockIdx.x) * WARPS + warp_id()) * SPAN;
+  if (begin < t.entries) {
+    const SpanSurvey span{t, source, survey, u32(begin), int(min(t.entries - begin, i64(SPAN)))};
+    const bool goes_on = span.visit_slices(pending[warp_id()]);
+    if (goes_on && t.is_compressed) span.mark_rows(marks[warp_id()]);
+    if (!goes_on && lane_id() == 0) set_flag(survey.state().refused);
+  }
+  if (arrives_last(&survey.state().ticket, gridDim.x, is_last) && !__ldcg(&survey.state().refused))
+    place_buckets(survey, totals);
+}
