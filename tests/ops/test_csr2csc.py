@@ -420,10 +420,18 @@ def test_a_stream_of_shapes_compiles_few_kernels(value_sizes, most):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize(("capability", "resident"), [(80, 3), (89, 2), (90, 3)])
-def test_the_scatter_launches_the_blocks_that_shared_memory_holds(capability, resident):
-    ((stripes, _),) = csr2csc.passes(Card(128, capability), TransposeTuning(), 200, 10**7)
+@pytest.mark.parametrize(
+    ("capability", "columns", "resident"), [(80, 100, 3), (89, 100, 2), (90, 100, 3), (90, 256, 2)]
+)
+def test_the_scatter_launches_the_blocks_that_shared_memory_and_l2_hold(capability, columns, resident):
+    ((stripes, _),) = csr2csc.passes(Card(128, capability), TransposeTuning(), columns, 10**7)
     assert stripes == 128 * resident
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("digits", [[9, 10], [10, 10], [9, 9, 10]], ids=str)
+def test_the_widest_digit_comes_last(digits):
+    assert csr2csc.digit_bits(1 << sum(digits), 2**31) == digits
 
 
 @pytest.mark.portable

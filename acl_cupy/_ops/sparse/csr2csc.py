@@ -20,7 +20,7 @@ _ITEMS, _WIDE_ITEMS = {"int": 12, "i64": 10}, {"int": 10, "i64": 8}
 TILE = THREADS * _ITEMS["int"]
 _ROOM_FOR_TWO = {86, 89, 120, 121}  # cards whose 100 KiB of shared memory would leave a third block to run alone
 ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch that counts for several
-_NEARBY_ENTRIES = 8 * TILE  # a segment this long is written by one block before L2 forgets its start
+_NEARBY_ENTRIES = 2 * TILE  # three blocks finish a segment this long each before L2 forgets its start
 _COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
 _LONGEST_STRIPE = 1 << 30  # so that a piece's counts fit a word
 _LEAST_MEMORY = TransposeTuning(resident=1, fewest_items=ONE_BLOCK_LENGTH // THREADS)
@@ -67,11 +67,14 @@ SCATTER = Kernel(
 
 
 def digit_bits(columns: int, entries: int) -> list[int]:
-    """Even digits, except that the last one grows while its pass's segments, on average, fit a tile with room over."""
+    """Even digits, except that the last one grows while its pass's segments, on average, fit a tile with room over.
+
+    It also grows to keep the others below `DIGIT_BITS`: they write far apart, and so many places overflow L2.
+    """
     left = (columns - 1).bit_length()
     passes = max(ceil_div(left, DIGIT_BITS), 1)
     filling = (columns * int(0.9 * TILE) // entries).bit_length() - 1
-    digits = [min(max(left // passes, left - DIGIT_BITS * (passes - 1), filling), DIGIT_BITS, left)]
+    digits = [min(max(left // passes, left - (DIGIT_BITS - 1) * (passes - 1), filling), DIGIT_BITS, left)]
     while len(digits) < passes:
         digits.insert(0, ceil_div(left - sum(digits), passes - len(digits)))
     return digits
@@ -82,15 +85,16 @@ def passes(card: Card, tuning: TransposeTuning, columns: int, entries: int) -> l
     result, segments, shift = [], 1, (columns - 1).bit_length()
     for bits in digit_bits(columns, entries):
         shift -= bits
+        new_segments = ((columns - 1) >> shift) + 1
         length = stripe_length = entries + (segments - 1) * SEGMENT_WEIGHT + 1  # the last segment needs no gap
         if length > ONE_BLOCK_LENGTH:
             # Where blocks write far apart, each keeps a half-written sector per digit, and L2 must hold them all.
-            crowds_l2 = entries > _NEARBY_ENTRIES * segments and bits > tuning.crowding_bits
+            crowds_l2 = entries > _NEARBY_ENTRIES * segments and new_segments > tuning.crowding_digits * segments
             resident = min(tuning.resident, 2) if crowds_l2 or card.capability in _ROOM_FOR_TWO else tuning.resident
             affordable = ceil_div(_COUNT_BYTES_PER_ENTRY * entries, 8 << bits)
             even = round_up(ceil_div(length, min(card.multiprocessors * resident, affordable)), 32)  # whole lines
             stripe_length = min(max(even, THREADS * tuning.fewest_items), _LONGEST_STRIPE)
-        stripes, new_segments = ceil_div(length, stripe_length), ((columns - 1) >> shift) + 1
+        stripes = ceil_div(length, stripe_length)
         key_bytes = 0 if not shift else 2 if shift <= 16 else 4
         is_scanned = stripes > tuning.unscanned_stripes
         result.append((stripes, Pass(stripe_length, segments, new_segments, bits, shift, key_bytes, is_scanned)))

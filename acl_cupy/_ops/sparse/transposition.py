@@ -23,7 +23,7 @@ class TransposeTuning(Tuning):
     radix_pass_time: int = modelled(130)  # in the units of csr2csc_probe.cu, where one pass has to beat them all
     cached_entries: int = modelled(12_000)  # per multiprocessor, that are gathered before L2 forgets a sector
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor
-    crowding_bits: int = modelled(8, sweep=(8, 10))  # with a wider digit, a third block may crowd L2
+    crowding_digits: int = modelled(192, sweep=(192, 1024))  # with more, a third block may crowd L2
     fewest_items: int = modelled(4, sweep=(4, 12))  # entries per thread, where the scatter's grid is underfilled
     unscanned_stripes: int = estimated(32)  # up to here, each block adding the counts is quicker than a scan's launch
 
