@@ -29,7 +29,7 @@ ROUTES = {
     "one pass": (dataclasses.replace(SORT, one_pass_entries=0),),
     "alg1": (),
 }
-WIDE_TILE = THREADS * 10  # with values of 8 bytes
+WIDE_TILE = THREADS * 10  # with values or offsets of 8 bytes
 every_route = pytest.mark.parametrize("route", ROUTES)
 both_widths = pytest.mark.parametrize("route", ["sort", "wide sort"])
 
@@ -78,7 +78,7 @@ def scrambled(seed, m, n, entries):
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
-@pytest.mark.parametrize("entries", [2, 32, 2 * THREADS, TILE, ONE_BLOCK_LENGTH, 3 * TILE])
+@pytest.mark.parametrize("entries", [2, 32, 2 * THREADS, WIDE_TILE, TILE, ONE_BLOCK_LENGTH, 3 * TILE])
 @pytest.mark.parametrize("route", ["sort", "wide sort", "small"])
 def test_entries_that_end_at_a_boundary(stream, route, entries, offset):
     check(stream, scrambled(entries, 300, 200, entries + offset), route)
