@@ -93,6 +93,9 @@ def test_vdot_flattens(library):
     assert library.get(acl_cupy.vdot(x[:0], y.T[:, :0])) == 0
     with pytest.raises(ValueError, match=r"x and y must have the same number of elements, but have shapes \(2, 2\)"):
         acl_cupy.vdot(x, y[0])
+    for length in (1, 4):
+        with pytest.raises(ValueError, match=rf"x and y must .* shapes \(3,\) and \({length},\)"):
+            acl_cupy.vdot(library.put(np.ones(3, "f4")), library.put(np.ones(length, "f4")))
 
 
 def test_lazy_flags_are_kept(library):
