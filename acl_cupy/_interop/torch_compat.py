@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 def _private(name: str, public_route: Any = None) -> Any:
     def refuse(*_: object) -> None:
-        raise RuntimeError(f"acl_cupy needs PyTorch 2.11 to 2.13, as {torch.__version__} lacks torch.{name}.")
+        raise RuntimeError(f"acl_cupy needs PyTorch 2.11 to 2.14, as {torch.__version__} lacks torch.{name}.")
 
     try:
         return operator.attrgetter(name)(torch)
@@ -36,6 +36,8 @@ _is_key_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded")
 _enable_tangents = _private("autograd.forward_ad._set_fwd_grad_enabled")
 _are_tangents_enabled = _private("_C._is_fwd_grad_enabled")
 _allow_single_level = _private("_functorch.utils.enable_single_level_autograd_function")
+_SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
+_compiled_autograd_key = _private("autograd.Function._compiled_autograd_key")
 _storage_users = _private("_C._storage_Use_Count", lambda address: 2)
 _AUTOGRAD = _private("_C.DispatchKey.AutogradFunctionality")
 
@@ -85,9 +87,12 @@ def needs_derivative(tensor: torch.Tensor | None) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def raw_apply(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply` without its Python wrapper, which costs more than a call and takes over `torch.func`."""
-    return super(torch.autograd.Function, function).apply
+def raw_apply(name: str, methods: dict[str, Any]) -> Any:
+    """The `apply` of a node with these methods. `autograd.Function`'s would cost more, and take over `torch.func`."""
+    if not isinstance(_SingleLevelFunction, type):
+        return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+    key = {"_compiled_autograd_key": staticmethod(_compiled_autograd_key)}
+    return type(name, (_SingleLevelFunction,), methods | key).apply  # type: ignore[attr-defined]
 
 
 def at_this_level() -> Any:

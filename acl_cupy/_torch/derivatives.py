@@ -97,7 +97,7 @@ def autograd_node(
         return tuple(result) if isinstance(result, list) else result
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(reverse), "jvp": staticmethod(jvp)}
-    apply = torch_compat.raw_apply(type(f"acl_cupy_{name}", (torch.autograd.Function,), methods))
+    apply = torch_compat.raw_apply(f"acl_cupy_{name}", methods)
 
     def node(*arguments: Any) -> Any:
         lengths: Lengths = ()

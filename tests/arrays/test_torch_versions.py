@@ -41,7 +41,7 @@ assert acl_cupy.dot(x, (x * 1j).conj().imag) == -5
 
 del sys.modules["acl_cupy._interop.torch_compat"]
 import_without("torch._C._AutoDispatchBelowAutograd")
-with pytest.raises(RuntimeError, match="needs PyTorch 2.11 to 2.13, as .* lacks torch._C._AutoDispatchBelowAutograd"):
+with pytest.raises(RuntimeError, match="needs PyTorch 2.11 to 2.14, as .* lacks torch._C._AutoDispatchBelowAutograd"):
     sys.modules["acl_cupy._interop.torch_compat"].below_autograd()
 """
     run_python(script)
