@@ -7,13 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from dask.base import tokenize
 from dask.task_spec import Task
 
 from .blocks import block_task, check_lazy, lazy_array, places
 
-_SUM_TYPES = {"c": np.complex128, "i": np.int64, "u": np.uint64}  # by the result's kind; otherwise float64
+_SUM_TYPES = {"b": np.bool_, "c": np.complex128, "i": np.int64, "u": np.uint64}  # by the result's kind, or float64
 
 
 def blockwise_dot(function: Callable[..., Any], x: Any, y: Any, out: Any, dtype: Any) -> Any:
@@ -24,7 +25,9 @@ def blockwise_dot(function: Callable[..., Any], x: Any, y: Any, out: Any, dtype:
     if x.size != y.size or (function.__name__ == "dot" and (x.ndim, y.ndim) != (1, 1)):
         expected = "be vectors of one length" if function.__name__ == "dot" else "have the same number of elements"
         raise ValueError(f"x and y must {expected}, but have shapes {x.shape} and {y.shape}")
-    if x.shape != y.shape or not x.ndim:
+    if not x.size:  # Dask neither rechunks nor flattens an empty array
+        x, y = (da.from_array(each._meta.ravel(), chunks=-1, asarray=False) for each in (x, y))
+    elif x.shape != y.shape or not x.ndim:
         x, y = x.ravel(), y.ravel()
     operands = {"x": x, "y": y.rechunk(x.chunks)}
     meta = function(x._meta, y._meta, dtype=dtype)

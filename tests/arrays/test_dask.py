@@ -133,6 +133,13 @@ def test_dots_of_integers_and_of_matrices():
     )
 
 
+def test_dots_of_booleans_and_of_nothing():
+    flags = da.from_array(np.array([False, True, True]), chunks=1)
+    assert acl_cupy.dot(flags, flags, dtype=bool).compute() is np.True_
+    assert acl_cupy.dot(da.ones(0, chunks=((0, 0),)), da.ones(0)).compute() == 0
+    assert acl_cupy.vdot(da.ones((0, 3), chunks=2), da.ones((2, 0), chunks=1)).compute() == 0
+
+
 def test_nothing_is_read_until_it_is_asked_for():
     def fail(_):
         raise OSError("read")
