@@ -87,7 +87,7 @@ def linear_distillation_loss(
         `bias` and `temperature`.
 
     Raises:
-        TypeError: an argument is of another library or type.
+        TypeError: an argument is of another library or type, or `hidden` is plain beside a DTensor.
         ValueError: the shapes do not fit, or an option is out of range.
 
     >>> import acl_cupy.torch, torch

@@ -61,11 +61,11 @@ def _fake_scaled(upstream: Any, gradients: list[Any], operands: list[Any]) -> li
 
 
 def _scale(upstream: Any, gradients: list[Any], operands: list[Any]) -> list[Any]:
-    pairs = zip(gradients, _fake_scaled(upstream, gradients, operands), strict=True)
-    return [torch.mul(gradient, upstream, out=rounded) for gradient, rounded in pairs]
+    pairs, is_unused = zip(gradients, _fake_scaled(upstream, gradients, operands), strict=True), upstream == 0
+    return [torch.mul(gradient, upstream, out=rounded).masked_fill_(is_unused, 0) for gradient, rounded in pairs]
 
 
-# Each gradient is scaled and rounded in one pass. Taking the operands makes a second derivative raise, and not be 0.
+# Each gradient is scaled and rounded with no temporary. Taking the operands makes a second derivative raise, not be 0.
 _SCALED = register(
     Operator(
         "linear_distillation_loss_backward(Tensor grad_output, Tensor[] gradients, Tensor[] operands) -> Tensor[]",
@@ -130,6 +130,11 @@ def _check_tokens(student: Projection, teacher: Projection, labels: Any, mask: A
 def _line_up(student: Projection, teacher: Projection, temperature: Any, labels: Any, mask: Any) -> Any:
     from .sharding import Shards
 
+    if not is_sharded(student.hidden):  # FSDP and tensor parallelism shard a weight alike, and leave it plain
+        raise TypeError(
+            "hidden must be a DTensor if another operand is, to say whether the ranks hold the same tokens or each its "
+            "own; wrap it with DTensor.from_local, as Replicate() or Shard(0)"
+        )
     tokens = (*student.hidden.shape[:-1],)
     return Shards(
         {
@@ -142,7 +147,8 @@ def _line_up(student: Projection, teacher: Projection, temperature: Any, labels:
             "target_bias": (teacher.bias, [VOCABULARY]),
             "labels": token_axes(labels, tokens),
             "mask": token_axes(mask, tokens),
-        }
+        },
+        are_saved=False,
     )
 
 
@@ -173,7 +179,9 @@ def linear_loss(
     tokens = hidden.shape[:-1]
     labels, mask = [None if each is None else each.expand(tokens).flatten() for each in (labels, mask)]
     hidden, target_hidden = [each.unsqueeze(0).flatten(0, -2) for each in (hidden, target_hidden)]
-    wants = [of is not None and of.requires_grad and torch.is_grad_enabled() for of in (hidden, weight, bias, heat)]
+    # Under `torch.compile`, only a view of `torch.func.grad`'s argument shows that it needs a gradient.
+    students = hidden, weight, bias, heat
+    wants = [of is not None and torch.is_grad_enabled() and of.view_as(of).requires_grad for of in students]
 
     total = _SUMMED_LOSS(
         hidden, weight, bias, heat, target_hidden, target_weight, target_bias,

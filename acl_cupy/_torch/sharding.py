@@ -24,29 +24,79 @@ def _spread(mesh: Any, local: Any, placements: Any, shape: Sequence[int]) -> Any
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides)
 
 
+def _without_partials(placements: Any) -> tuple[Any, ...]:
+    return (*[Replicate() if each.is_partial() else each for each in placements],)
+
+
+def _placed(tensor: Any, placements: Any) -> Any:
+    if tensor.placements == placements:
+        return tensor
+    mesh, shape = tensor.device_mesh, tensor.shape
+    if not tensor.is_complex():
+        return tensor.redistribute(mesh, placements)
+    # Collectives take only real numbers.
+    pairs = _spread(mesh, torch.view_as_real(tensor.to_local().resolve_conj()), tensor.placements, (*shape, 2))
+    local = pairs.redistribute(mesh, placements).to_local()
+    return _spread(mesh, torch.view_as_complex(local.contiguous()), placements, shape)
+
+
+# Each of these two is the other's derivative. With PyTorch's own conversions, second derivatives silently lose terms,
+# and an uneven shard's gradient has wrong strides, to mend which a leaf would gather all of it. A compiled graph has
+# no second derivatives, and takes PyTorch's.
+
+
 class _ToLocal(torch.autograd.Function):
-    """`to_local` gives an uneven shard's gradient wrong strides, to mend which a leaf would gather all of it."""
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, placements: Any, of_gradient: Any) -> Any:
+        final = of_gradient if tensor.placements == placements else _without_partials(tensor.placements)
+        ctx.layout = tensor.device_mesh, tensor.shape, of_gradient, final, ()
+        return _placed(tensor, placements).to_local()[...]
 
     @staticmethod
-    def forward(ctx: Any, tensor: Any, gradient_placements: Any) -> Any:
-        ctx.mesh, ctx.placements, ctx.shape = tensor.device_mesh, gradient_placements, tensor.shape
-        return tensor.to_local()[...]
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        return _FromLocal.apply(gradient.contiguous(), *ctx.layout), None, None
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, local: Any, mesh: Any, shape: Sequence[int], placements: Any, final: Any, watched: Any
+    ) -> Any:
+        ctx.placements = placements
+        ctx.save_for_backward(*[each for each in watched if not each.is_inference()])
+        return _placed(_spread(mesh, local, placements, shape), final)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
-        return _spread(ctx.mesh, gradient.contiguous(), ctx.placements, ctx.shape), None
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        _ = ctx.saved_tensors  # raises if one was changed in place, which its local tensor would not show
+        return _ToLocal.apply(gradient, _without_partials(ctx.placements), ctx.placements), *[None] * 5
+
+
+def _to_local(tensor: Any, placements: Any, of_gradient: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _placed(tensor, placements).to_local(grad_placements=of_gradient)
+    return _ToLocal.apply(tensor, placements, of_gradient)
+
+
+def _from_local(local: Any, mesh: Any, shape: Sequence[int], placements: Any, watched: Sequence[Any] = ()) -> Any:
+    """The DTensor of these local tensors, with partial ones summed. Its backward pass needs `watched` unchanged."""
+    final = _without_partials(placements)
+    if torch.compiler.is_compiling():
+        return _placed(_spread(mesh, local, placements, shape), final)
+    return _FromLocal.apply(local, mesh, shape, placements, final, watched)
 
 
 class Shards:
     """One call's operands, by name, each with its `Axes`. A plain tensor counts as replicated, and None stays None.
 
     Each dimension of the mesh splits one of the call's axes, or none: that of the first operand that is sharded there.
-    Any operand that is placed otherwise is redistributed.
+    Any operand that is placed otherwise is redistributed. `are_saved` says whether the backward pass reads them.
     """
 
-    def __init__(self, operands: dict[str, tuple[Any, Axes]]) -> None:
+    def __init__(self, operands: dict[str, tuple[Any, Axes]], *, are_saved: bool = True) -> None:
         spread = [(name, tensor, axes) for name, (tensor, axes) in operands.items() if isinstance(tensor, DTensor)]
         first_name, self.mesh = spread[0][0], spread[0][1].device_mesh
+        self._watched = [tensor for _, tensor, _ in spread if are_saved]
         self.split: list[int | None] = [None] * self.mesh.ndim
         for name, tensor, axes in spread:
             if tensor.device_mesh != self.mesh:
@@ -70,28 +120,14 @@ class Shards:
 
     def _localize(self, tensor: Any, axes: Axes) -> Any:
         if not isinstance(tensor, DTensor):
-            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
-        placements = self._placements(axes, tensor.shape, Replicate())
-        if tensor.placements != placements:
-            tensor = tensor.redistribute(self.mesh, placements)
-        of_gradient = self._placements(axes, tensor.shape, Partial())
-        if torch.compiler.is_compiling():
-            return tensor.to_local(grad_placements=of_gradient)
-        return _ToLocal.apply(tensor, of_gradient)
+            tensor = _from_local(tensor, self.mesh, tensor.shape, (Replicate(),) * self.mesh.ndim)
+        return _to_local(tensor, *[self._placements(axes, tensor.shape, each) for each in (Replicate(), Partial())])
 
     def join(self, local: Any, axes: Axes, shape: Sequence[int], whole: int | None = None) -> Any:
         """Local results as a DTensor of that shape, summed over each split axis that they lack other than `whole`."""
-        final = self._placements(axes, shape, Replicate())
-        parts = zip(self.split, final, self._placements(axes, shape, Partial()), strict=True)
-        placements = (*[merged if axis == whole else part for axis, merged, part in parts],)
-        if placements == final:
-            return _spread(self.mesh, local, final, shape)
-        if not local.is_complex():
-            return _spread(self.mesh, local, placements, shape).redistribute(self.mesh, final)
-        pairs = _spread(
-            self.mesh, torch.view_as_real(local), placements, (*shape, 2)
-        )  # collectives add only real numbers
-        return _spread(self.mesh, torch.view_as_complex(pairs.redistribute(self.mesh, final).to_local()), final, shape)
+        parts = zip(self.split, self._placements(axes, shape, Partial()), strict=True)
+        placements = (*[Replicate() if axis == whole else part for axis, part in parts],)
+        return _from_local(local, self.mesh, shape, placements, self._watched)
 
     def groups(self, axis: int) -> list[Group]:
         """The process groups that split the axis, outermost first."""

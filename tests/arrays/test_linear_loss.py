@@ -55,7 +55,9 @@ def test_masked_tokens_may_hold_nan_or_be_all_there_is():
     assert_close(step(hidden.masked_fill((labels == IGNORED)[..., None], math.nan)), step(hidden))
     assert not any(each.any() for each in step(hidden, mask=torch.tensor(False)))
     assert linear_distillation_loss(hidden[:0], weight, teacher[0][:0], teacher[1]) == 0
-    assert linear_distillation_loss(hidden, weight, *teacher, labels + 7 * (labels >= 0), label_weight=1).isnan()
+    spoilt = linear_distillation_loss(hidden, weight, *teacher, labels + 7 * (labels >= 0), label_weight=1)
+    assert spoilt.isnan()
+    assert not any(each.any() for each in torch.autograd.grad(spoilt.nan_to_num(), leaves))
 
 
 @pytest.fixture
@@ -142,6 +144,13 @@ def test_it_compiles_whole_for_any_tokens_and_schedules():
         operands, schedule = linear_operands((tokens,)), {"label_weight": 0.1 + step, "chunk_tokens": 4}
         with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
             assert_close(*[with_everything(loss, operands, **schedule) for loss in (compiled, linear_loss)])
+
+
+@pytest.mark.portable
+def test_it_compiles_inside_func_grad():
+    layers = linear_operands()[:4]
+    ours, theirs = (torch.func.grad(loss, (0, 1)) for loss in (linear_distillation_loss, linear_loss))
+    assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(*layers), theirs(*layers))
 
 
 @pytest.mark.portable

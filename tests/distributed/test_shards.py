@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from acl_cupy._interop import torch_compat  # noqa: E402
 from acl_cupy.torch import linear_distillation_loss  # noqa: E402
-from tests.torch_losses import Case, linear_loss, linear_operands, with_gradients  # noqa: E402
+from tests.torch_losses import Case, divergence, linear_loss, linear_operands, with_gradients  # noqa: E402
 
 each_loss = pytest.mark.parametrize("name", ["kl", "js_terms", "bucket"])
 SHAPE = 2, 5, 9  # four ranks get 1, 1, 0 and 0 sequences; 2, 2, 1 and 0 tokens; 3, 3, 3 and 0 entries
@@ -168,6 +168,9 @@ def check_placements():
     assert_agree(with_gradients(case.ours(theirs[0], t, 1.5), [theirs[0], t]), expected)
     quarters = DTensor.from_local(case.student / 4, mesh_of(1), [Partial()])
     assert_agree([case.ours(quarters, t, 1.5)], expected[:1])
+    averaged = spread(case.temperature.expand(4), [0]).mean().requires_grad_()  # Partial("avg")
+    slopes = with_gradients(case.ours(x, t, averaged), [averaged]), with_gradients(case.theirs(*theirs), theirs[2:])
+    assert_agree(*slopes)
 
     shared = case.teacher[0, :1].clone().requires_grad_()
     x, t = spread(theirs[0], [1, 2]), spread(shared, [0, None])
@@ -187,6 +190,63 @@ def check_placements():
 
 def test_other_placements_are_redistributed_or_refused(ranks):
     ranks.run(check_placements)
+
+
+def dense_losses(case):
+    return lambda x, t: case.ours(x, t, 2), lambda x, t: acl_cupy.kl_div(x, t, "mean", True), acl_cupy.vecdot
+
+
+def check_second_derivatives(axes):
+    """The square makes the upstream gradient depend on every shard, and the plain row's gradient is a sum of shares."""
+    case = Case("kl", SHAPE)
+    student, row = case.student.requires_grad_(), case.teacher[0, 0].clone().requires_grad_()
+
+    def second(loss, *leaves):
+        slopes = torch.autograd.grad(loss(*leaves).square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad([each.square().sum() for each in slopes], leaves)
+
+    for loss in dense_losses(case):
+        assert_agree(second(loss, spread(student, axes), row), second(loss, student, row))
+
+
+def test_second_derivatives_on_token_shards(ranks):
+    ranks.run(check_second_derivatives, (0, 1))
+
+
+def check_changes_in_place():
+    case = Case("kl", SHAPE)
+    x, t = spread(case.student.requires_grad_(), [2]), spread(case.teacher, [2])
+    for loss in dense_losses(case):
+        result = loss(x, t).sum()
+        t.neg_()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.backward()
+
+
+def test_a_dtensor_that_is_changed_before_the_backward_pass_raises(ranks):
+    ranks.run(check_changes_in_place)
+
+
+def check_batches():
+    case, group = Case("kl", SHAPE), dist.group.WORLD
+    x, t, heat = group_leaves(case)
+    heats = torch.tensor([1.5, 3], dtype=torch.float64)
+
+    def ours(x, t, temperature):
+        return acl_cupy.kl_div_from_logits(x, t, "sum", temperature=temperature, group=group)
+
+    def theirs(x, t, temperature):
+        return divergence(x, t, 0, temperature).sum()
+
+    def batched(loss, x, t):
+        by_sample = torch.vmap(torch.func.grad_and_value(loss, 2))(x, t, heats)
+        return *by_sample, *torch.autograd.grad(loss(x, t, heat), heat, heats, is_grads_batched=True)
+
+    assert_agree(batched(ours, x, t), batched(theirs, case.student, case.teacher))
+
+
+def test_a_group_under_vmap(ranks):
+    ranks.run(check_batches)
 
 
 def check_dense(axes):
@@ -259,6 +319,9 @@ def test_from_hidden_states(ranks, axes):
 def check_linear_collectives():
     hidden, weight, target_hidden, target_weight, _, labels = linear_operands(SHAPE[:2], SHAPE[2])
     weight, target_weight, sizes = spread(weight, [0]), spread(target_weight, [0]), []
+    with pytest.raises(TypeError, match="hidden must be a DTensor"):  # under FSDP, each rank has its own
+        linear_distillation_loss(hidden, weight, target_hidden, target_weight)
+    hidden = spread(hidden, [None])
     with pytest.MonkeyPatch.context() as patch:
         gather = torch_compat.all_gather
         patch.setattr(torch_compat, "all_gather", lambda of, *group: sizes.append(of.nbytes) or gather(of, *group))
