@@ -23,6 +23,7 @@ _FIELDS = {"complex": "(2,)f8", "pattern": "(0,)f8", "integer": "i8", "unsigned-
 _MIRRORS: dict[str, Any] = {"symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conj}
 _BANNER = rf"(coordinate|array)\s+(real|double|float|{'|'.join(_FIELDS)})\s+(general|{'|'.join(_MIRRORS)})\b"
 _SPELLINGS = str.maketrans("dD\N{MINUS SIGN}\x1a", "ee- ")  # Fortran's exponents, and the mark that ends a DOS file
+_BARE_EXPONENT = re.compile(r"\.\d++(?=[-+]\d{3}\b)")  # Fortran drops the letter for three digits: 0.5-100
 
 
 class MatrixFileError(ValueError):
@@ -72,8 +73,13 @@ def _read_npz(stream: Any) -> Any:
     return matrix
 
 
+def _whole_lines(text: io.TextIOWrapper) -> str:
+    chunk = text.read(_SPARE_TEXT)
+    return chunk + text.readline(_SPARE_TEXT - len(chunk.rpartition("\n")[2]))  # which bounds a line too
+
+
 def _read_matrix_market(text: io.TextIOWrapper) -> Any:
-    chunk = text.read(_SPARE_TEXT) + text.readline(_SPARE_TEXT)
+    chunk = _whole_lines(text)
     if not (banner := re.match(rf"(?i)\s*%%?MatrixMarket\s+matrix\s+{_BANNER}", chunk)):
         raise ValueError(f"neither a Matrix Market file nor a SciPy .npz file: it starts with {chunk[:60]!r}")
     layout, field, symmetry = map(str.lower, banner.groups())
@@ -92,7 +98,7 @@ def _read_matrix_market(text: io.TextIOWrapper) -> Any:
         line, found, length = line + chunk.count("\n"), found + parts[-1].size, length + len(chunk)
         _require(found <= most, f"it holds more than {most:,} entries, the most that its header allows")
         _require(length <= _SPARE_TEXT + _TEXT_PER_ENTRY * found, "its text passes the limit, 4 MiB + 1 KiB per entry")
-        chunk = text.read(_SPARE_TEXT) + text.readline(_SPARE_TEXT)
+        chunk = _whole_lines(text)
     _require(found == declared, f"its header declares {declared:,} entries, but it holds {found:,}")
     places, values = (np.concatenate([part[name] for part in parts]) for name in ("place", "value"))
     values = np.ones(found) if field == "pattern" else values.view(complex)[:, 0] if field == "complex" else values
@@ -111,7 +117,7 @@ def _read_matrix_market(text: io.TextIOWrapper) -> Any:
 def _entries(text: str, line: int, shape: tuple[int, ...], kind: str) -> np.ndarray:
     """The entries in whole lines, of which the first has that number. A bad line is found by halving the text."""
     record = np.dtype([("place", "f8", (len(shape),)), ("value", _FIELDS.get(kind.split()[1], "f8"))])
-    lines = io.StringIO(text.translate(_SPELLINGS))
+    lines = io.StringIO(_BARE_EXPONENT.sub(r"\g<0>e", text.translate(_SPELLINGS)))
     exact: Any = {-1: _integer} if "integer" in kind else None
     hint = " (a decimal mark must be a point, and a separator a space)" if "," in text else ""
     cause = f"is not an entry of a file declared as {kind}{hint}"

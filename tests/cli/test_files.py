@@ -62,6 +62,7 @@ SPELLINGS = {
     "capitals": PLAIN.upper().encode(),
     "comment among entries": PLAIN.replace("1 1 ", "% next\n1 1 ").encode(),
     "Fortran exponent": PLAIN.replace("e+02", "D+02").encode(),
+    "Fortran exponent of three digits": PLAIN.replace("1.5e+02", "0.15+003").encode(),
     "plus sign": PLAIN.replace("1.5", "+1.5").encode(),
     "duplicates": PLAIN.replace("2 3 3\n1 3 1.5e+02", "2 3 4\n1 3 100\n1 3 50").encode(),
     "the field float": PLAIN.replace("real", "float").encode(),
@@ -150,6 +151,7 @@ BOMBS = {
     "more than 4 entries": lambda: (
         gzip.compress(market(REAL, "2 2 4")) + gzip.compress(b"1 1 %99d\n" % 1 * 2**13) * 2000
     ),
+    "is not an entry": lambda: bz2.compress(market(REAL, "2 2 1")) + bz2.compress(bytes(2**20)) * 2000,
     "too large for its shape": lambda: npz(np.savez_compressed, format="csr", shape=(2, 2), data=np.zeros(2**22)),
 }
 
