@@ -1,6 +1,7 @@
 """Device arrays for tests of the operators, the same on either device."""
 
 import numpy as np
+import pytest
 
 GUARD = np.full(64, 0xA5, np.uint8)
 
@@ -29,6 +30,14 @@ def junk(stream, shape, dtype, misalign=0):
     """An output or a workspace, filled with bytes that no result relies on."""
     host = np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize, 0xC7, np.uint8).view(dtype).reshape(shape)
     return DeviceArray(stream, host, misalign, guarded=True)
+
+
+def require_free_memory(nbytes):
+    """Skips a test that the card has no room for. What earlier tests left in CuPy's pool is room."""
+    cupy = pytest.importorskip("cupy")
+    cupy.get_default_memory_pool().free_all_blocks()
+    if cupy.cuda.runtime.memGetInfo()[0] < nbytes:
+        pytest.skip(f"needs {nbytes / 2**30:.0f} GiB of free device memory")
 
 
 def assert_same_bits(actual, expected):

@@ -3,7 +3,7 @@ import pytest
 
 import acl_cupy
 from tests.arrays.libraries import BFLOAT16, library_fixture
-from tests.memory import assert_same_bits
+from tests.memory import assert_same_bits, require_free_memory
 
 library = library_fixture()
 
@@ -91,8 +91,7 @@ def test_billions_of_elements(request):
     cupy = pytest.importorskip("cupy")
     request.addfinalizer(cupy.get_default_memory_pool().free_all_blocks)
     shape = 32_768, 151_936
-    if cupy.cuda.Device().mem_info[0] < 4.5 * shape[0] * shape[1]:
-        pytest.skip("needs 21 GiB of free GPU memory")
+    require_free_memory(4.5 * shape[0] * shape[1])
     x, t = cupy.full(shape, -1, "f2"), cupy.ones(shape, "f2")
     x[-1, -1] = -4096
     assert float(acl_cupy.kl_div(x, t, "sum", dtype="f8")) == x.size + 4095

@@ -15,7 +15,7 @@ from acl_cupy._ops.sparse.csr import INT64, OffsetTuning, offset_dtype
 from acl_cupy._ops.sparse.csr2csc import ONE_BLOCK_LENGTH, SEGMENT_WEIGHT, TILE
 from acl_cupy._ops.sparse.transposition import DIGIT_BITS, THREADS, VALUE_TYPES, TransposeTuning, Transposition
 from tests.cards import card
-from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.memory import DeviceArray, assert_same_bits, junk, require_free_memory
 from tests.ops.sparse import DeviceCsr
 from tests.ops.test_dense_spills import spilling
 from tests.patterns import exactly, from_pairs, junk_indices, skewed, unsorted
@@ -496,8 +496,5 @@ def test_the_check_of_a_huge_matrix_on_a_small_one():
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_more_than_2_to_the_31_entries():
-    cupy = pytest.importorskip("cupy")
-    cupy.get_default_memory_pool().free_all_blocks()
-    if cupy.cuda.runtime.memGetInfo()[0] < 66 << 30:
-        pytest.skip("needs 66 GiB of free device memory")
+    require_free_memory(66 << 30)
     check_many_rows(2**21 + 2**12, 1024, 2**19 + 2**10)

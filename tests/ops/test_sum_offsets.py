@@ -14,7 +14,7 @@ from acl_cupy._ops.sparse.csr import INT64, Csr, OffsetTuning
 from acl_cupy._ops.sparse.factors import ONE
 from acl_cupy._ops.sparse.merge_path import OPERANDS, SumTuning
 from tests.cards import card
-from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.memory import DeviceArray, assert_same_bits, junk, require_free_memory
 from tests.ops.sums import DeviceMatrix
 from tests.patterns import exactly, triplet_sum
 
@@ -95,8 +95,7 @@ def test_the_fill(stream):
 def test_a_whole_sum_is_widened_if_it_grows_past_int32(rows):
     """A has 1,024 even columns in every row, and B the odd ones."""
     cupy, sparse = pytest.importorskip("cupy"), pytest.importorskip("cupyx.scipy.sparse")
-    if cupy.cuda.runtime.memGetInfo()[0] < 36 * 1024 * rows:
-        pytest.skip("needs 36 GiB of device memory")
+    require_free_memory(36 * 1024 * rows)
 
     def matrix(first, value):
         columns = cupy.tile(cupy.arange(first, 2048, 2, dtype="i4"), rows)
