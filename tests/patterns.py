@@ -1,11 +1,12 @@
 """Sparse inputs of every shape of skew, and SciPy's answers for them."""
 
-from pathlib import Path
-
 import numpy as np
 import scipy.sparse as sp
 
-SHARED_MATRICES = sorted((Path(__file__).resolve().parents[2] / "shared" / "matrices").glob("*.mtx"))
+from tests.processes import ROOT
+
+# A clone with no real matrices beside it takes its own small one, so that their tests are not skipped.
+SHARED_MATRICES = sorted(ROOT.parent.glob("shared/matrices/*.mtx")) or [ROOT / "bench/gpu_check/rehearsal.mtx"]
 
 
 def from_pairs(rng, rows, columns, shape):
