@@ -13,7 +13,7 @@ import torch
 from .promotion import FactorKind, Promotion
 from .sparse import Family, Order, Parts
 from .tensors import NUMPY_TYPES, TORCH_TYPES
-from .torch_compat import coo_indices, coo_values
+from .torch_compat import coo_indices, coo_values, is_recorded
 
 _BUILDERS = {"csr": torch.sparse_csr_tensor, "csc": torch.sparse_csc_tensor}
 _ARRAY_NAMES = {
@@ -23,8 +23,9 @@ _ARRAY_NAMES = {
 }
 
 # PyTorch warns once about its compressed layouts, and 2.11 about their checks, whatever it is told.
-with warnings.catch_warnings(action="ignore"):
-    torch.sparse_csr_tensor([0], [], [], (0, 0), device="cpu", check_invariants=False)
+if not is_recorded():  # a plan's first use, and so this import, may be under a tracer that takes no sparse tensor
+    with warnings.catch_warnings(action="ignore"):
+        torch.sparse_csr_tensor([0], [], [], (0, 0), device="cpu", check_invariants=False)
 
 
 class Tensors(Family):

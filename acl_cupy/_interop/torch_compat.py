@@ -31,6 +31,7 @@ def _perhaps(*_: object) -> bool:
 
 _has_dispatch_mode = _private("_C._len_torch_dispatch_stack", _perhaps)
 _has_function_mode = _private("_C._is_torch_function_mode_enabled", _perhaps)
+_function_modes = _private("overrides._get_current_function_mode_stack", lambda: [None])
 _is_jit_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 _is_key_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded")
 _enable_tangents = _private("autograd.forward_ad._set_fwd_grad_enabled")
@@ -74,6 +75,13 @@ def is_watched() -> bool:
     return bool(
         _has_dispatch_mode() or _has_function_mode() or is_transforming() or _is_jit_tracing() or may_have_tangents()
     )
+
+
+def is_recorded() -> bool:
+    """As `is_watched`, but not for the mode that merely sets a default device."""
+    if _has_dispatch_mode() or is_transforming() or _is_jit_tracing() or may_have_tangents():
+        return True
+    return _has_function_mode() and any(type(mode).__name__ != "DeviceContext" for mode in _function_modes())
 
 
 def needs_derivative(tensor: torch.Tensor | None) -> bool:

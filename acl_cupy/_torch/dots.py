@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from .._compute.dot import TYPE_NAMES, compute
-from .._interop import torch_compat
 from .._ops.dense.dot import check_vectors
 from .._ops.dense.vecdot import check_sizes, vecdot_shape
 from .derivatives import save_tensors
 from .operands import promoted_type
-from .registry import Operator, check_tensor, register
+from .registry import Operator, check_tensor, may_write_out, register
 
 
 def result_type(x: Any, y: Any, axis: int | None, dtype: Any) -> torch.dtype:
@@ -130,10 +129,9 @@ def _into(out: Any, x: Any, y: Any, conjugate: bool, axis: int | None, dtype: An
     for name, tensor in tensors.items():
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"out cannot be given while {name} requires a gradient; leave it out, or detach {name}")
-    is_traced = torch.compiler.is_compiling() or torch_compat.is_watched()
-    if not is_traced and all(type(of) in (torch.Tensor, torch.nn.Parameter) and not of.is_meta for of in (x, y, out)):
+    if may_write_out(x, y, out):
         return compute(x, y, conjugate, axis, dtype, out)
-    result = _VECDOT(x, y, conjugate, axis, dtype or out.dtype)  # a tracer sees an operator that changes nothing
+    result = _VECDOT(x, y, conjugate, axis, dtype or out.dtype)
     if (out.shape, out.dtype) != (result.shape, result.dtype):
         raise ValueError("out must have the result's shape and type")
     return out.copy_(result)

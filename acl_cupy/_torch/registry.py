@@ -102,6 +102,16 @@ def register(record: Operator) -> Function:
     return call
 
 
+def may_write_out(*arguments: Any) -> bool:
+    """Whether a kernel may fill `out` itself. No tracer would see that, so it gets an operator and a copy instead."""
+    if torch.compiler.is_compiling() or torch_compat.is_recorded():
+        return False
+    for each in arguments:
+        if isinstance(each, torch.Tensor) and (type(each) not in _PLAIN_TYPES or each.is_meta):
+            return False
+    return True
+
+
 def _sample_by_sample(operator: Function) -> Function:
     def sample(argument: Any, axis: Any, index: int) -> Any:
         if isinstance(axis, (list, tuple)):

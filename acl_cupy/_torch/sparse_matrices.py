@@ -7,18 +7,20 @@ the backward pass of its compressed constructors makes the matrix dense, and tha
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._compute.sparse import conversions
+from .._compute.sparse import conversions, sums
 from .._compute.sparse.operands import describe
 from .._compute.sparse.summation import Summation
 from .._compute.sparse.terms import as_python_number
 from .._interop.sparse import Order
 from .._interop.sparse_tensors import TENSORS
 from .._interop.torch_compat import coo_indices, coo_values, needs_derivative
+from .derivatives import save_tensors
 from .operands import beside
 from .sparse_plans import as_real_as, conjugate, factor_gradient, from_first_to_second, planned_sum
 
@@ -34,9 +36,12 @@ def linear(compute: Callable[..., Any], matrices: Sequence[Any], factors: Sequen
 
 def planned_matrix(structure: Any, values: Any) -> Any:
     if structure.order != Order.CANONICAL:  # a transpose's, which is no valid tensor as it stands
-        summation = structure.without_duplicates
-        return planned_matrix(summation, planned_sum(summation, [values], None, None)).transpose(0, 1)
-    matrix = structure.matrix(_plain(values))
+        values = planned_sum(structure.without_duplicates, [values], None, None)
+        flipped = structure.without_duplicates.matrix(_plain(values))  # PyTorch cannot transpose one with features
+        arrays = flipped.crow_indices(), flipped.col_indices(), flipped.values()
+        matrix = TENSORS.build("csc", (*structure.shape, *values.shape[1:]), arrays, Order.CANONICAL)
+    else:
+        matrix = structure.matrix(_plain(values))
     return _WithValues.apply(matrix, values) if needs_derivative(values) else matrix
 
 
@@ -44,10 +49,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Callable[..., Any], terms: int, transposes: bool, *operands: Any) -> Any:
         ctx.terms, ctx.transposes = terms, transposes
+        result = compute(*operands)
         are_saved = [torch.is_tensor(each) and not each.is_inference() for each in operands]
-        ctx.others = [None if is_saved else each for each, is_saved in zip(operands, are_saved, strict=True)]
+        ctx.others = [None if is_saved else _operand(each) for each, is_saved in zip(operands, are_saved, strict=True)]
         ctx.save_for_backward(*[each if is_saved else None for each, is_saved in zip(operands, are_saved, strict=True)])
-        return compute(*operands)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
@@ -59,12 +65,12 @@ class _Linear(torch.autograd.Function):
             if not (wanted[term] or wants_factor):
                 continue
             is_kept = _lends_its_indices(stored)
-            matrix = stored if is_kept else _canonical(stored)
+            matrix = stored if is_kept else _widened(stored, grad.dtype) if wants_factor else _canonical(stored)
             entries = _read_at(grad, matrix.detach().transpose(0, 1) if ctx.transposes else matrix.detach())
             if wants_factor:
                 gradients[ctx.terms + term] = factor_gradient(_Values.apply(matrix), entries, factors[term])
             if wanted[term]:
-                scaled = entries * conjugate(_operand(factors[term])) if factors else entries
+                scaled = entries * conjugate(factors[term]) if factors else entries
                 pattern = matrix.detach() if is_kept else _as_coo(matrix.detach())
                 gradients[term] = _WithValues.apply(pattern, as_real_as(scaled, stored.dtype).to(stored.dtype))
         return None, None, None, *gradients
@@ -89,10 +95,12 @@ class _WithValues(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pattern: Any, values: Any) -> Any:
         ctx.pattern = pattern
+        save_tensors(ctx, values)
         return _rebuilt(pattern, _plain(values))
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[None, Any]:
+        _ = ctx.saved_tensors  # raises if the values have changed, which the result's own version does not show
         return None, _read_at(grad, ctx.pattern)
 
 
@@ -110,6 +118,7 @@ def _rebuilt(pattern: Any, values: Any) -> Any:
 
 
 def _operand(factor: Any) -> Any:
+    """A tensor, or a number, which unlike NumPy's array of rank 0 cannot change before the backward pass."""
     return factor if isinstance(factor, torch.Tensor) else as_python_number("factor", factor)
 
 
@@ -128,6 +137,12 @@ def _lends_its_indices(matrix: Any) -> bool:
 
 def _canonical(matrix: Any) -> Any:
     return linear(conversions.tocsr, [matrix], (), False)
+
+
+def _widened(matrix: Any, scaled: torch.dtype) -> Any:
+    """Canonical, with duplicates summed as in a term of type `scaled`. In its own type they might wrap or overflow."""
+    dtype = functools.reduce(torch.promote_types, (matrix.dtype, scaled, torch.float32))
+    return linear(lambda each: sums.add((each,), None, dtype), [matrix], (), False)
 
 
 def _indices(matrix: Any) -> tuple[str, Any, Any]:

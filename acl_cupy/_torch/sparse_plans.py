@@ -21,7 +21,7 @@ from .._interop.tensors import NUMPY_TYPES, TORCH_TYPES
 from .derivatives import save_tensors
 from .dots import dot
 from .operands import beside, scalar_on
-from .registry import Operator, check_tensor, register
+from .registry import Operator, check_tensor, may_write_out, register
 
 _NUMBERS = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float} | {k: k for k in (bool, int, float, complex)}
 
@@ -88,7 +88,7 @@ _PERMUTE: Any = register(
 def planned_permute(structure: Permutation, values: Any, out: Any) -> Any:
     if out is not None:
         _check_out(out, [values])
-        if not torch.compiler.is_compiling():
+        if may_write_out(values, out):
             return structure.apply_untraced(values, out)
     result = _PERMUTE(values, _holder(structure.key, [values]), structure.key, False)
     return result if out is None else _copy_to(out, result)
@@ -141,6 +141,12 @@ def _save_sum(ctx: Any, arguments: Any, output: Any) -> None:
     save_tensors(ctx, holder, *tensors, *scaled)
 
 
+def _term_alone(ctx: Any, holder: Any, values: Any, term: int, terms: int) -> Any:
+    """The sum, unscaled, with zeros for the other terms."""
+    alone = [values if each == term else None for each in range(terms)]
+    return _SUM(alone, [], holder, [], ctx.key, ctx.entries, ctx.floating)
+
+
 def _backward_sum(ctx: Any, grad: Any) -> tuple[Any, Any]:
     (holder, *saved), factors, terms = ctx.saved_tensors, len(ctx.numbers), len(ctx.terms)
     by_values, by_factors = list[Any]([None] * terms), list[Any]([None] * factors)
@@ -151,8 +157,11 @@ def _backward_sum(ctx: Any, grad: Any) -> tuple[Any, Any]:
         tensor, number = (saved[term], ctx.numbers[term]) if factors else (None, 1)
         place = ctx.key, term, terms, stored, ctx.floating
         if factors and ctx.needs_input_grad[1][term]:
-            unscaled = _SPREAD(grad, None, holder, 1, *place, grad.dtype)
-            by_factors[term] = factor_gradient(saved[factors + term], unscaled, tensor)
+            if dtype is torch.bool:  # duplicates count once
+                pair = _term_alone(ctx, holder, saved[factors + term], term, terms), grad
+            else:
+                pair = saved[factors + term], _SPREAD(grad, None, holder, 1, *place, grad.dtype)
+            by_factors[term] = factor_gradient(*pair, tensor)
         if ctx.needs_input_grad[0][term]:
             own = dtype if dtype.is_complex == grad.is_complex() else grad.dtype
             spread = _SPREAD(grad, conjugate(tensor), holder, conjugate(number), *place, own)
@@ -187,7 +196,7 @@ def planned_sum(structure: Summation, values: Sequence[Any], factors: Sequence[A
     outline = structure.outline
     if out is not None:
         _check_out(out, [*values, *(factors or ())])
-        if not torch.compiler.is_compiling():
+        if may_write_out(*values, *(factors or ()), out):
             return structure.apply_untraced(values, factors, out)
     for name, each in zip(outline.value_names, values, strict=True):
         check_tensor(name, each)
@@ -234,8 +243,7 @@ def _save_spread(ctx: Any, arguments: Any, output: Any) -> None:
 
 def _backward_spread(ctx: Any, upstream: Any) -> tuple[Any, Any]:
     grad, tensor, holder = ctx.saved_tensors
-    values = [upstream if term == ctx.term else None for term in range(ctx.terms)]
-    summed = _SUM(values, [], holder, [], ctx.key, ctx.entries, ctx.floating)
+    summed = _term_alone(ctx, holder, upstream, ctx.term, ctx.terms)
     by_factor = factor_gradient(grad, summed, tensor) if ctx.needs_input_grad[1] else None
     return summed * conjugate(_either(tensor, ctx.number)), by_factor
 

@@ -1,4 +1,6 @@
 import gc
+import importlib
+import runpy
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from tests.arrays.sparse_libraries import D, M, messy, sparse_fixture
 from tests.patterns import exactly
 
 torch = pytest.importorskip("torch")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 library = sparse_fixture("torch-cpu", "torch-cuda")
 A, B = messy(0, "coo", (3, 4), 9, "f8"), exactly(np.random.default_rng(1), 3, 4, 5).astype("f8")
 
@@ -146,6 +149,63 @@ def test_a_matrix_of_a_plan_is_never_made_dense(library):
     values = leaf(library, (5,))
     plan.matrix(plan(values)).values().square().sum().backward()
     assert values.grad.equal(2 * values)
+
+
+@pytest.mark.parametrize(("dtype", "value", "total"), [("?", 1, 1), ("i1", 100, 200), ("f2", 2**15, 2**16)])
+def test_a_factors_gradient_counts_duplicates_as_the_sum_does(library, dtype, value, total):
+    values, places = library.dense.put(np.full(2, value, dtype)), library.dense.put(np.zeros((2, 2), "i8"))
+    twice, factor = torch.sparse_coo_tensor(places, values, (1, 1), check_invariants=True), leaf(library, ())
+    results = [acl_cupy.add(twice, factors=[factor], dtype=torch.float64).values()]
+    results += [] if dtype == "f2" else [acl_cupy.plan_add(twice)(values, factors=[factor])]
+    assert [torch.autograd.grad(each.sum(), factor)[0].item() for each in results] == [total] * len(results)
+
+
+def test_a_change_before_the_backward_pass_gives_no_wrong_gradient(library):
+    a, factor = library.put(B).requires_grad_(), np.array(2.0)
+    total = acl_cupy.add(a, factors=[factor])
+    factor[...] = 5
+    total.values().sum().backward()
+    assert a.grad.values().tolist() == [2] * 5
+
+    values = leaf(library, (5,)) * 1
+    loss = acl_cupy.plan_add(B).matrix(values).values().square().sum()
+    values.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_transposes_matrix_with_features_and_duplicates(library):
+    move, values = acl_cupy.plan_csr2csc(D), leaf(library, (4, 2))
+    matrix, places = move.matrix(move(values)), tuple(library.dense.put(np.stack(D.tocoo().coords).astype("i8")))
+    expected = values.new_zeros(*D.shape, 2).index_put(places, values, accumulate=True)
+    assert matrix.layout is torch.sparse_csc
+    assert matrix.to_dense().equal(expected)
+    matrix.values().square().sum().backward()
+    assert values.grad.equal(2 * expected[places])
+
+
+def test_a_tracer_sees_out_being_filled(library):
+    add, move = acl_cupy.plan_add(B), acl_cupy.plan_csr2csc(B)
+
+    def step(values):
+        return move(add(values, factors=[2], out=torch.zeros_like(values)), out=torch.zeros_like(values))
+
+    batch = leaf(library, (2, 5)).detach()
+    expected = torch.stack([step(each) for each in batch])
+    assert make_fx(step)(batch[0])(batch[1]).equal(expected[1])
+    assert torch.vmap(step)(batch).equal(expected)
+    with torch.device("meta"), pytest.raises(ValueError, match="out must not share memory"):  # no tracer, so no copy
+        move(batch[0], out=batch[0])
+
+
+def test_a_plans_first_use_may_be_under_a_tracer():
+    path = importlib.import_module("acl_cupy._interop.sparse_tensors").__file__
+
+    def first_use(values):
+        runpy.run_path(path, run_name="acl_cupy._interop.imported_again")
+        return -values
+
+    assert make_fx(first_use)(torch.ones(1))(torch.ones(1)).item() == -1
 
 
 def test_a_matrix_with_features(library):
