@@ -11,31 +11,27 @@ from .protocol import Device, DeviceError
 INSTALL_CUDA = "install the extra that matches your NVIDIA driver, acl_cupy[cuda12] or acl_cupy[cuda13]"
 INSTALL_COMPILER = "install a C++ compiler such as g++, or name one in CXX"
 _OLDEST_CUPY = 14, 2
-_USE_SPAWN = "A process that was forked after CUDA was used cannot use it: start workers with the 'spawn' method"
+USE_SPAWN = "A process that was forked after CUDA was used cannot use it: start workers with the 'spawn' method"
 
 _chosen: Device | None = None
-_inherited: list[Device] = []  # a parent's GPU, kept because even freeing its memory would fail
+inherited_gpus: list[Device] = []  # a parent's GPU, kept because even freeing its memory would fail
 
 
 def get_device() -> Device:
     global _chosen
     if _chosen is None:
-        if problem := fork_problem():
-            raise DeviceError(problem)
+        if inherited_gpus:
+            raise DeviceError(f"{USE_SPAWN}.")
         with LOCK:
             if _chosen is None:
                 _chosen = _choose(os.environ.get("ACL_CUPY_DEVICE") or "auto")
     return _chosen
 
 
-def fork_problem() -> str | None:
-    return f"{_USE_SPAWN}." if _inherited else None
-
-
 def _disown_gpu() -> None:
     global _chosen
     if _chosen and _chosen.name == "cuda":
-        _inherited.append(_chosen)
+        inherited_gpus.append(_chosen)
         _chosen = None
 
 
@@ -54,7 +50,7 @@ def _choose(wanted: str) -> Device:
             device = _open(name)
         except DeviceError as error:
             is_forked = "cudaErrorInitializationError" in str(error)  # another library used CUDA in the parent
-            problems.append(f"{error}. {_USE_SPAWN}." if is_forked else f"{error}. For the {name} device, {remedy}.")
+            problems.append(f"{error}. {USE_SPAWN}." if is_forked else f"{error}. For the {name} device, {remedy}.")
             continue
         device.reason = f"ACL_CUPY_DEVICE is {name}" if wanted == name else "".join(problems) or "CUDA works"
         if problems:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from .._device.selection import fork_problem
+from .._device.selection import USE_SPAWN, inherited_gpus
 from ._constants import BlasStatus, NnStatus, SparseStatus, Status
 
 _Arguments = ParamSpec("_Arguments")
@@ -133,6 +133,8 @@ def entry(
         def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
             if _finalized and not starts_library:
                 return fail(family.finalized, "aclFinalize has been called, so aclInit must come first")
+            if inherited_gpus:  # the parent's handles must not reach the driver, which need not refuse them
+                return fail(family.failed, USE_SPAWN)
             try:
                 return function(*arguments, **keywords) or success
             except Refusal as refusal:
@@ -145,7 +147,7 @@ def entry(
                     inspect.signature(function).bind(*arguments, **keywords)
                 except TypeError as mismatch:
                     return fail(family.invalid, mismatch)
-                return fail(family.failed, fork_problem() or f"{type(error).__name__}: {error}")
+                return fail(family.failed, f"{type(error).__name__}: {error}")
 
         if success is not None:
             function.__annotations__["return"] = "int"  # what help() shows

@@ -90,7 +90,8 @@ if not (child := os.fork()):
     os._exit(0)
 os.waitpid(child, 0)
 """
-    shown = run_python(PRELUDE + "acl.aclrtCreateStream(stream := acl.Ref())" + child).stdout
+    as_with_one_gpu = "get_device().is_alone = True; acl.aclrtCreateStream(stream := acl.Ref())"
+    shown = run_python(PRELUDE + as_with_one_gpu + child).stdout
     assert shown.count("'spawn'") == 2
     assert "ACL_ERROR_RT_FAILURE" in shown
     only_cupy = "import os, cupy, numpy, acl_cupy; from acl_cupy import acl; cupy.empty(1); x = numpy.ones(1)"
