@@ -51,8 +51,11 @@ def test_an_event_orders_two_streams(session):
 @pytest.mark.usefixtures("_lazy_device")
 def test_elapsed_time_needs_a_wait(session):
     event = session.event()
-    ok(acl.aclrtRecordEvent(event, session.stream))
-    refused(acl.aclrtEventElapsedTime(acl.Ref(), event, event), acl.ACL_ERROR_RT_FAILURE, "start", "waited")
+    for _ in range(2):  # a simulated GPU finishes its work at every 64th poll, whichever test makes it
+        ok(acl.aclrtRecordEvent(event, session.stream))
+        if status := acl.aclrtEventElapsedTime(acl.Ref(), event, event):
+            break
+    refused(status, acl.ACL_ERROR_RT_FAILURE, "start", "waited")
 
 
 def test_a_moved_handle_follows_its_earlier_work(session):
