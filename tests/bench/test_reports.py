@@ -1,3 +1,4 @@
+import html
 import json
 import re
 from dataclasses import replace
@@ -99,6 +100,12 @@ def test_every_table_and_plot_says_where_it_ran(machine, caption, monkeypatch, t
     monkeypatch.setattr(figure, "savefig", lambda self, *_, **__: titles.append(self.get_suptitle()))
     assert plots.draw(run, tmp_path) == ["summary.png", "csrgeam2.png"]
     assert [caption in title for title in titles] == [True, True]
+
+
+def test_a_processor_name_with_markup_characters_reads_the_same():
+    run = invented({**EMULATOR, "processor": "Made-up(R) CPU_ @ 2.60GHz"})
+    page = pytest.importorskip("markdown_it").MarkdownIt().render(report.markdown(run, []))
+    assert f"<em>{run.caption}</em>" in html.unescape(page).replace("\N{WORD JOINER}", "")
 
 
 def test_plots_are_written_whatever_a_file_is_called(tmp_path):

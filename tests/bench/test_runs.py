@@ -15,6 +15,7 @@ from bench import python_time, suite
 from bench.buffers import Buffer
 from bench.method import Job
 from bench.results import COPY, OURS, PYTHON_TIME, Results
+from bench.text import escaped
 
 MATRIX = "%%MatrixMarket matrix coordinate complex general\n2 3 2\n1 1 inf 0\n2 3 0 0\n"
 
@@ -46,7 +47,7 @@ def test_sparse_operators_and_dots(run, machine, tmp_path, capsys):
     assert cases_of(results, "SciPy") == {("csrgeam2", "call"), ("csr2csc", "call")}
     assert "cuSPARSE" in {row.contender for row in results.rows}
     assert results.complete
-    assert results.caption in (tmp_path / "out" / "results.md").read_text()
+    assert escaped(results.caption) in (tmp_path / "out" / "results.md").read_text()
     assert "No plots" in capsys.readouterr().out
 
 
