@@ -51,7 +51,10 @@ template <class Offset> struct Segments {
     auto stripe_of = [&](i64 at) {  // mostly without a division
       return at >= stripe_begin() && at < stripe_end() ? blockIdx.x : u32(at / pass.stripe_length);
     };
-    return {within(stripe_begin()), within(stripe_end()), begin, stripe_of(first), stripe_of(last)};
+    const u32 first_stripe = stripe_of(first);
+    if (!pass.splits_segments)
+      return {begin, first_stripe == blockIdx.x ? end : begin, begin, first_stripe, first_stripe};
+    return {within(stripe_begin()), within(stripe_end()), begin, first_stripe, stripe_of(last)};
   }
 };
 

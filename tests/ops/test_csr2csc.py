@@ -169,6 +169,19 @@ def test_a_scan_of_many_stripes_in_later_passes(stream):
     check(stream, unsorted(rng, rng.integers(0, 99, 40_000), skewed(rng, 100_000, 40_000), (99, 100_000)))
 
 
+@both_widths
+@pytest.mark.parametrize("crowded", [0, TILE // 8 + 1, TILE + 1])
+@pytest.mark.parametrize("place", [0, 2**18 + 1000, 2**19 - 30])
+def test_segments_longer_than_a_stripe_stay_whole_where_columns_outnumber_entries(stream, place, crowded, route):
+    rng, n, stream.card = np.random.default_rng(6), 2**19, card(132)
+    columns = np.concatenate([rng.integers(0, n, 200), place + rng.integers(0, 30, crowded)])
+    stripes, last = csr2csc.passes(stream.card, SORT, n, len(columns))[-1]
+    assert stripes > 132
+    assert last.stripe_length < TILE
+    assert not last.splits_segments
+    check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, n)), route, base=1)
+
+
 def test_the_scan_alone(stream):
     counts = np.random.default_rng(5).integers(0, 9999, (263, 256), np.uint32)
     table = DeviceArray(stream, counts, guarded=True)
@@ -398,7 +411,7 @@ def test_plans_up_to_the_limits(columns, entries):
     h100 = card(132)
     for value_bytes in (0, 4, 8):
         nbytes = csr2csc.plan(h100, Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
-        assert nbytes <= 25 * entries + 4 * columns + 2048
+        assert nbytes <= 25 * entries + columns // 250 + 2048
     passes = csr2csc.passes(h100, TransposeTuning(), columns, entries)
     assert sum(step.bits for _, step in passes) == (columns - 1).bit_length()
     assert passes[-1][1].new_segments == columns
@@ -406,6 +419,15 @@ def test_plans_up_to_the_limits(columns, entries):
         assert step.bits <= DIGIT_BITS
         assert step.stripe_length < 2**31
         assert stripes * step.stripe_length > entries + (step.segments - 1) * SEGMENT_WEIGHT
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("value_bytes", VALUE_TYPES)
+def test_the_workspace_of_any_shape_keeps_its_bound(value_bytes):
+    sizes = (INT32_MAX ** np.random.default_rng(value_bytes).random((2000, 2))).astype(int).tolist()
+    for columns, entries in sizes:
+        nbytes = csr2csc.plan(card(132), Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
+        assert nbytes <= 25 * entries + columns // 250 + 2048, (columns, entries)
 
 
 @pytest.mark.portable

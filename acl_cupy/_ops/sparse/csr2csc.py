@@ -22,6 +22,8 @@ _ROOM_FOR_TWO = {86, 89, 120, 121}  # cards whose 100 KiB of shared memory would
 ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch that counts for several
 _NEARBY_ENTRIES = 2 * TILE  # three blocks finish a segment this long each before L2 forgets its start
 _COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
+_MOST_BYTES_PER_ENTRY = 24  # with what the passes carry; the segments' starts come on top
+_ENTRY_WEIGHT = 4  # an entry of a long segment takes a block as long as this much of a stripe of short ones; modelled
 _LONGEST_STRIPE = 1 << 30  # so that a piece's counts fit a word
 _LEAST_MEMORY = TransposeTuning(resident=1, fewest_items=ONE_BLOCK_LENGTH // THREADS)
 
@@ -34,6 +36,7 @@ class Pass(NamedTuple):
     bits: Int
     shift: Int  # a key's digit is what lies above this many bits
     new_key_bytes: Int
+    splits_segments: Int  # otherwise a segment belongs to the stripe that it starts in
     is_scanned: Int
 
 
@@ -80,24 +83,43 @@ def digit_bits(columns: int, entries: int) -> list[int]:
     return digits
 
 
-def passes(card: Card, tuning: TransposeTuning, columns: int, entries: int) -> list[tuple[int, Pass]]:
+def _key_bytes(shift: int) -> int:
+    return 0 if not shift else 2 if shift <= 16 else 4
+
+
+def _stripe_length(tuning: TransposeTuning, length: int, blocks: int) -> int:
+    even = round_up(ceil_div(length, blocks), 32)  # whole lines
+    return min(max(even, THREADS * tuning.fewest_items), _LONGEST_STRIPE)
+
+
+def passes(
+    card: Card, tuning: TransposeTuning, columns: int, entries: int, value_bytes: int = 0
+) -> list[tuple[int, Pass]]:
     """Each pass, after its number of stripes."""
-    result, segments, shift = [], 1, (columns - 1).bit_length()
-    for bits in digit_bits(columns, entries):
-        shift -= bits
+    digits = digit_bits(columns, entries)
+    shifts = [sum(digits[done:]) for done in range(1, len(digits) + 1)]
+    carried = 4 + value_bytes + sum(map(_key_bytes, shifts))
+    count_bytes = min(_COUNT_BYTES_PER_ENTRY, _MOST_BYTES_PER_ENTRY - carried) * entries
+    result, segments = [], 1
+    for bits, shift in zip(digits, shifts, strict=True):
         new_segments = ((columns - 1) >> shift) + 1
         length = stripe_length = entries + (segments - 1) * SEGMENT_WEIGHT + 1  # the last segment needs no gap
+        splits = False
         if length > ONE_BLOCK_LENGTH:
             # Where blocks write far apart, each keeps a half-written sector per digit, and L2 must hold them all.
             crowds_l2 = entries > _NEARBY_ENTRIES * segments and new_segments > tuning.crowding_digits * segments
             resident = min(tuning.resident, 2) if crowds_l2 or card.capability in _ROOM_FOR_TWO else tuning.resident
-            affordable = ceil_div(_COUNT_BYTES_PER_ENTRY * entries, 8 << bits)
-            even = round_up(ceil_div(length, min(card.multiprocessors * resident, affordable)), 32)  # whole lines
-            stripe_length = min(max(even, THREADS * tuning.fewest_items), _LONGEST_STRIPE)
+            blocks = card.multiprocessors * resident
+            stripe_length = _stripe_length(tuning, length, min(blocks, max(count_bytes // (8 << bits), 1)))
+            # Whole segments need no counts, so they fill the card. At worst one block gets every entry.
+            splits = _ENTRY_WEIGHT * entries > stripe_length
+            if not splits:
+                stripe_length = _stripe_length(tuning, length, blocks)
         stripes = ceil_div(length, stripe_length)
-        key_bytes = 0 if not shift else 2 if shift <= 16 else 4
-        is_scanned = stripes > tuning.unscanned_stripes
-        result.append((stripes, Pass(stripe_length, segments, new_segments, bits, shift, key_bytes, is_scanned)))
+        splits &= stripes > 1
+        is_scanned = splits and stripes > tuning.unscanned_stripes
+        step = Pass(stripe_length, segments, new_segments, bits, shift, _key_bytes(shift), splits, is_scanned)
+        result.append((stripes, step))
         segments = new_segments
     return result
 
@@ -107,10 +129,10 @@ def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Pla
     tuning, offsets, workspace = TransposeTuning.on(card), offset_dtype(card, t.entries), Workspace()
     count, scan = COUNT.variant(tuning, C_INDEX[offsets]), SCAN.variant(tuning, C_INDEX[offsets])
     scatter = SCATTER.variant(tuning, *_scatter_arguments(t.value_bytes, C_INDEX[offsets]))
-    steps = passes(card, stripes_by, t.columns, t.entries)
+    steps = passes(card, stripes_by, t.columns, t.entries, t.value_bytes)
     # The counts come first. A row of them has all of an owner's four digits.
     workspace.reserve(
-        max(2 * offsets.itemsize * stripes * max(1 << step.bits, 4) * (stripes > 1) for stripes, step in steps)
+        max(2 * offsets.itemsize * stripes * max(1 << step.bits, 4) * step.splits_segments for stripes, step in steps)
     )
     spare = t.entries if len(steps) > 1 else 0
     spare_rows, spare_values = workspace.reserve(4 * spare), workspace.reserve(t.value_bytes * spare)
@@ -132,7 +154,7 @@ def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Pla
             rows, values = targets[(len(launches) - done) % 2]
             arrays = starts, workspace + new_keys, workspace, refused
             starts = workspace + new_starts if step.shift else pointers
-            if stripes > 1:
+            if step.splits_segments:
                 stream.launch(count, stripes, source=source, arrays=arrays, **constants)
             if step.is_scanned:
                 digits = max(1 << step.bits, 4)
