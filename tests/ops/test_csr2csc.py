@@ -247,10 +247,8 @@ def test_a_transpose_twice_over_is_the_matrix(stream):
     holds()
 
 
-@every_route
-@pytest.mark.parametrize("shape", [(70, 200), (300, 1100), (40_000, 1100)])
-def test_junk_gives_some_valid_matrix(stream, shape, route):
-    rng, entries = np.random.default_rng(10), ONE_BLOCK_LENGTH + 77
+def check_junk(stream, shape, entries, route):
+    rng = np.random.default_rng(10)
     good = exactly(rng, *shape, entries)
     kinds = zip(junk_indices(rng, good.indptr, entries), junk_indices(rng, good.indices, shape[1]), strict=True)
     for bad_pointers, bad_indices in kinds:
@@ -259,6 +257,21 @@ def test_junk_gives_some_valid_matrix(stream, shape, route):
         assert (pointers[0], pointers[-1], np.diff(pointers).min() >= 0) == (0, entries, True)
         assert 0 <= rows.min() <= rows.max() < shape[0]
         assert_same_bits(np.sort(values), np.sort(good.data))
+
+
+@every_route
+@pytest.mark.parametrize("shape", [(70, 200), (300, 1100), (40_000, 1100)])
+def test_junk_gives_some_valid_matrix(stream, shape, route):
+    check_junk(stream, shape, ONE_BLOCK_LENGTH + 77, route)
+
+
+@both_widths
+def test_junk_in_whole_segments_gives_some_valid_matrix(stream, route):
+    n, entries, stream.card = 2**19, 700, card(132)
+    stripes, last = csr2csc.passes(stream.card, SORT, n, entries)[-1]
+    assert stripes > 1
+    assert not last.splits_segments
+    check_junk(stream, (70, n), entries, route)
 
 
 def banded(m, n, offsets, step=1):
