@@ -63,20 +63,26 @@ class Parameter:
 
     def __init__(self, kind: Any) -> None:
         self.is_struct, self.size = isinstance(kind, type), ctypes.sizeof(_c_type(kind))
-        leaves, end, layout = list(_leaves(_c_type(kind), 0)), 0, "="
-        for offset, code in leaves:
-            layout += f"{offset - end}x{code}"
-            end = offset + Struct(f"={code}").size
-        self.codes = "".join(code for _, code in leaves)
+        self.codes, end, layout, tuples = "", 0, "=", []
+        for offset, code in _parts(_c_type(kind), 0):
+            if code:
+                layout += f"{offset - end}x{code}"
+                self.codes, end = self.codes + code, offset + Struct(f"={code}").size
+            else:
+                tuples.append((len(self.codes), slice(len(self.codes), len(self.codes) + 1)))
         self._pack = Struct(f"{layout}{self.size - end}x").pack
-        self._is_flat = self.is_struct and len(leaves) == len(kind._fields)
+        self._nested = tuples[1:]  # where each inner tuple stands, once those before it have been spread out
 
     def pack(self, value: Any) -> bytes:
         if not self.is_struct:
             return self._pack(value)
         if type(value) is bytes:
             return value
-        return self._pack(*value) if self._is_flat else self._pack(*_flattened(value, []))
+        if self._nested:
+            value = list(value)
+            for place, room in self._nested:
+                value[room] = value[place]
+        return self._pack(*value)
 
 
 parameter_of: Callable[[Any], Parameter] = cache(Parameter)
@@ -109,25 +115,16 @@ def _c_type(kind: Any) -> Any:
     return _C_TYPES["q" if "*" in detail else _CODES[detail]]
 
 
-def _leaves(c_type: Any, offset: int) -> Iterator[tuple[int, str]]:
-    """The offset and the `struct` code of each scalar."""
+def _parts(c_type: Any, offset: int) -> Iterator[tuple[int, str]]:
+    """The offset and the `struct` code of each scalar. A struct or an array comes before its members, with no code."""
     if issubclass(c_type, ctypes.Structure):
+        yield offset, ""
         for name, member, *_ in c_type._fields_:
-            yield from _leaves(member, offset + getattr(c_type, name).offset)
+            yield from _parts(member, offset + getattr(c_type, name).offset)
     elif issubclass(c_type, ctypes.Array):
+        yield offset, ""
         element: Any = c_type._type_
         for start in range(offset, offset + ctypes.sizeof(c_type), ctypes.sizeof(element)):
-            yield from _leaves(element, start)
+            yield from _parts(element, start)
     else:
         yield offset, next(code for code, known in _C_TYPES.items() if known is c_type)
-
-
-def _flattened(value: tuple[Any, ...], into: list[Any]) -> list[Any]:
-    for member in value:
-        if not isinstance(member, tuple):
-            into.append(member)
-        elif type(member) is tuple and not isinstance(member[0], tuple):  # an array of scalars
-            into += member
-        else:
-            _flattened(member, into)
-    return into

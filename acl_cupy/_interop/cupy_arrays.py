@@ -39,8 +39,10 @@ def ordinal_of(array: Any) -> int:
 def _spec_of(dtype: np.dtype, shape: Shape, byte_strides: Shape, misalignment: int) -> tuple[Spec | None, bool]:
     """The spec, or None if the elements are not aligned, and whether they are C-contiguous."""
     size, packed = dtype.itemsize, row_major_strides(shape)
-    axes = zip(shape, byte_strides, packed, strict=True)
-    is_packed = 0 in shape or all(length == 1 or stride == step * size for length, stride, step in axes)
+    is_packed = byte_strides == tuple([step * size for step in packed]) or 0 in shape
+    if not is_packed and 1 in shape:
+        axes = zip(shape, byte_strides, packed, strict=True)
+        is_packed = all(length == 1 or stride == step * size for length, stride, step in axes)
     if misalignment % (size & -size) or not (is_packed or all(stride % size == 0 for stride in byte_strides)):
         return None, is_packed
     strides = packed if is_packed else tuple(stride // size for stride in byte_strides)

@@ -124,21 +124,28 @@ def _checked(
     if len(shape) != 2:
         raise ValueError(f"{name} must have 2 dimensions, but has shape {tuple(shape)}")
     rows, columns = shape = int(shape[0]), int(shape[1])
-    if not 0 <= min(shape) <= max(shape) <= INT32_MAX:
+    if not (0 <= rows <= INT32_MAX and 0 <= columns <= INT32_MAX):
         raise ValueError(f"{name} may have at most {INT32_MAX} rows and columns (int32), but has shape {shape}")
     if len(values.shape) != 1:
         raise ValueError(f"{labels[2]} must have 1 dimension, but has shape {values.shape}")
     if values.shape[0] and 0 in shape:
         raise ValueError(f"{name} of shape {shape} must have no entries, but has {values.shape[0]}")
-    each_entry = values.shape, f"like {labels[2]}"
-    pointers = ((columns if layout == "csc" else rows) + 1,), f"for a matrix of shape {shape}"
-    rules = (labels[0], first, *(each_entry if layout == "coo" else pointers)), (labels[1], second, *each_entry)
-    for label, array, expected, reason in rules:
-        if array.shape != expected:
-            raise ValueError(f"{label} must have shape {expected}, {reason}, but has shape {array.shape}")
-        if array.dtype.kind not in "iu":
-            raise TypeError(f"{label} must hold integers, but its type is {array.dtype}")
-    dtype = INT32 if first.dtype == second.dtype == INT32 else INT64
-    is_usable = all(array.dtype == dtype and array.strides == (1,) for array in (first, second))
-    is_wide = 8 in (first.dtype.itemsize, second.dtype.itemsize)
-    return SparseSpec(layout, shape, first, second, values), None if is_usable else dtype, is_wide
+    expected = values.shape if layout == "coo" else ((columns if layout == "csc" else rows) + 1,)
+    if first.shape != expected:
+        reason = f"like {labels[2]}" if layout == "coo" else f"for a matrix of shape {shape}"
+        raise ValueError(f"{labels[0]} must have shape {expected}, {reason}, but has shape {first.shape}")
+    if second.shape != values.shape:
+        raise ValueError(f"{labels[1]} must have shape {values.shape}, like {labels[2]}, but has shape {second.shape}")
+    conversion, is_wide = _index_type(labels, first.dtype, second.dtype, first.strides == second.strides == (1,))
+    return _new(SparseSpec, (layout, shape, first, second, values)), conversion, is_wide
+
+
+@planner
+def _index_type(
+    labels: tuple[str, ...], first: np.dtype, second: np.dtype, are_packed: bool
+) -> tuple[np.dtype | None, bool]:
+    for label, own in zip(labels, (first, second), strict=False):
+        if own.kind not in "iu":
+            raise TypeError(f"{label} must hold integers, but its type is {own}")
+    dtype = INT32 if first == second == INT32 else INT64
+    return None if are_packed and first == second == dtype else dtype, 8 in (first.itemsize, second.itemsize)

@@ -10,7 +10,7 @@ import numpy as np
 from ..._device import Card
 from ..._interop.promotion import Promotion
 from ..._interop.sparse import Family, Order
-from ..._ops.plan import packed_spec, planner
+from ..._ops.plan import Shape, packed_spec, planner
 from ..._ops.sparse import ordering, pair_sum, planned_sum
 from ..._ops.sparse.counted import CountedPlan
 from ..._ops.sparse.factors import Factor
@@ -60,16 +60,29 @@ def _route(
     index_dtype: np.dtype,
 ) -> tuple[SumTypes, CountedPlan | None]:
     """The sum's types, and the plan that merges two operands with their values, if it can read them."""
-    for name, spec in zip(names, specs, strict=True):
-        check_summable(array_names(family, name, spec.layout)[2], spec.values.dtype)
-    types = sum_types(promotion, tuple(spec.values.dtype for spec in specs), kinds, wanted)
-    is_pair = len(specs) == 2 and set(types.products) == {types.result}
-    if not is_pair or any(
-        s.layout == "coo" or s.values.dtype != types.result or s.values.strides != (1,) for s in specs
-    ):
+    forms = tuple([(spec.layout, spec.values.dtype, spec.values.strides) for spec in specs])
+    types, is_pair = _types(family, promotion, names, forms, kinds, wanted)
+    if not is_pair:
         return types, None
-    a, b = (_spec_by_rows(card, spec, index_dtype) for spec in specs)
+    a, b = _spec_by_rows(card, specs[0], index_dtype), _spec_by_rows(card, specs[1], index_dtype)
     return types, pair_sum.plan_pair_sum(card, a, b, index_dtype)
+
+
+@planner
+def _types(
+    family: Family,
+    promotion: Promotion,
+    names: tuple[str, ...],
+    forms: tuple[tuple[str, np.dtype, Shape], ...],  # each operand's layout, and its values' type and strides
+    kinds: Kinds,
+    wanted: Wanted,
+) -> tuple[SumTypes, bool]:
+    """The part of `_route` that no size changes, so that a stream of new sizes does not repeat it."""
+    for name, (layout, dtype, _) in zip(names, forms, strict=True):
+        check_summable(array_names(family, name, layout)[2], dtype)
+    types = sum_types(promotion, tuple(dtype for _, dtype, _ in forms), kinds, wanted)
+    are_readable = all(layout != "coo" and (dtype, strides) == (types.result, (1,)) for layout, dtype, strides in forms)
+    return types, len(forms) == 2 and set(types.products) == {types.result} and are_readable
 
 
 def _spec_by_rows(card: Card, spec: SparseSpec, index_dtype: np.dtype) -> SparseSpec:

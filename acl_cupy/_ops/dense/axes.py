@@ -23,6 +23,8 @@ class Axis(NamedTuple):
 
 def broadcast_shape(first: Shape, second: Shape) -> Shape:
     """As NumPy's, which refuses shapes that it could not allocate."""
+    if len(first) == len(second) and first == second:  # symbolic sizes of other axes must not be compared
+        return (*first,)
     pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
         raise ValueError(f"shapes {first} and {second} do not broadcast")
@@ -34,7 +36,9 @@ def padded_shape(shape: Shape, rank: int) -> Shape:
 
 
 def broadcast_strides(spec: Spec | None, rank: int) -> Shape:
-    own = () if spec is None else tuple(0 if n == 1 else s for n, s in zip(spec.shape, spec.strides, strict=True))
+    own = () if spec is None else spec.strides
+    if spec and 1 in spec.shape:
+        own = tuple([0 if size == 1 else stride for size, stride in zip(spec.shape, own, strict=True)])
     return (0,) * (rank - len(own)) + own
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..._device import Card
 from ..._device.declarations import I64, Address
+from ..plan import planner
 from ..sizes import ceil_div
 from ..tuning import Tuning, estimated, modelled
 from .csr import Csr
@@ -49,6 +50,7 @@ class SumTuning(Tuning):
     one_launch_fill_steps: int = estimated(31744)  # up to here, so is each block recounting its open row by itself
 
     @property
+    @planner
     def for_one_block(self) -> SumTuning:
         return replace(self, threads=self.small_threads, steps=self.small_steps)
 

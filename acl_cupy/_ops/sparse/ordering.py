@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,16 +29,16 @@ class Entries(NamedTuple):
     is_compressed: bool = True
 
 
-def _transposition(shape: tuple[int, int], source: Entries, out: Entries) -> Transposition:
-    rows, columns, pointers, out_rows, payload = (slot.spec for slot in (*source[:2], *out[:3]))
-    assert rows and columns and pointers and out_rows  # noqa: PT018
-    value_bytes = payload.dtype.itemsize if payload else 0
+def _transposition(shape: tuple[int, int], source: Any, out: Any, is_compressed: bool) -> Transposition:
+    """`source` and `out` are the specs of three arrays each. A payload's may be None."""
+    (rows, columns, payload), (pointers, out_rows, out_payload) = source, out
+    value_bytes = out_payload.dtype.itemsize if out_payload else 0
     return Transposition(
         *shape,
         entries=columns.shape[0],
         value_bytes=value_bytes,
-        value_step=value_bytes * (source.payload.spec.strides[0] if source.payload.spec else 1),
-        is_compressed=source.is_compressed,
+        value_step=value_bytes * (payload.strides[0] if payload else 1),
+        is_compressed=is_compressed,
         row_bytes=rows.dtype.itemsize,
         row_step=rows.dtype.itemsize * rows.strides[0],
         column_bytes=columns.dtype.itemsize,
@@ -64,7 +64,10 @@ class _Sorter:
         return self.chain.temporary(self.entries, dtype)
 
     def flip(self, shape: tuple[int, int], source: Entries, out: Entries) -> None:
-        self.chain.then(csr2csc.plan(self.card, _transposition(shape, source, out)), *source[:3], *out[:3])
+        slots = *source[:3], *out[:3]
+        specs = [slot.spec for slot in slots]
+        t = _transposition(shape, specs[:3], specs[3:], source.is_compressed)
+        self.chain.then(csr2csc.plan(self.card, t), *slots)
 
     def order_dtype(self, order: Slot) -> np.dtype:
         return order.spec.dtype if order.spec else self.offsets
@@ -153,36 +156,35 @@ def _plan(
     spares_memory: bool,
 ) -> Plan:
     entries, shape = a.second.shape[0], a.shape if layout == "csr" else a.shape[::-1]
-    sorter = _Sorter(card, shape, entries)
-    carried = a.values.dtype if payload == "values" else sorter.offsets
+    has_values, is_compressed = payload == "values", a.layout != "coo"
+    carried = a.values.dtype if has_values else offset_dtype(card, entries)
     outputs = vector(shape[0] + 1, dtypes[0]), vector(entries, dtypes[1]), vector(entries, carried)
-    first, second, values, *results = (Slot(spec, place) for place, spec in enumerate((*a[2:], *outputs)))
-    source = Entries(first, second, values if payload == "values" else ABSENT, a.layout != "coo")
-    out = Entries(results[0], results[1], results[2])
-
-    if a.layout == layout and (is_sorted or not entries):
-        sorter.copy(source, out)
-        return sorter.chain.plan(outputs)
     is_one_flip = is_sorted or not entries or a.layout not in (layout, "coo")
-    if a.layout == "coo" and (layout == "csr") == is_one_flip:  # the first flip groups by a's rows
-        source = source._replace(rows=second, columns=first)
-    if not is_one_flip and (spares_memory or sorter.is_hypersparse):
-        sorter.sort_places(source, out)
-        return sorter.chain.plan(outputs)
-    moves_values = not source.payload.spec or not entries or _travels(a.values)
-    if is_one_flip:
-        t = _transposition(shape[::-1], source, out)
-        if moves_values or csr2csc_small.plan(card, t):
-            if source.rows is first and source.payload.spec:  # the commonest call needs no chain
-                return csr2csc.plan(card, t)._replace(outputs=outputs)
-            moves_values = True
+    is_copy = is_one_flip and a.layout == layout
+    is_swapped = not is_compressed and (layout == "csr") == is_one_flip  # the first flip groups by a's rows
+    moves_values = not has_values or not entries or _travels(a.values)
+    if is_one_flip and has_values and not is_copy:
+        t = _transposition(shape[::-1], (a.second, a.first, a.values) if is_swapped else a[2:], outputs, is_compressed)
+        moves_values = moves_values or csr2csc_small.plan(card, t) is not None
+        if moves_values and not is_swapped:  # the commonest call needs no chain
+            return Plan(outputs, *csr2csc.plan(card, t)[1:])
 
-    if not moves_values:
-        source, out = source._replace(payload=ABSENT), out._replace(payload=sorter.per_entry(sorter.offsets))
-    if is_one_flip:
-        sorter.flip(shape[::-1], source, out)
+    sorter = _Sorter(card, shape, entries)
+    first, second, values, *results = (Slot(spec, place) for place, spec in enumerate((*a[2:], *outputs)))
+    rows, columns = (second, first) if is_swapped else (first, second)
+    source = Entries(rows, columns, values if has_values else ABSENT, is_compressed)
+    out = Entries(results[0], results[1], results[2])
+    if is_copy:
+        sorter.copy(source, out)
+    elif not is_one_flip and (spares_memory or sorter.is_hypersparse):
+        sorter.sort_places(source, out)
     else:
-        sorter.sort(source, out)
-    if not moves_values:
-        sorter.move_payload(values, out.payload, results[2])
+        if not moves_values:
+            source, out = source._replace(payload=ABSENT), out._replace(payload=sorter.per_entry(sorter.offsets))
+        if is_one_flip:
+            sorter.flip(shape[::-1], source, out)
+        else:
+            sorter.sort(source, out)
+        if not moves_values:
+            sorter.move_payload(values, out.payload, results[2])
     return sorter.chain.plan(outputs)
