@@ -49,9 +49,9 @@ class Context(ABC):
         """A type as the library's users spell it. What is not one raises `TypeError`."""
         return np.dtype(dtype)
 
-    def promote(self, *arrays: Any) -> np.dtype:
-        """The type that the library gives to a sum of the arrays, made floating as `* 1.0` would."""
-        return _promote(*[array.dtype for array in arrays])
+    def promote(self, first: Any, second: Any) -> np.dtype:
+        """The type that the library gives to the sum of two arrays, made floating as `* 1.0` would."""
+        return _promote(first.dtype, second.dtype)
 
     def unflagged(self, array: Any) -> tuple[Any, bool, bool]:
         """The operand as its memory holds it, and whether that has yet to be conjugated and negated."""
@@ -95,17 +95,15 @@ class Context(ABC):
             raise ValueError(f"out must have shape {spec.shape}, as the result does, but has shape {(*array.shape,)}")
         if self.dtype(array) != spec.dtype:
             raise TypeError(f"out must have the result's type {spec.dtype}, but its type is {array.dtype}")
-        place = self.footprint(array)
+        place = self.footprint(array) if self.on_host else self.view(array)
+        if not self.on_host and place.owner is not array:
+            raise ValueError("out must be aligned, and not lazily conjugated or negated")
         if overlaps_itself(place.spec):
             raise ValueError("out must have a place of its own for each value, but is a broadcast or overlapping view")
         for name, operand in inputs.items():
             if overlap(place, self.footprint(operand)):
                 raise ValueError(f"out must not share memory with {name}, but does")
-        if self.on_host:
-            return self.empty(spec)
-        if (target := self.view(array)).owner is not array:
-            raise ValueError("out must be aligned, and not lazily conjugated or negated")
-        return target
+        return self.empty(spec) if self.on_host else place
 
     @abstractmethod
     def deliver_to(self, out: Any, target: Array) -> Any:
@@ -129,6 +127,6 @@ def spec_of_bytes(shape: Shape, byte_strides: Shape, itemsize: int) -> Spec:
 
 
 @functools.lru_cache(maxsize=256)
-def _promote(*dtypes: np.dtype) -> np.dtype:
-    common = functools.reduce(NUMPY_PROMOTION.sum_type, dtypes)
+def _promote(first: np.dtype, second: np.dtype) -> np.dtype:
+    common = NUMPY_PROMOTION.sum_type(first, second)
     return FLOAT64 if common.kind in "biu" else common if common.isnative else common.newbyteorder("=")

@@ -67,14 +67,11 @@ class TensorContext(Context):
         array = array.conj() if conjugated else array
         return negated_view(array) if negated else array, conjugated, negated
 
-    def promote(self, *arrays: Any) -> np.dtype:
-        try:
-            if len(arrays) == 2:
-                common = torch.result_type(*arrays)  # which lets a tensor of rank 0 give way
-            else:
-                common = functools.reduce(torch.promote_types, [array.dtype for array in arrays])
+    def promote(self, first: Any, second: Any) -> np.dtype:
+        try:  # `result_type` lets a tensor of rank 0 give way
+            common = first.dtype if first.dtype is second.dtype else torch.result_type(first, second)
         except RuntimeError:
-            types = " and ".join(str(array.dtype) for array in arrays)
+            types = f"{first.dtype} and {second.dtype}"
             raise TypeError(f"the operands must have types that PyTorch can promote, but have {types}") from None
         return NUMPY_TYPES[common if common.is_floating_point or common.is_complex else torch.get_default_dtype()]
 
