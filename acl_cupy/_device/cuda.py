@@ -24,6 +24,7 @@ _Staging = ctypes.c_char * _SMALL_READ_BYTES
 _PASSED_AS_IS = ("q", "d")  # CuPy passes a Python int as 64 bits and a float as a double
 
 
+@functools.cache  # so that kernels which are passed one value convert it once
 def _converter(parameter: Parameter) -> Callable[[Any], Any]:
     pack, blob = parameter.pack, np.dtype((np.void, parameter.size))
 
@@ -32,7 +33,7 @@ def _converter(parameter: Parameter) -> Callable[[Any], Any]:
 
     convert: Callable[[Any], Any] = as_blob if parameter.is_struct else np.dtype(parameter.codes).type
     # Loops pass the same values again and again. A float cannot be a key, since 0.0 == -0.0.
-    return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=256)(convert)
+    return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=1024)(convert)
 
 
 def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *arguments: Any) -> Any:
