@@ -20,6 +20,27 @@ template <class Real> DEVICE Real small_excess(Real d) {
   return d * d * sum * Real(0.5 / coefficient);
 }
 
+// u - log(1 + u) for u from -0.39 to 0.52, to the type's precision. With s = u / (2 + u), the logarithm is 2 atanh(s)
+// and u - 2 s is u s, so nothing cancels.
+template <class Real> DEVICE Real log_shortfall(Real u) {
+  constexpr int LAST = is_same<Real, float> ? 11 : 25;
+  Real s = u * reciprocal(2 + u), square = s * s, sum = Real(-2.0 / LAST);
+  UNROLL for (int k = LAST - 2; k > 1; k -= 2) sum = fma(sum, square, Real(-2.0 / k));
+  return s * fma(sum, square, u);
+}
+
+// A number as 2^exponent (1 + rest), where 1 + rest is within a factor of sqrt(2) of 1. It must be a normal float32 in
+// size, or NaN.
+template <class Real> struct Octave {
+  Real exponent, rest;
+
+  DEVICE static Octave of(Real number) {
+    constexpr u32 ONE = 0x3F800000, ROOT_OF_HALF = 0x3F3504F3, SIGN_AND_EXPONENT = 0xFF800000;
+    u32 shift = (__float_as_uint(number) - ROOT_OF_HALF) & SIGN_AND_EXPONENT;
+    return {Real(int(shift) >> 23), fma(number, Real(__uint_as_float(ONE - shift)), Real(-1))};
+  }
+};
+
 template <class Real> struct KlEntry { Real a, b, gap; };
 
 // An entry of no weight may have an infinite or undefined gap. Any finite one that is not small gives the right sums.
@@ -84,8 +105,11 @@ template <class Real, bool FINE, bool REVERSED> struct Kl : TallyPolicy<Real, Pa
     Sums sums = tally.sums;
     Real inverse_b = 1 / sums.b, mean_gap = sums.gaps * inverse_b, mean_excess = sums.excess * inverse_b;
     bool close = mean_excess < Real(0.1);  // which makes L a small gap
-    Real log_ratio = close ? log1p(mean_gap + mean_excess) : logarithm(sums.a * inverse_b);
-    Real value = close ? mean_excess - small_excess(log_ratio) : log_ratio - mean_gap;
+    // Both forms take L from one series, so the lanes never part. A and B are each at least 1 if there is a softmax.
+    auto ratio = Octave<Real>::of(pick(sums.a == 0, not_a_number<Real>(), sums.a * inverse_b));
+    Real rest = pick(close, mean_gap + mean_excess, ratio.rest), shortfall = log_shortfall(rest);
+    Real log_ratio = fma(pick(close, Real(0), ratio.exponent), Real(1 / BITS_PER_NAT), rest - shortfall);
+    Real value = pick(close, mean_excess - shortfall, log_ratio - mean_gap);
     saved = {tally.tops, inverse_b, log_ratio, mean_gap};
     return {value < 0 ? Real(0) : value};
   }

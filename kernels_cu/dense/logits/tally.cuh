@@ -19,6 +19,10 @@
 DEVICE float power_of_two(float x) { return flushing_exp2(x); }
 DEVICE double power_of_two(double x) { return exp2(x); }
 
+// The hardware's is within 1 ulp, for a normal number.
+DEVICE float reciprocal(float x) { return flushing_reciprocal(x); }
+DEVICE double reciprocal(double x) { return 1 / x; }
+
 constexpr double BITS_PER_NAT = 1.4426950408889634;
 template <class Real> constexpr Real LOWEST = is_same<Real, float> ? -0x1.fffffep127 : -0x1.fffffffffffffp1023;
 
@@ -144,7 +148,7 @@ template <class Policy, class Reader> struct AddTile {
     }
     Sums sums{};  // apart from the tally, which then rounds once per tile
     (add(sums, parts), ...);
-    tally.sums = tally.sums + sums;
+    tally.sums = OPENS ? sums : tally.sums + sums;
   }
 
   template <int N, int DEPTH> DEVICE void hide(LogitTile<Real, N, DEPTH>& tile) const {
