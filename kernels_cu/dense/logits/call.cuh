@@ -42,9 +42,17 @@ struct Vocabulary {
   DEVICE bool holds(i64 index) const { return u64(index) < u64(size); }
 };
 
+template <class Policy> union SavedNumbers {
+  static constexpr int COUNT = sizeof(typename Policy::Saved) / sizeof(typename Policy::Number);
+
+  typename Policy::Saved whole;
+  typename Policy::Number numbers[COUNT];
+};
+
 struct LossCall {
   const LossInputs& inputs;
   const LossOptions& options;
+  i64 tokens;
 
   // NaN if the host would have refused the temperature, or `vocab_size`, had it been able to see them.
   DEVICE double inverse_temperature() const {
@@ -77,13 +85,23 @@ struct LossCall {
     return load_real(inputs.t, stripe.offsets.t + j * options.t_step, RealType(options.t_type));
   }
 
-  // The saved numbers are a record per token, and then the derivative of the result by a token's term.
-  template <class Policy> DEVICE typename Policy::Saved& saved(i64 token) const {
-    auto* numbers = static_cast<typename Policy::Number*>(inputs.saved) + token * options.saved_numbers;
-    return *reinterpret_cast<typename Policy::Saved*>(numbers);
+  // Each number of the tokens' records is saved in a row of its own, so that neighbouring tokens fill whole sectors.
+  template <class Policy> DEVICE typename Policy::Number* saved_row(i64 row) const {
+    return static_cast<typename Policy::Number*>(inputs.saved) + row * tokens;
   }
 
-  template <class Policy> DEVICE typename Policy::Number& saved_weight(i64 tokens) const {
-    return static_cast<typename Policy::Number*>(inputs.saved)[tokens * options.saved_numbers];
+  template <class Policy> DEVICE typename Policy::Saved saved(i64 token) const {
+    SavedNumbers<Policy> record;
+    UNROLL for (int k = 0; k < record.COUNT; k++) record.numbers[k] = saved_row<Policy>(k)[token];
+    return record.whole;
+  }
+
+  template <class Policy> DEVICE void save(i64 token, SavedNumbers<Policy> record) const {
+    UNROLL for (int k = 0; k < record.COUNT; k++) saved_row<Policy>(k)[token] = record.numbers[k];
+  }
+
+  // After the rows comes the derivative of the result by a token's term.
+  template <class Policy> DEVICE typename Policy::Number& saved_weight() const {
+    return *saved_row<Policy>(options.saved_numbers);
   }
 };

@@ -61,7 +61,7 @@ template <class Policy> struct TallySink {
     }
     typename Policy::Saved saved{};
     LossTerms<Real> terms = is_kept ? policy.finish(tally, job, saved) : LossTerms<Real>{};
-    if (call.inputs.saved) call.saved<Policy>(job) = saved;
+    if (call.inputs.saved) call.save<Policy>(job, {saved});
     if (outputs.reduction == NONE) return store(job, terms.divergence, terms.cross_entropy);
     TermTotals<Policy::TERMS>& totals = storage.totals[threadIdx.x];
     totals.of[0] += terms.divergence;
@@ -70,14 +70,14 @@ template <class Policy> struct TallySink {
   }
 
   // All threads call it, once.
-  DEVICE void finish(i64 tokens) const {
+  DEVICE void finish() const {
     if (outputs.states) return;
     TermTotals<Policy::TERMS> totals = storage.totals[threadIdx.x];
     bool reduces = outputs.reduction != NONE;
     if (reduces ? !grid_sum(totals, outputs.ticket, outputs.partials, storage.grid) : blockIdx.x || threadIdx.x) return;
     double divisor = outputs.reduction == MEAN ? max(totals.count, 1.0) : 1.0;
     if (reduces) store(0, totals.of[0] / divisor, totals.of[Policy::TERMS - 1] / divisor);
-    if (call.inputs.saved) call.saved_weight<Policy>(tokens) = 1 / divisor;
+    if (call.inputs.saved) call.saved_weight<Policy>() = 1 / divisor;
   }
 };
 
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
     logits_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
   using Real = typename Policy::Real;
   __shared__ ForwardStorage<Policy> storage;
-  LossCall call{inputs, options};
+  LossCall call{inputs, options, layout.tokens};
   Policy policy(call, call.inverse_temperature());
   TallySink<Policy> sink{call, outputs, storage};
   constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
       witnesses[job] = stripe.length ? reader.template witness<Real>(stripe) : Witness<Real>{};
     sink.take(policy, job, stripe.is_live, tally);
   });
-  sink.finish(layout.tokens);
+  sink.finish();
 }
 
 // Merges the `parts` tallies of each token, which are its stripes' or its shards', in an order that is fixed.
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
     LossInputs inputs, LossOptions options, void* states, i64 tokens, i64 parts, int group_bits, LossOutputs outputs) {
   using State = typename Policy::State;
   __shared__ ForwardStorage<Policy> storage;
-  LossCall call{inputs, options};
+  LossCall call{inputs, options, tokens};
   Policy policy(call, call.inverse_temperature());
   TallySink<Policy> sink{call, outputs, storage};
   Group group(group_bits);
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
     merge_group(policy, tally, group, storage.tally);
     if (exists && group.member == 0) sink.take(policy, token, is_kept, tally);
   });
-  sink.finish(tokens);
+  sink.finish();
 }
 
 struct GradientArrays { GRADIENT_ARRAYS_FIELDS; };
@@ -227,10 +227,10 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
   using Out = GradientStripe<Reader, WANTS_X, WANTS_T>;
   __shared__ typename Policy::State::Storage storage;
   __shared__ GridSumStorage<double, THREADS> grid;
-  LossCall call{inputs, options};
+  LossCall call{inputs, options, layout.tokens};
   double inverse = call.inverse_temperature(), stretch = 0;
   Policy policy(call, inverse);
-  Real weight = call.saved_weight<Policy>(layout.tokens), cooled_weight = weight * Real(inverse);
+  Real weight = call.saved_weight<Policy>(), cooled_weight = weight * Real(inverse);
   Out gradients{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)};
   constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
   Group group(IS_WHOLE ? 0 : layout.group_bits);
