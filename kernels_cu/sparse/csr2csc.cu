@@ -57,7 +57,8 @@ struct alignas(8) KeyAndRow { u32 key, row; };  // side by side, they meet fewer
 // N is the entries per thread in a full tile.
 template <class Value, class Offset, int N> struct Scatter {
   static constexpr bool HAS_VALUES = !is_same<Value, Nothing>;
-  static constexpr int TILE = THREADS * N;
+  static constexpr int TILE = THREADS * N, SHORT = WARP * N;
+  static_assert(SHORT <= SEGMENT_WEIGHT, "a short segment is never split");
   using Place = Unsigned<Offset>;
   using Expansion = RowExpansion<N>;
 
@@ -261,14 +262,14 @@ template <class Value, class Offset, int N> struct Scatter {
   }
 
   // A warp sorts a short segment by itself, with no barrier and no counters but its own.
-  DEVICE void scatter_alone(int segment, const Piece<Offset>& piece) const {
-    const EntryTile tile(piece.begin, piece.end - piece.begin, 1);
+  DEVICE void scatter_alone(int segment, Offset begin, int count) const {
+    const EntryTile tile(begin, count, 1);
     u32 key[N], slot[N] = {}, row[N];
     load_keys(t, source, tile, key);
     __syncwarp();
     rank_in_warp(tile, key, slot);
     shared.ranking.counters.place_alone(pass.bits, [&](int owner, PackedCounts starts) {
-      write_starts(segment, owner, starts.plus(Place(piece.begin)));
+      write_starts(segment, owner, starts.plus(Place(begin)));
     });
     find_slots(tile, slot);
     t.rows_of(source).load(tile, row);
@@ -281,28 +282,32 @@ template <class Value, class Offset, int N> struct Scatter {
     }
   }
 
-  DEVICE bool is_short(const Piece<Offset>& piece) const {
-    return !t.is_compressed && piece.is_first() && piece.is_whole() && piece.end - piece.begin <= WARP * N;
+  DEVICE bool is_long(const Piece<Offset>& piece) const {
+    return piece.end - piece.begin > (t.is_compressed || !piece.is_whole() ? 0 : SHORT);
   }
 
-  DEVICE bool is_long(const Piece<Offset>& piece) const { return piece.begin < piece.end && !is_short(piece); }
-
-  // The warps share the stripe's short segments, from `first` on.
+  // The warps share the short segments that start in the stripe, from `first` on. Past the stripes, each has one.
   DEVICE void scatter_short_segments(const Segments<Offset>& segments, int first) const {
-    for (int segment = first + warp_id(); segment < pass.segments; segment += WARPS) {
-      const Piece<Offset> piece = segments.piece(segment);
-      if (piece.first_stripe > blockIdx.x) break;
-      if (is_short(piece)) scatter_alone(segment, piece);
+    const int end = pass.gap ? pass.segments : min(first + WARPS, pass.segments);
+    for (int segment = first + warp_id(); segment < end; segment += WARPS) {
+      const Offset begin = segments.start(segment), count = segments.start(segment + 1) - begin;
+      if (pass.gap && segments.place(segment, begin) < segments.stripe_begin()) continue;
+      if (pass.gap && segments.place(segment, begin) >= segments.stripe_end()) break;
+      if (count <= SHORT) scatter_alone(segment, begin, count);
     }
   }
 
   // The first segment from `first` on that has a long piece here, or else the number of segments.
   DEVICE int next_long_piece(const Segments<Offset>& segments, int first) const {
-    for (; first < pass.segments; first += WARP) {
+    while (first < pass.segments) {
       const Piece<Offset> piece = segments.piece(min(first + lane_id(), pass.segments - 1));
       const u32 found = __ballot_sync(ALL_LANES, is_long(piece));
       if (found) return first + __ffs(found) - 1;
-      if (__any_sync(ALL_LANES, piece.first_stripe > blockIdx.x)) break;
+      first += WARP;
+      if (first >= pass.segments || __any_sync(ALL_LANES, piece.first_stripe > blockIdx.x)) break;
+      // Any number of segments may end within the next SHORT entries, and none of them is long.
+      if (!pass.gap)
+        first = max(first, segments.at(min(i64(segments.start(first)) + SHORT, segments.stripe_end() - 1)));
     }
     return pass.segments;
   }
@@ -317,8 +322,10 @@ csr2csc_scatter(Transposition t, Pass pass, SparseArrays source, SparseArrays ou
   const Block block{t, pass, source, out, arrays, shared};
   const Segments<Offset> segments(t, pass, arrays);
   if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, pass.new_segments, t.entries);
-  const int first = segments.at(segments.stripe_begin());
-  if (!t.is_compressed) block.scatter_short_segments(segments, first);
+  const bool has_stripe = blockIdx.x < pass.stripes;
+  const int first = has_stripe ? segments.at(segments.stripe_begin()) : (blockIdx.x - pass.stripes) * WARPS;
+  if (!t.is_compressed && (pass.gap || !has_stripe)) block.scatter_short_segments(segments, first);
+  if (!has_stripe) return;
   __syncthreads();
   for (int segment = first; segment < pass.segments;) {
     const Piece<Offset> piece = segments.piece(segment);

@@ -36,7 +36,8 @@ template <class Offset> struct Segments {
   DEVICE Offset start(int segment) const { return starts ? __ldg(starts + segment) : segment ? entries : 0; }
 
   // Stripes cut a line on which each segment's entries are followed by a gap, which stands for its fixed cost.
-  DEVICE i64 place(int segment, Offset entry) const { return entry + i64(segment) * SEGMENT_WEIGHT; }
+  // Without gaps they share out the entries alone, and further blocks take the short segments, one for each warp.
+  DEVICE i64 place(int segment, Offset entry) const { return entry + i64(segment) * pass.gap; }
   DEVICE i64 stripe_begin() const { return i64(blockIdx.x) * pass.stripe_length; }
   DEVICE i64 stripe_end() const { return stripe_begin() + pass.stripe_length; }
 
@@ -52,7 +53,7 @@ template <class Offset> struct Segments {
       return at >= stripe_begin() && at < stripe_end() ? blockIdx.x : u32(at / pass.stripe_length);
     };
     const u32 first_stripe = stripe_of(first);
-    if (!pass.splits_segments)
+    if (!pass.splits_segments || end - begin <= SEGMENT_WEIGHT)  // a further piece would cost more than these entries
       return {begin, first_stripe == blockIdx.x ? end : begin, begin, first_stripe, first_stripe};
     return {within(stripe_begin()), within(stripe_end()), begin, first_stripe, stripe_of(last)};
   }
@@ -105,7 +106,7 @@ template <class Count> struct StripeCounts {
   // Of the piece whose segment goes on in the next stripe. After a scan, the sum over the earlier stripes.
   DEVICE Digits<Count>& open(u32 stripe) const { return table[stripe * owners(pass.bits)]; }
   // Of the piece that ends a segment from an earlier stripe.
-  DEVICE Digits<Count>& closing(u32 stripe) const { return open(gridDim.x + stripe); }
+  DEVICE Digits<Count>& closing(u32 stripe) const { return open(pass.stripes + stripe); }
 
   DEVICE void add_open(Digits<Count>& sum, u32 first, u32 end) const {
     if (pass.is_scanned) {

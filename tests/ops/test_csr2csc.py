@@ -123,7 +123,7 @@ def test_four_passes_over_the_most_columns(stream):
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
-@pytest.mark.parametrize("first_segment", [TILE // 8, TILE - SEGMENT_WEIGHT, TILE, 2 * TILE])
+@pytest.mark.parametrize("first_segment", [TILE // 8, SEGMENT_WEIGHT, TILE - SEGMENT_WEIGHT, TILE, 2 * TILE])
 @both_widths
 def test_segments_that_end_at_a_boundary(stream, route, first_segment, offset):
     rng, stream.card = np.random.default_rng(1), card(4)
@@ -176,9 +176,22 @@ def test_segments_longer_than_a_stripe_stay_whole_where_columns_outnumber_entrie
     rng, n, stream.card = np.random.default_rng(6), 2**19, card(132)
     columns = np.concatenate([rng.integers(0, n, 200), place + rng.integers(0, 30, crowded)])
     stripes, last = csr2csc.passes(stream.card, SORT, n, len(columns))[-1]
-    assert stripes > 132
+    assert stripes == last.stripes + last.segments * 32 // THREADS  # a warp for each segment
     assert last.stripe_length < TILE
     assert not last.splits_segments
+    check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, n)), route, base=1)
+
+
+@both_widths
+@pytest.mark.parametrize("apart", [1, 31, 32, 33, 40])
+def test_stripes_without_gaps_find_each_long_segment_among_empty_ones(stream, apart, route):
+    short, n, stream.card = TILE // 8, 2**19, card(132)
+    lengths = [3, short + 1, short, 1, SEGMENT_WEIGHT, SEGMENT_WEIGHT + 1, 2 * short, short + 1, TILE + 1, 9, short + 1]
+    rng, segments = np.random.default_rng(apart), 511 - apart * np.arange(len(lengths))
+    columns = np.repeat(segments, lengths) * 1024 + rng.integers(0, 1024, sum(lengths))
+    blocks, last = csr2csc.passes(stream.card, SORT, n, len(columns), 4)[-1]
+    assert (last.gap, last.splits_segments, last.bits) == (0, True, 10)
+    assert blocks > last.stripes > 1
     check(stream, unsorted(rng, rng.integers(0, 9, len(columns)), columns, (9, n)), route, base=1)
 
 
@@ -272,6 +285,13 @@ def test_junk_in_whole_segments_gives_some_valid_matrix(stream, route):
     assert stripes > 1
     assert not last.splits_segments
     check_junk(stream, (70, n), entries, route)
+
+
+def test_junk_in_stripes_without_gaps_gives_some_valid_matrix(stream):
+    n, entries, stream.card = 2**16, ONE_BLOCK_LENGTH, card(132)
+    _, last = csr2csc.passes(stream.card, SORT, n, entries, 4)[-1]
+    assert (last.gap, last.splits_segments) == (0, True)
+    check_junk(stream, (70, n), entries, "sort")
 
 
 def banded(m, n, offsets, step=1):
@@ -428,10 +448,20 @@ def test_plans_up_to_the_limits(columns, entries):
     passes = csr2csc.passes(h100, TransposeTuning(), columns, entries)
     assert sum(step.bits for _, step in passes) == (columns - 1).bit_length()
     assert passes[-1][1].new_segments == columns
-    for stripes, step in passes:
+    for blocks, step in passes:
         assert step.bits <= DIGIT_BITS
         assert step.stripe_length < 2**31
-        assert stripes * step.stripe_length > entries + (step.segments - 1) * SEGMENT_WEIGHT
+        assert step.stripes * step.stripe_length > entries + (step.segments - 1) * step.gap
+        assert step.gap == SEGMENT_WEIGHT or (blocks - step.stripes) * THREADS // 32 >= step.segments
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("value_bytes", [4, 8])
+@pytest.mark.parametrize("entries", [100, 10**4, 5 * 10**4, 10**5, 10**6])
+def test_the_whole_card_writes_the_pointers_of_a_nearly_empty_matrix(entries, value_bytes):
+    blocks, last = csr2csc.passes(card(132), TransposeTuning(), 2**23, entries, value_bytes)[-1]
+    assert blocks >= 132 * TransposeTuning().resident
+    assert last.gap or last.stripe_length <= TILE
 
 
 @pytest.mark.portable

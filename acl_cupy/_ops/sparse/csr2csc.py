@@ -23,14 +23,15 @@ ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch 
 _NEARBY_ENTRIES = 2 * TILE  # three blocks finish a segment this long each before L2 forgets its start
 _COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
 _MOST_BYTES_PER_ENTRY = 24  # with what the passes carry; the segments' starts come on top
-_ENTRY_WEIGHT = 4  # an entry of a long segment takes a block as long as this much of a stripe of short ones; modelled
 _LONGEST_STRIPE = 1 << 30  # so that a piece's counts fit a word
 _LEAST_MEMORY = TransposeTuning(resident=1, fewest_items=ONE_BLOCK_LENGTH // THREADS)
 
 
 @struct
 class Pass(NamedTuple):
+    stripes: U32  # the scatter may have more blocks, which take only short segments
     stripe_length: U32
+    gap: Int  # SEGMENT_WEIGHT or 0
     segments: Int
     new_segments: Int
     bits: Int
@@ -95,7 +96,7 @@ def _stripe_length(tuning: TransposeTuning, length: int, blocks: int) -> int:
 def passes(
     card: Card, tuning: TransposeTuning, columns: int, entries: int, value_bytes: int = 0
 ) -> list[tuple[int, Pass]]:
-    """Each pass, after its number of stripes."""
+    """Each pass, after the number of its scatter's blocks."""
     digits = digit_bits(columns, entries)
     shifts = [sum(digits[done:]) for done in range(1, len(digits) + 1)]
     carried = 4 + value_bytes + sum(map(_key_bytes, shifts))
@@ -103,23 +104,23 @@ def passes(
     result, segments = [], 1
     for bits, shift in zip(digits, shifts, strict=True):
         new_segments = ((columns - 1) >> shift) + 1
-        length = stripe_length = entries + (segments - 1) * SEGMENT_WEIGHT + 1  # the last segment needs no gap
-        splits = False
+        gap = SEGMENT_WEIGHT
+        length = stripe_length = entries + (segments - 1) * gap + 1  # the last segment needs no gap
         if length > ONE_BLOCK_LENGTH:
             # Where blocks write far apart, each keeps a half-written sector per digit, and L2 must hold them all.
             crowds_l2 = entries > _NEARBY_ENTRIES * segments and new_segments > tuning.crowding_digits * segments
             resident = min(tuning.resident, 2) if crowds_l2 or card.capability in _ROOM_FOR_TWO else tuning.resident
-            blocks = card.multiprocessors * resident
-            stripe_length = _stripe_length(tuning, length, min(blocks, max(count_bytes // (8 << bits), 1)))
-            # Whole segments need no counts, so they fill the card. At worst one block gets every entry.
-            splits = _ENTRY_WEIGHT * entries > stripe_length
-            if not splits:
-                stripe_length = _stripe_length(tuning, length, blocks)
+            blocks, room = card.multiprocessors * resident, max(count_bytes // (8 << bits), 1)
+            stripe_length = _stripe_length(tuning, length, blocks)
+            if ceil_div(length, stripe_length) > room:  # too many stripes to count, so they cut the entries alone
+                gap, length = 0, entries + 1
+                stripe_length = _stripe_length(tuning, length, room)
         stripes = ceil_div(length, stripe_length)
-        splits &= stripes > 1
+        splits = stripes > 1 and (gap > 0 or entries >= ONE_BLOCK_LENGTH)
         is_scanned = splits and stripes > tuning.unscanned_stripes
-        step = Pass(stripe_length, segments, new_segments, bits, shift, _key_bytes(shift), splits, is_scanned)
-        result.append((stripes, step))
+        sizes = stripes, stripe_length, gap, segments, new_segments
+        blocks = stripes if gap else stripes + ceil_div(segments, THREADS // 32)
+        result.append((blocks, Pass(*sizes, bits, shift, _key_bytes(shift), splits, is_scanned)))
         segments = new_segments
     return result
 
@@ -132,17 +133,17 @@ def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Pla
     steps = passes(card, stripes_by, t.columns, t.entries, t.value_bytes)
     # The counts come first. A row of them has all of an owner's four digits.
     workspace.reserve(
-        max(2 * offsets.itemsize * stripes * max(1 << step.bits, 4) * step.splits_segments for stripes, step in steps)
+        max(2 * offsets.itemsize * step.stripes * max(1 << step.bits, 4) * step.splits_segments for _, step in steps)
     )
     spare = t.entries if len(steps) > 1 else 0
     spare_rows, spare_values = workspace.reserve(4 * spare), workspace.reserve(t.value_bytes * spare)
     launches, incoming = [], t
-    for stripes, step in steps:
+    for blocks, step in steps:
         inner = incoming._replace(out_base=0, out_pointer_bytes=offsets.itemsize, out_row_bytes=4)
         new_starts = workspace.reserve(offsets.itemsize * (step.new_segments + 1) if step.shift else 0)
         new_keys = workspace.reserve(step.new_key_bytes * t.entries)
         constants = {"t": pack(inner if step.shift else incoming), "pass": pack(step)}
-        launches.append((stripes, step, constants, new_starts, new_keys))
+        launches.append((blocks, step, constants, new_starts, new_keys))
         keys = {"columns": 1 << step.shift, "column_bytes": step.new_key_bytes, "column_step": step.new_key_bytes}
         incoming = t._replace(is_compressed=False, row_bytes=4, row_step=4, base=0, **keys)
 
@@ -150,16 +151,16 @@ def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Pla
         source, (pointers, *outputs), (workspace, refused) = addresses[:3], addresses[3:6], addresses[6:]
         # Rows and values alternate between the workspace and the outputs, so as to end in the outputs.
         targets, starts = (outputs, (workspace + spare_rows, workspace + spare_values)), 0
-        for done, (stripes, step, constants, new_starts, new_keys) in enumerate(launches, 1):
+        for done, (blocks, step, constants, new_starts, new_keys) in enumerate(launches, 1):
             rows, values = targets[(len(launches) - done) % 2]
             arrays = starts, workspace + new_keys, workspace, refused
             starts = workspace + new_starts if step.shift else pointers
             if step.splits_segments:
-                stream.launch(count, stripes, source=source, arrays=arrays, **constants)
+                stream.launch(count, step.stripes, source=source, arrays=arrays, **constants)
             if step.is_scanned:
                 digits = max(1 << step.bits, 4)
-                stream.launch(scan, ceil_div(digits, 32), arrays=arrays, stripes=stripes, digits=digits)
-            stream.launch(scatter, stripes, source=source, out=(starts, rows, values), arrays=arrays, **constants)
+                stream.launch(scan, ceil_div(digits, 32), arrays=arrays, stripes=step.stripes, digits=digits)
+            stream.launch(scatter, blocks, source=source, out=(starts, rows, values), arrays=arrays, **constants)
             source = rows, workspace + new_keys, values
 
     return Plan((), workspace.nbytes, run)

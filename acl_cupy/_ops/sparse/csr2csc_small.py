@@ -9,7 +9,7 @@ from ..sizes import ceil_div
 from .transposition import SparseArrays, TransposeTuning, Transposition
 
 THREADS = 512
-_BLOCK_COST = 2048  # what a block does besides reading the indices, in reads
+_BLOCK_COST = 4096  # what a block does besides reading the indices, in reads; modelled
 
 SMALL = Kernel(
     Source("sparse/csr2csc_small.cu", THREADS=THREADS),
