@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 
+from acl_cupy._ops.dense.logits.losses import Loss
 from acl_cupy._ops.dense.logits.tokens import (
     MOST_STRIPE_ENTRIES,
     TOKEN_AXES,
@@ -28,6 +29,16 @@ def layout_of(card, tokens, entries, transposed=False):
     across, along = (1, 9) if transposed else (entries, 1)
     operands = [Spec(FLOAT32, (tokens,), (across,))] * 2 + [None] * 3
     return share_out(card, (tokens, entries), operands, [along] * 2, TUNING.forward_entries)
+
+
+@pytest.fixture
+def kernels(stream, monkeypatch):
+    """The variants that the stream has launched."""
+    launch, launched = stream.launch, []
+    monkeypatch.setattr(
+        stream, "launch", lambda kernel, *rest, **named: launch(launched.append(kernel) or kernel, *rest, **named)
+    )
+    return launched
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
@@ -64,17 +75,64 @@ def test_other_types(stream, x_type, t_type):
     ],
     ids=str,
 )
-def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, monkeypatch, dtype, entries, take, walk):
-    stream.card, launch, kernels = card(1), stream.launch, []
-    monkeypatch.setattr(
-        stream, "launch", lambda kernel, *rest, **named: launch(kernels.append(kernel) or kernel, *rest, **named)
-    )
+def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, kernels, dtype, entries, take, walk):
+    stream.card = card(1)
     mask = np.arange(3 * TUNING.threads + 5) % 7 > 0
     x, t = logits((len(mask), entries), dtype)
     x[~mask] = np.nan
     check(stream, x[take], t[take], "mean", 2.0, mask)
     assert walk in kernels[0].expression
     assert "FixedLength" in kernels[1].expression
+
+
+@pytest.mark.parametrize(
+    ("dtype", "entries", "take", "access"),
+    [
+        (BFLOAT16, 5, lambda x, t: (x, t), "shifted"),
+        (FLOAT32, 4, lambda x, t: (x.T.copy().T, t[::-1]), "strided"),
+        pytest.param(FLOAT16, 9, lambda x, t: (x[:, 1:8], t[:, 1:8]), "aligned", marks=pytest.mark.slow),
+        pytest.param(FLOAT64, 3, lambda x, t: (x, t[5]), "shifted", marks=pytest.mark.slow),
+    ],
+)
+def test_the_shortest_tokens_have_a_bare_kernel(stream, kernels, dtype, entries, take, access):
+    """A thread takes two tokens or three."""
+    stream.card = card(1)
+    x, t = take(*logits((13 * TUNING.threads + 5, entries), dtype))
+    exact = from_logits(x, t, 2.0).tokens
+    for reduction, expected in ("none", exact), ("sum", exact.sum()), ("mean", exact.mean()):
+        np.testing.assert_allclose(run(stream, x, t, reduction, 2.0), expected, 1e-10 if dtype == FLOAT64 else 1e-5)
+    assert all("bare" in kernel.expression and access in kernel.expression for kernel in kernels)
+
+
+def test_the_bare_kernel_gives_the_bits_of_a_call_that_saves(stream):
+    stream.card = card(1)
+    x, t = logits((13 * TUNING.threads + 5, 5), BFLOAT16)
+    for reduction in ("none", "mean"):
+        assert_same_bits(run(stream, x, t, reduction), run(stream, x, t, reduction, upstream=1)[0])
+
+
+def test_the_bare_kernel_hides_no_infinite_or_undefined_divergence(stream, kernels):
+    stream.card = card(1)
+    x, t = logits((3 * TUNING.threads, 5), BFLOAT16)
+    x[0, 1] = x[1] = t[2] = x[5, 0] = t[5, 0] = -INF
+    x[3, 2], t[3, 2], x[4, 0], x[5] = np.nan, -INF, INF, t[5]
+    np.testing.assert_array_equal(run(stream, x, t)[:6], [INF, np.nan, np.nan, np.nan, np.nan, 0])
+    assert "bare" in kernels[0].expression
+
+
+def test_the_bare_kernel_gets_no_call_that_needs_more(stream, monkeypatch):
+    stream.card, kernels = card(1), []
+    monkeypatch.setattr(stream, "launch", lambda kernel, *rest, **named: kernels.append(kernel))  # nothing compiles
+    x, t = logits((3, TUNING.threads, 5))
+    ones = np.ones(x.shape[:-1], int)
+    run(stream, x, t, mask=ones)
+    run(stream, x, t, upstream=1)
+    run(stream, x, t[0])
+    run(stream, x, t, loss=Loss(ignore_index=-100), indices=ones)
+    run(stream, x, t, loss=Loss(beta=0.5))
+    assert not any("bare" in kernel.expression for kernel in kernels)
+    run(stream, x, t)
+    assert "bare" in kernels[-1].expression
 
 
 def test_the_short_walk_keeps_the_bits_of_tokens_that_are_whole_runs(stream):
@@ -176,6 +234,14 @@ def test_gaps_on_both_sides_of_the_series_limit(stream, dtype, rtol):
     gaps = np.array([0.3, 0.45, 0.499, 0.501, 0.7, 1.0])
     t = np.tile([0.0, -1.0], (12, 1))
     check(stream, (t + np.outer([*gaps, *-gaps], [0, 1])).astype(dtype), t.astype(dtype), rtol=rtol)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(FLOAT32, 1e-5), (FLOAT64, 1e-13)], ids=str)
+def test_the_logarithm_of_any_ratio_of_normalisers(stream, dtype, rtol):
+    """The ratio runs from 1 / 8 to 8, through both forms of the divergence and the ends of each octave."""
+    x, t = np.zeros((2, 120, 8), dtype)
+    x[:, 1:], t[:, 1:] = -np.linspace(0.05, 12, 120)[:, None], -np.linspace(12, 0, 120)[:, None]
+    check(stream, x, t, rtol=rtol)
 
 
 def test_rising_logits_move_the_maxima_at_every_tile(stream):

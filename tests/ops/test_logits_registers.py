@@ -39,6 +39,11 @@ def all_variants():
             yield from variants(loss, dtype, dtype)
         for loss in (Loss(), Loss(0.01, None, -100)):  # these sizes give the longest first tiles
             yield from variants(loss, dtype, dtype, wants=(True, True, True), entries=37 if dtype.itemsize == 2 else 33)
+        for access in ("aligned", "strided"):  # the longest bare token
+            walk = fixed_length(LogitsTuning().bare_bytes // dtype.itemsize, PACK_BYTES // dtype.itemsize, [1])
+            reader = kernels.reader(C_NAMES[dtype], C_NAMES[dtype], walk, access, access)
+            policy = losses.policy(Loss(), losses.real_type(dtype, dtype), "first", dtype.itemsize > 2)
+            yield kernels.BARE_FORWARD.variant(LogitsTuning(), policy, reader)
     for x, t in itertools.product(REAL_TYPES, repeat=2):
         yield from variants(Loss(ignore_index=-100), x, t, ("strided", "strided"), (True, True, True))
 

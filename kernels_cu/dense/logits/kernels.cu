@@ -107,6 +107,41 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
   sink.finish();
 }
 
+// Calls `take(token, divergence)` for this thread's tokens, which lie along one axis.
+template <class Reader, class Policy, class Take>
+DEVICE void for_each_divergence(const Policy& policy, const TokenLayout& layout, Take take) {
+  i64 token = i64(blockIdx.x) * THREADS + threadIdx.x, step = i64(gridDim.x) * THREADS;
+  TokenOffsets strides = layout.axis[0].strides;
+  Reader reader(policy.call);
+  reader.advance(token * strides.x, token * strides.t);
+  ROLLED for (; token < layout.tokens; token += step) {
+    typename Policy::State tally;
+    AddTile<Policy, Reader> add{policy, reader, tally};
+    Reader::Walk::for_each_tile(Reader::Walk::ENTRIES, reader.entries_before_pack(), Group(0), add);
+    typename Policy::Saved unused;
+    take(token, policy.finish(tally, token, unused).divergence);
+    reader.advance(step * strides.x, step * strides.t);
+  }
+}
+
+// For tokens so short that `logits_kernel` would spend as much on finding one as on one of its entries. There is no
+// mask, no label and nothing to save, so the loop tests for none of them.
+template <class Policy, class Reader>
+__global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
+    logits_bare_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
+  using Real = typename Policy::Real;
+  __shared__ GridSumStorage<double, THREADS> grid;
+  LossCall call{inputs, options, layout.tokens};
+  Policy policy(call, call.inverse_temperature());
+  Real* results = static_cast<Real*>(outputs.divergence);
+  if (outputs.reduction == NONE)
+    return for_each_divergence<Reader>(policy, layout, [&](i64 token, Real value) { results[token] = value; });
+  double total = 0;
+  for_each_divergence<Reader>(policy, layout, [&](i64, Real value) { total += value; });
+  if (grid_sum(total, outputs.ticket, outputs.partials, grid))
+    *results = outputs.reduction == MEAN ? total / layout.tokens : total;
+}
+
 // Merges the `parts` tallies of each token, which are its stripes' or its shards', in an order that is fixed.
 template <class Policy>
 __global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(

@@ -29,8 +29,8 @@ template <class Real> DEVICE Real log_shortfall(Real u) {
   return s * fma(sum, square, u);
 }
 
-// A number as 2^exponent (1 + rest), where 1 + rest is within a factor of sqrt(2) of 1. It must be a normal float32 in
-// size, or NaN.
+// A number as 2^exponent (1 + rest), where 1 + rest is within a factor of sqrt(2) of 1. It must be positive and well
+// inside float32's range, or else NaN, which `rest` then is too.
 template <class Real> struct Octave {
   Real exponent, rest;
 

@@ -44,9 +44,16 @@ struct LogitReader {
   const X* x;  // at the stripe's first entry
   const T* t;
 
-  DEVICE LogitReader(LossCall call, const TokenStripe& stripe) : call(call) {
-    x = static_cast<const X*>(call.inputs.x) + stripe.offsets.x + stripe.first * x_step();
-    t = HAS_TEACHER ? static_cast<const T*>(call.inputs.t) + stripe.offsets.t + stripe.first * t_step() : nullptr;
+  DEVICE explicit LogitReader(LossCall call)
+      : call(call), x(static_cast<const X*>(call.inputs.x)), t(static_cast<const T*>(call.inputs.t)) {}
+
+  DEVICE LogitReader(LossCall call, const TokenStripe& stripe) : LogitReader(call) {
+    advance(stripe.offsets.x + stripe.first * x_step(), stripe.offsets.t + stripe.first * t_step());
+  }
+
+  DEVICE void advance(i64 in_x, i64 in_t) {
+    x += in_x;
+    if constexpr (HAS_TEACHER) t += in_t;
   }
 
   DEVICE i64 x_step() const { return X_ACCESS == Access::strided ? call.options.x_step : 1; }

@@ -125,6 +125,14 @@ DEVICE void merge_group(const Policy& policy, typename Policy::State& tally, Gro
   tally.sums = group.reduce(tally.sums, storage.sums, Plus{});
 }
 
+// Adding to -0 changes no number, so the compiler leaves the first additions out. Adding to 0 would change -0.
+template <class Sums, class Real> DEVICE Sums minus_zeros() {
+  constexpr int COUNT = sizeof(Sums) / sizeof(Real);
+  union { Sums whole; Real numbers[COUNT]; } sums;
+  UNROLL for (int k = 0; k < COUNT; k++) sums.numbers[k] = -Real(0);
+  return sums.whole;
+}
+
 template <class Policy, class Reader> struct AddTile {
   using Real = typename Policy::Real;
   using Tops = typename Policy::Tops;
@@ -146,7 +154,7 @@ template <class Policy, class Reader> struct AddTile {
       if (!OPENS) tally.sums = policy.rebased(tally.sums, tally.tops, tops);
       tally.tops = tops;
     }
-    Sums sums{};  // apart from the tally, which then rounds once per tile
+    Sums sums = minus_zeros<Sums, Real>();  // apart from the tally, which then rounds once per tile
     (add(sums, parts), ...);
     tally.sums = OPENS ? sums : tally.sums + sums;
   }

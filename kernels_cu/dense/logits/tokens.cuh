@@ -110,7 +110,7 @@ template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
 // runs of the rising lengths REST. One shorter than N comes off the token's front if that aligns the others, and
 // otherwise off its back. HEAD_BITS are the bits that some token's `head` has.
 template <int RUN, int DEPTH, int TILES, int HEAD_BITS, int... REST> struct FixedLength {
-  static constexpr int N = RUN, TILE = DEPTH * RUN;
+  static constexpr int N = RUN, TILE = DEPTH * RUN, ENTRIES = (REST + ... + (TILES * TILE));
   static constexpr bool TAKES_WHOLE_TOKENS = true;
 
   template <class Visit> DEVICE static void for_each_tile(int length, int head, Group, Visit visit) {

@@ -114,6 +114,13 @@ FORWARD = Kernel(
         ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
     ],
 )
+BARE_FORWARD = Kernel(
+    _SOURCE,
+    "logits_bare_kernel",
+    {**_CALL, "layout": TokenLayout, "outputs": LossOutputs},
+    "threads",
+    samples=[("Kl<float, false, false>", reader("BFloat16", "Half", fixed_length(6, 8, [6]), "aligned", "strided"))],
+)
 MERGE = Kernel(
     _SOURCE,
     "logits_merge_kernel",

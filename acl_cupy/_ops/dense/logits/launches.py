@@ -54,6 +54,7 @@ class _Shares(NamedTuple):
     layout: TokenLayout
     blocks: int
     reader: str  # the CUDA type
+    is_tiny: bool  # whether the tokens suit `logits_bare_kernel`
 
 
 def _integer_type(spec: Spec | None) -> IntegerType:
@@ -141,8 +142,15 @@ class Traversal:
         thread_entries = tuning.top_k_entries if is_top_k else dense_entries
         layout = share_out(self.card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
         run = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
-        if self._is_short(layout, tuning.short_entries if is_forward else tuning.short_backward_entries):
-            walk = fixed_length(entries, run, self._places(anchor) if entry_step(anchor) == 1 else [])
+        accesses = [self._access(spec, anchor, run) for spec in (x, self.logits[-1])]
+        is_short = self._is_short(layout, tuning.short_entries if is_forward else tuning.short_backward_entries)
+        is_tiny = is_forward and is_short and layout.axes == 1 and entries * PACK_BYTES <= tuning.bare_bytes * run
+        if is_short:
+            places = self._places(anchor) if entry_step(anchor) == 1 else []
+            if is_tiny and any(place % 2 for place in places) and max(map(abs, layout.axis[0].strides)) < run:
+                # Aligning so few entries costs more than loading each, if a warp's tokens lie this close together.
+                places, accesses = [], ["shifted" if access == "aligned" else access for access in accesses]
+            walk = fixed_length(entries, run, places)
             blocks = blocks_for(self.card, layout.tokens, 0, waves=2)  # a block's end costs as much as a token does
         else:
             takes_singles = is_forward and self.is_fine and not is_top_k and set(steps) != {1}
@@ -151,9 +159,8 @@ class Traversal:
                 layout = layout._replace(spacing=token_spacing(tuning, layout, run))
             blocks = blocks_for(self.card, layout.tokens * layout.stripes, layout.group_bits)
         names = C_NAMES[x.dtype], "NoLogits" if is_top_k else C_NAMES[t.dtype]
-        accesses = [self._access(spec, anchor, run) for spec in (x, self.logits[-1])]
         capped = bool(self.loss.softcap or self.loss.target_softcap) and not is_top_k
-        return _Shares(layout, blocks, kernels.reader(*names, walk, accesses[0], accesses[1], capped))
+        return _Shares(layout, blocks, kernels.reader(*names, walk, accesses[0], accesses[1], capped), is_tiny)
 
     def _is_short(self, layout: TokenLayout, most_entries: int) -> bool:
         """Whether the size is known here, and there are tokens enough to be worth a kernel of its own."""
@@ -172,12 +179,17 @@ class Traversal:
         pairs = zip(self._places(spec), self._places(anchor), strict=True)
         return "aligned" if entry_step(anchor) == 1 and all((a - b) % run == 0 for a, b in pairs) else "shifted"
 
-    def tally(self, stage: str, reduction: str, workspace: Workspace) -> Launch:
-        """One pass over the logits: `launch(stream, inputs, divergence, cross_entropy, states, workspace)`."""
+    def tally(self, stage: str, reduction: str, workspace: Workspace, results_only: bool = False) -> Launch:
+        """One pass over the logits: `launch(stream, inputs, divergence, cross_entropy, states, workspace)`.
+
+        `results_only` promises a KL that is given no states, saved numbers or witness to write.
+        """
         card, loss, options = self.card, self.loss, self.options
-        layout, blocks, reader = self._share(self.specs.x, self.counted, (self.specs.mask, None), is_forward=True)
+        mask = self.specs.mask
+        layout, blocks, reader, is_tiny = self._share(self.specs.x, self.counted, (mask, None), is_forward=True)
+        is_bare = is_tiny and results_only and not (mask or loss.has_labels)
         policy = losses.policy(loss, self.real, stage, self.is_fine)
-        kernel = kernels.FORWARD.variant(self.tuning, policy, reader)
+        kernel = (kernels.BARE_FORWARD if is_bare else kernels.FORWARD).variant(self.tuning, policy, reader)
         jobs, packed = layout.tokens * layout.stripes, pack(layout)
         if layout.stripes == 1:
             outputs = _outputs(reduction, blocks, workspace)
@@ -205,7 +217,7 @@ class Traversal:
     ) -> Launch:
         """Writes the gradients that are given: `launch(stream, inputs, the arrays of GradientArrays, workspace)`."""
         anchor = of_x or of_t or self.specs.x
-        layout, blocks, reader = self._share(anchor, anchor.shape[-1], upstreams, is_forward=False)
+        layout, blocks, reader, _ = self._share(anchor, anchor.shape[-1], upstreams, is_forward=False)
         policy = losses.policy(self.loss, self.real, "backward", self.is_fine)
         kernel = kernels.BACKWARD.variant(self.tuning, policy, reader, bool(of_x), bool(of_t), wants_temperature)
         grid_sum, options, packed = _grid_sum(blocks, wants_temperature, workspace), self.options, pack(layout)

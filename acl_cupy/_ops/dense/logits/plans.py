@@ -32,7 +32,7 @@ def plan_forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves
     result, label_result, saved_spec = _results(loss, call.tokens, call.real, reduction)
     outputs = result, label_result, saved_spec if saves else None, call.witness() if saves else None
     if loss.exchanges == 1:
-        tally = call.tally("first", reduction, workspace)
+        tally = call.tally("first", reduction, workspace, results_only=not saves)
 
         def run(stream: Stream, *places: Any) -> None:
             *inputs, divergence, cross_entropy, saved, witness, work = places

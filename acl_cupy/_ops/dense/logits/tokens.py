@@ -31,6 +31,7 @@ class LogitsTuning(Tuning):
     waves: int = modelled(8, sweep=(2, 8))  # times the blocks that fit at once, so that the last leaves little idle
     short_entries: int = modelled(96, sweep=(0, 48, 96))  # up to here, kernels are compiled for the vocabulary's size
     short_backward_entries: int = modelled(127)  # the same, as far as one thread takes a token
+    bare_bytes: int = modelled(24)  # of a token in one operand; up to here, `logits_bare_kernel` may serve
     transposed_group: int = modelled(4)  # where neighbouring tokens share sectors, a warp takes eight of them
 
 
