@@ -64,31 +64,29 @@ struct Survey {
   DEVICE static BucketCounts unpacked(u64 counts) { return {u32(counts), u32(counts >> 32)}; }
 };
 
-DEVICE u32 warp_minimum(u32 value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_min_sync(ALL_LANES, value);
-#else
-  return ~warp_reduce(~value, Maximum{});
-#endif
-}
-
-// The buckets of a slice's entries, eight in each lane. The whole warp takes them out together, in rising order.
+// The buckets of a slice's entries, eight in each lane.
 struct SliceBuckets {
   u32 of[SLICE_WORDS];
+  SliceMask left;  // the entries that exist, and that no visit has had
 
-  // NO_BUCKET once all are taken.
-  DEVICE u32 least() const {
-    u32 least = NO_BUCKET;
-    UNROLL for (int i = 0; i < SLICE_WORDS; i++) least = min(least, of[i]);
-    return warp_minimum(least);
+  DEVICE SliceBuckets() {
+    UNROLL for (u32& word : left.of) word = ALL_LANES;
   }
 
-  DEVICE SliceMask take(u32 bucket) {
-    SliceMask mask;
-    UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
-      mask.of[i] = __ballot_sync(ALL_LANES, of[i] == bucket);
-      if (of[i] == bucket) of[i] = NO_BUCKET;
+  // Calls `visit(bucket, mask)` for each bucket, in the whole warp alike, until that gives false. Gives whether it
+  // never did. A bucket is found in the first word that has it, so the words before that need no ballot.
+  template <class VisitBucket> DEVICE bool take_each(VisitBucket visit) {
+    UNROLL for (int first = 0; first < SLICE_WORDS; first++) {
+      ROLLED while (left.of[first]) {
+        const u32 bucket = __shfl_sync(ALL_LANES, of[first], 31 - __clz(left.of[first]));
+        SliceMask mask;
+        UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
+          mask.of[i] = i < first ? 0 : __ballot_sync(ALL_LANES, of[i] == bucket);
+          left.of[i] ^= mask.of[i];
+        }
+        if (!visit(bucket, mask)) return false;
+      }
     }
-    return mask;
+    return true;
   }
 };

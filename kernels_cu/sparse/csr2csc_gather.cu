@@ -5,7 +5,7 @@
 static_assert(MOST_VISITS == THREADS);
 
 constexpr int FOUR = 4;
-struct alignas(16) FourVisits { Visit of[FOUR]; };
+struct alignas(16) FourWords { u32 of[FOUR]; };
 
 // N is the entries per thread in a full bucket.
 template <class Value, int N> struct Gather {
@@ -16,7 +16,7 @@ template <class Value, int N> struct Gather {
       struct {
         u32 places[PADDED_TILE<N>];
         DigitCounters counters;
-        alignas(FourVisits) Visit visits[MOST_VISITS];
+        alignas(FourWords) u32 first_entries[MOST_VISITS], counts[MOST_VISITS];  // of the visits
       } ranking;
       struct {
         Value values[PADDED_TILE<N>];
@@ -32,33 +32,41 @@ template <class Value, int N> struct Gather {
   Storage& shared;
   u32 bucket;
 
+  // The entries of the visits that come before the one at `first_entry`. `lanes` neighbouring lanes share the sum.
+  DEVICE u32 entries_before(u32 first_entry, int visits, int lanes) const {
+    u32 earlier = 0;
+    ROLLED for (int four = (lane_id() & lanes - 1) * FOUR; four < visits; four += lanes * FOUR) {
+      const FourWords others = reinterpret_cast<const FourWords&>(shared.ranking.first_entries[four]);
+      const FourWords counts = reinterpret_cast<const FourWords&>(shared.ranking.counts[four]);
+      UNROLL for (int i = 0; i < FOUR; i++) earlier += others.of[i] < first_entry ? counts.of[i] : 0;
+    }
+    __syncwarp();
+    return warp_reduce(earlier, Plus{}, lanes);
+  }
+
   // Lists the places of the bucket's entries in their stored order, so the order of the survey's atomics leaves no
-  // trace. Eight lanes share a visit, a word of its mask each.
+  // trace. Up to eight lanes share the words of a visit's mask: as many as lets the block take all visits at once.
   DEVICE void list_places(int visits, int count) const {
     const int absent = -count & EntryTile::PAIR * WARP - 1;  // from the last warp's last pair of items
     if (threadIdx.x < absent) shared.ranking.places[padded(count + threadIdx.x)] = 0;
-    const u32* masks = survey.masks(bucket)->of;
-    const int word = lane_id() % SLICE_WORDS;
-    ROLLED for (int first = warp_id() * WARP; first < visits * SLICE_WORDS; first += THREADS) {
-      const int number = (first + lane_id()) / SLICE_WORDS;
-      u32 bits = number < visits ? __ldg(masks + first + lane_id()) : 0;
-      const Visit visit = shared.ranking.visits[number];
-      u32 earlier = 0;
-      ROLLED for (int group = word; group * FOUR < visits; group += SLICE_WORDS) {
-        const FourVisits others = reinterpret_cast<const FourVisits*>(shared.ranking.visits)[group];
-        UNROLL for (const Visit other : others.of) earlier += other.bits < visit.bits ? other.count() : 0;
-      }
-      __syncwarp();
-      const u32 in_warp = warp_inclusive_sum(__popc(bits));
-      const u32 before_visit = __shfl_sync(ALL_LANES, in_warp - __popc(bits), lane_id() - word);
-      u32 slot = warp_reduce(earlier, Plus{}, SLICE_WORDS) + in_warp - before_visit;
-      const u32 last_entry = visit.first_entry() + word * WARP + WARP - 1;
-      ROLLED while (bits) {
+    const int word_bits = 32 - __clz(max(visits - 1, 0) / (THREADS / SLICE_WORDS)), lanes = SLICE_WORDS >> word_bits;
+    if (warp_id() * WARP >= visits * lanes) return;
+    const u32 first_word = threadIdx.x << word_bits, number = first_word / SLICE_WORDS;
+    const int words = number < visits ? 1 << word_bits : 0;
+    const u32* mask = survey.masks(bucket)->of + first_word;
+    u32 mine = 0;
+    ROLLED for (int i = 0; i < words; i++) mine += __popc(__ldg(mask + i));
+    const u32 first_entry = shared.ranking.first_entries[number];
+    u32 slot = entries_before(first_entry, visits, lanes);
+    const u32 in_warp = warp_inclusive_sum(mine);
+    slot += in_warp - __shfl_sync(ALL_LANES, in_warp - mine, lane_id() & -lanes);
+    ROLLED for (int i = words - 1; i >= 0; i--) {
+      const u32 last_entry = first_entry + (first_word % SLICE_WORDS + i) * WARP + WARP - 1;
+      ROLLED for (u32 bits = __ldg(mask + i); bits;) {
         const int skipped = __clz(bits);
         bits &= 0x7FFFFFFFu >> skipped;
         shared.ranking.places[padded(--slot)] = last_entry - skipped;
       }
-      __syncwarp();
     }
   }
 
@@ -66,30 +74,41 @@ template <class Value, int N> struct Gather {
     return shared.ranking.places[padded(tile.first) + item * (WARP + 1)];
   }
 
-  // The lanes past the end of a ragged tile read the first entry, and get the last digit. That sorts behind all
-  // others, and is never written. Without values to read, the entries are numbered.
-  DEVICE void load_entries(const EntryTile& tile, u32 (&digit)[N], Value (&value)[N]) const {
-    const u32 last_digit = (1 << survey.bits()) - 1;
+  // The lanes past the end of a ragged tile read the first entry. Without values to read, the entries are numbered.
+  DEVICE void load_entries(const EntryTile& tile, u32 (&column)[N], Value (&value)[N]) const {
     u32 place[N] = {};
     tile.for_each_item<N>([&](int i) {
       place[i] = place_of(tile, i);
-      digit[i] = t.columns_of(source).at(place[i]);
+      column[i] = t.columns_of(source).at(place[i]);
     });
     if constexpr (HAS_VALUES) {
       const Value* values = static_cast<const Value*>(source.values);
       if (values) tile.for_each_item<N>([&](int i) { value[i] = __ldg(values + place[i]); });
       else UNROLL for (int i = 0; i < N; i++) value[i] = place[i];
     }
-    UNROLL for (int i = 0; i < N; i++) digit[i] = i < tile.mine ? t.checked(digit[i]) & last_digit : last_digit;
+  }
+
+  // Replaces each stored column with its rank. A column out of range lies in the last bucket, and gets the last digit.
+  // So do the lanes past the end, which thus sort behind all others and are never written.
+  DEVICE void rank_in_warp(const EntryTile& tile, u32 (&item)[N]) const {
+    const u32 first_column = bucket << survey.bits(), first_stored = first_column + t.base;
+    const u32 last_digit = min(u32(t.columns - 1) - first_column, (1u << survey.bits()) - 1);
+    auto digit = [&](int i) { return i < tile.mine ? min(item[i] - first_stored, last_digit) : last_digit; };
+    constexpr int NARROW = 5;  // the bits of a bucket of long columns, which has many visits and no ballot to spare
+    if (survey.bits() <= NARROW) shared.ranking.counters.template rank<NARROW>(tile, NARROW, item, digit);
+    else shared.ranking.counters.rank(tile, survey.bits(), item, digit);
   }
 
   DEVICE void load_rows(const EntryTile& tile, u32 (&row)[N]) const {
     if (!t.is_compressed)
       return tile.for_each_item<N>([&](int i) { row[i] = t.rows_of(source).at(place_of(tile, i)); });
-    UNROLL for (int i = 0; i < N; i++) {
-      const u32 place = i < tile.items ? place_of(tile, i) : 0;
-      const RowMarks rows = survey.row_marks()[place / WARP];
-      row[i] = rows.first + __popc(rows.marks << ~place % WARP);
+    UNROLL for (int first = 0; first < N; first += FOUR) {  // as many loads in flight as there are registers for
+      if (first >= tile.items) break;
+      UNROLL for (int i = first; i < first + FOUR; i++) {
+        const u32 place = place_of(tile, i < first + EntryTile::PAIR || i < tile.items ? i : first);
+        const RowMarks rows = survey.row_marks()[place / WARP];
+        row[i] = rows.first + __popc(rows.marks << ~place % WARP);
+      }
     }
     if (survey.state().has_lists) tile.for_each_item<N>([&](int i) {
       if (row[i] & RowMarks::IS_LISTED) row[i] = survey.row_list(place_of(tile, i))[row[i] % SPAN];
@@ -113,10 +132,10 @@ template <class Value, int N> struct Gather {
     const int bits = survey.bits();
     const EntryTile tile = EntryTile(0, count).trimmed();
     DigitCounters& counters = shared.ranking.counters;
-    u32 slot[N] = {}, row[N] = {};  // a slot starts as its entry's digit
+    u32 slot[N] = {}, row[N] = {};  // a slot starts as its entry's column
     Value value[N] = {};
     load_entries(tile, slot, value);
-    counters.rank(tile, bits, slot, [&](int i) { return slot[i]; });
+    rank_in_warp(tile, slot);
     load_rows(tile, row);
     __syncthreads();
     const PackedCounts starts = counters.place(bits, shared.totals).starts;
@@ -137,7 +156,9 @@ template <class Value, int N> struct Gather {
   DEVICE void transpose_bucket() const {
     const u32 start = survey.starts()[bucket];
     const auto [visits, count] = Survey::unpacked(survey.counts()[bucket]);
-    shared.ranking.visits[threadIdx.x] = threadIdx.x < visits ? survey.visits(bucket)[threadIdx.x] : Visit{~0u};
+    const Visit visit = threadIdx.x < visits ? survey.visits(bucket)[threadIdx.x] : Visit{~0u};
+    shared.ranking.first_entries[threadIdx.x] = visit.first_entry();
+    shared.ranking.counts[threadIdx.x] = visit.count();
     shared.ranking.counters.clear(survey.bits());
     __syncthreads();
     list_places(visits, count);

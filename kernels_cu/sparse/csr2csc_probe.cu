@@ -4,7 +4,7 @@
 
 // Modelled times, in hundredths of what reading and writing each entry once takes.
 struct Time {
-  int fixed, each;
+  float fixed, each;
 
   DEVICE float of(float count) const { return fixed + each * count; }
 };
@@ -46,17 +46,19 @@ struct SampledSlice {
   }
 
   // The survey's and the gather's, if all slices were like this one. The gather is bound by one of three things.
-  DEVICE float time(const Survey& survey) const {
-    constexpr Time SURVEY{15, 5}, GATHER_ISSUE{100, 7}, GATHER_L2{50, 25}, GATHER_MEMORY{60, 50};
+  // Wide values lengthen the unit of time, and of these only the time in memory grows with it.
+  DEVICE float time(const Survey& survey, bool has_wide_values) const {
+    constexpr Time SURVEY{20, 3.7f}, GATHER_ISSUE{105, 6}, GATHER_L2{50, 23}, GATHER_MEMORY{60, 50};
     constexpr float HOPELESS = 1e9f;
     SliceBuckets buckets;
     UNROLL for (int i = 0; i < SLICE_WORDS; i++) buckets.of[i] = column[i] >> survey.bits();
     const float from_l2 = fetches(buckets, 0);
     const float from_memory = fetches(buckets, survey.buckets.cached << survey.is_halved);
     int visits = 0;
-    ROLLED for (u32 next; (next = buckets.least()) != NO_BUCKET; buckets.take(next))
-      if (++visits > survey.buckets.slice_visits) return HOPELESS;
-    return SURVEY.of(visits) + max(GATHER_ISSUE.of(visits), max(GATHER_L2.of(from_l2), GATHER_MEMORY.of(from_memory)));
+    if (!buckets.take_each([&](u32, const SliceMask&) { return ++visits <= survey.buckets.slice_visits; }))
+      return HOPELESS;
+    const float scale = has_wide_values ? 0.75f : 1, on_chip = max(GATHER_ISSUE.of(visits), GATHER_L2.of(from_l2));
+    return scale * SURVEY.of(visits) + max(scale * on_chip, GATHER_MEMORY.of(from_memory));
   }
 };
 
@@ -70,6 +72,6 @@ csr2csc_probe(Transposition t, SparseArrays source, Buckets buckets, char* works
   if (blockIdx.x > 0) return;
   const SampledSlice slice(t, source);
   survey.is_halved = block_reduce(int(is_dense(t, source, buckets)), dense_totals) > 0;
-  const float time = block_reduce(slice.time(survey), time_totals) / THREADS;
+  const float time = block_reduce(slice.time(survey, t.value_bytes > 4), time_totals) / THREADS;
   if (threadIdx.x == 0) survey.state() = {time > buckets.sort_time, u32(survey.is_halved)};
 }

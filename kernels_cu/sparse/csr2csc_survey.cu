@@ -2,12 +2,13 @@
 #include "common/reduce.cuh"
 #include "sparse/buckets.cuh"
 
-// A visit that a warp has yet to leave. It collects one for each lane, in shared memory.
+// A visit that a warp has yet to leave. It collects one for each lane and the rest of a slice's, in shared memory.
 struct PendingVisit {
   SliceMask mask;
-  struct alignas(8) { u32 bucket, first_entry; } place;
+  struct alignas(8) { u32 bucket, in_span; } place;
 };
-using PendingVisits = PendingVisit[WARP];
+constexpr u32 MOST_PENDING = 2 * WARP;
+using PendingVisits = PendingVisit[WARPS * MOST_PENDING];
 
 // Many warps set a flag at once, and would queue for the atomic.
 DEVICE void set_flag(u32& flag) {
@@ -34,22 +35,24 @@ struct SpanSurvey {
   DEVICE SliceBuckets find_buckets(int first, const u32 (&column)[SLICE_WORDS]) const {
     SliceBuckets buckets;
     UNROLL for (int i = 0; i < SLICE_WORDS; i++) buckets.of[i] = t.checked(column[i]) >> survey.bits();
-    if (first + SLICE > length) UNROLL for (int i = 0; i < SLICE_WORDS; i++)
+    if (first + SLICE > length) UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
       if (first + i * WARP + lane_id() >= length) buckets.of[i] = NO_BUCKET;
+      buckets.left.of[i] = __ballot_sync(ALL_LANES, buckets.of[i] != NO_BUCKET);
+    }
     return buckets;
   }
 
   // The first `count` lanes each leave a visit. One atomic adds to the bucket's entries and claims a place for it.
-  DEVICE void leave_visits(const PendingVisits& pending, int count) const {
+  DEVICE void leave_visits(const PendingVisit* pending, int count) const {
     __syncwarp();
     if (lane_id() < count) {
       const SliceMask mask = pending[lane_id()].mask;
-      const auto [bucket, first_entry] = pending[lane_id()].place;
+      const auto [bucket, in_span] = pending[lane_id()].place;
       u32 entries = 0;
       UNROLL for (int i = 0; i < SLICE_WORDS; i++) entries += __popc(mask.of[i]);
       const BucketCounts before = Survey::unpacked(atomicAdd(survey.counts() + bucket, u64(entries) << 32 | 1));
       if (before.visits < survey.most_visits() && before.entries + entries <= survey.buckets.capacity) {
-        survey.visits(bucket)[before.visits] = Visit::of(first_entry, entries);
+        survey.visits(bucket)[before.visits] = Visit::of(begin + in_span, entries);
         survey.masks(bucket)[before.visits] = mask;
       } else {
         set_flag(survey.state().refused);
@@ -61,28 +64,24 @@ struct SpanSurvey {
   // Gives whether the survey goes on. It stops at a scattered slice that the probe missed.
   DEVICE bool visit_slices(PendingVisits& pending) const {
     u32 column[SLICE_WORDS];
-    int waiting = 0;
+    u32 next = warp_id() * MOST_PENDING;
     load_slice(0, column);
     ROLLED for (int first = 0; first < length; first += SLICE) {
       SliceBuckets buckets = find_buckets(first, column);
       if (first + SLICE < length) load_slice(first + SLICE, column);
-      bool has_left = false;
-      u32 next = buckets.least();
-      ROLLED do {
-        const SliceMask mask = buckets.take(next);
+      const bool fits = buckets.take_each([&](u32 bucket, const SliceMask& mask) {
         if (lane_id() == 0) {
-          pending[waiting].mask = mask;
-          pending[waiting].place = {next, begin + first};
+          pending[next].mask = mask;
+          pending[next].place = {bucket, u32(first)};
         }
-        next = buckets.least();
-        if (++waiting < WARP) continue;
-        if (has_left && next != NO_BUCKET) return false;
-        leave_visits(pending, WARP);
-        waiting = 0;
-        has_left = true;
-      } while (next != NO_BUCKET);
+        return ++next % MOST_PENDING != 0;
+      });
+      if (!fits) return false;
+      if (next % MOST_PENDING < WARP) continue;
+      next -= WARP;
+      leave_visits(pending + next, WARP);
     }
-    leave_visits(pending, waiting);
+    leave_visits(pending + warp_id() * MOST_PENDING, next % MOST_PENDING);
     return true;
   }
 
@@ -159,7 +158,7 @@ DEVICE void place_buckets(const Survey& survey, WarpTotals<u32, THREADS>& totals
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, 4)
 csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
-  __shared__ PendingVisits pending[WARPS];
+  __shared__ PendingVisits pending;
   __shared__ u32 marks[WARPS][WARP];
   __shared__ WarpTotals<u32, THREADS> totals;
   __shared__ bool was_refused, is_last;
@@ -170,7 +169,7 @@ csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* work
   const i64 begin = (i64(blockIdx.x) * WARPS + warp_id()) * SPAN;
   if (begin < t.entries) {
     const SpanSurvey span{t, source, survey, u32(begin), int(min(t.entries - begin, i64(SPAN)))};
-    const bool goes_on = span.visit_slices(pending[warp_id()]);
+    const bool goes_on = span.visit_slices(pending);
     if (goes_on && t.is_compressed) span.mark_rows(marks[warp_id()]);
     if (!goes_on && lane_id() == 0) set_flag(survey.state().refused);
   }

@@ -56,9 +56,10 @@ struct DigitCounters {
   }
 
   // Gives each item its digit, above the number of entries with it that come earlier in the warp's run: one register
-  // holds both. A pair of items shares the checks of the digit's size.
-  template <int N, class Digit> DEVICE void rank(const EntryTile& tile, int bits, u32 (&ranked)[N], Digit digit_of) {
-    constexpr int FEWEST_BITS = 7, PAIR = EntryTile::PAIR;
+  // holds both. A pair of items shares the checks of the digit's size, which start past FEWEST_BITS.
+  template <int FEWEST_BITS = 7, int N, class Digit>
+  DEVICE void rank(const EntryTile& tile, int bits, u32 (&ranked)[N], Digit digit_of) {
+    constexpr int PAIR = EntryTile::PAIR;
     UNROLL for (int first = 0; first < N; first += PAIR) {
       if (first >= tile.items) break;
       u32 digit[PAIR], peers[PAIR];

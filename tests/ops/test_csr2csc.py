@@ -317,6 +317,7 @@ LOCAL = {
     "mostly empty rows": lambda: banded(300_000, 1500, range(3), step=100),
     "a gap": lambda: with_a_gap(banded(1100, 1100, range(9)), 100_000),
     "empty buckets": lambda: sp.hstack([banded(900, 4000, range(9)), sp.csr_array((900, 1500))], format="csr"),
+    "long columns": lambda: banded(1100, 1100, range(-30, 31)),
     "unsorted duplicates": lambda: scrambled(12, 99, 1100, 9000),
 }
 
@@ -346,9 +347,9 @@ def test_a_bucket_takes_a_full_tile_and_no_more(stream, extra):
     check(stream, unsorted(rng, rng.integers(0, 50, len(columns)), columns, (50, 1100)), "one pass", refuses=extra)
 
 
-def probed(stream, a):
+def probed(stream, a, value_bytes=4):
     """Whether the probe alone refuses, and whether it halves the buckets."""
-    t, source = Transposition(*a.shape, a.nnz, 4, 4), DeviceCsr.of(stream, a)
+    t, source = Transposition(*a.shape, a.nnz, value_bytes, value_bytes), DeviceCsr.of(stream, a)
     plan = csr2csc_one_pass.plan(card(stream.card.multiprocessors, *ROUTES["one pass"]), t)
     workspace, launches = stream.temporary(plan.workspace_bytes), []
     recorder = SimpleNamespace(launch=lambda *args, **named: launches.append(partial(stream.launch, *args, **named)))
@@ -367,6 +368,14 @@ def test_a_bucket_takes_a_full_list_of_visits_and_no_more(stream, is_halved, ext
     a = unsorted(np.random.default_rng(14), np.arange(entries) // 7, columns, shape)
     assert probed(stream, a) == [False, is_halved]
     check(stream, a, "one pass", refuses=extra)
+
+
+@pytest.mark.parametrize("visits", [32, 33, 64, 65, 128, 129])
+def test_a_bucket_lists_its_visits_however_many_lanes_share_each(stream, visits):
+    rng, entries = np.random.default_rng(visits), visits * csr2csc_one_pass.SLICE
+    columns = np.where(rng.random(entries) < 0.1, rng.integers(0, 9, entries), 2048 + np.arange(entries) // 4)
+    a = unsorted(rng, np.arange(entries) // 7, columns, (entries // 7 + 1, columns.max() + 1))
+    check(stream, a, "one pass", refuses=False)
 
 
 @pytest.mark.parametrize("sparse_rows", [2000, 2400], ids=["a half beyond the columns", "both halves"])
@@ -398,6 +407,18 @@ def test_a_pattern_that_sorts_sooner_is_refused_before_the_survey(stream, kind):
     check(stream, a, "one pass", refuses=True)
 
 
+@pytest.mark.parametrize(("bands", "width"), [(6, 1), (9, 3), (9, 9)])
+def test_distant_bands_that_the_cache_holds_pass_the_probe(stream, bands, width):
+    stream.card, starts = card(132), 600 * (np.arange(bands) - bands // 2)
+    assert not probed(stream, banded(9000, 9000, np.add.outer(starts, np.arange(width)).ravel()))[0]
+
+
+@pytest.mark.parametrize(("value_bytes", "refuses"), [(4, True), (8, False)])
+def test_wide_values_pay_for_more_visits(stream, value_bytes, refuses):
+    stream.card = card(8)
+    assert probed(stream, SLOW_TO_GATHER["nine diagonals"](), value_bytes)[0] == refuses
+
+
 @pytest.mark.parametrize(("multiprocessors", "refuses"), [(1, True), (8, False)])
 def test_bands_are_refused_if_the_cache_cannot_hold_their_spread(stream, multiprocessors, refuses):
     stream.card = card(multiprocessors)
@@ -412,10 +433,10 @@ def test_the_survey_stops_at_a_scattered_slice_that_the_probe_missed(stream, buc
     check(stream, a, "one pass", refuses=refuses)
 
 
-@pytest.mark.parametrize("base", [0, 1])
-def test_one_pass_clamps_junk_columns_as_the_sort_does(stream, base):
-    a = LOCAL["band"]()
-    a.indices[::97] = np.resize([-(2**31), -1, a.shape[1], 2**31 - 2], len(a.indices[::97]))
+@pytest.mark.parametrize(("kind", "every", "base"), [("band", 97, 0), ("band", 97, 1), ("long columns", 997, 1)])
+def test_one_pass_clamps_junk_columns_as_the_sort_does(stream, kind, every, base):
+    a = LOCAL[kind]()
+    a.indices[::every] = np.resize([-(2**31), -1, a.shape[1], 2**31 - 2], len(a.indices[::every]))
     source = DeviceCsr(stream, a.indptr, a.indices, a.data, base)
     gathered = transpose(stream, a.shape, source, route="one pass", refuses=False)
     for actual, expected in zip(gathered, transpose(stream, a.shape, source), strict=True):
