@@ -1,6 +1,7 @@
 """Exported programs name the `acl_cupy::` operators, so a released operator keeps its schema and its meaning."""
 
 import importlib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,21 @@ def test_a_program_exported_with_all_five_operators_still_runs():
     student, teacher = torch.tensor([[0.0, 0, 1, 3], [1, 2, 3, 4]]), torch.tensor([[2.0, 1, 0, -1], [0, 1, 0, 1]])
     results = program.module()(student, teacher, torch.tensor([True, False]))
     torch.testing.assert_close(list(results), [torch.tensor(each) for each in RESULTS], rtol=2e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3, 7])
+def test_the_released_loss_from_logits_keeps_its_gradients(tokens):
+    student, teacher = torch.randn(2, tokens, 6, generator=torch.Generator().manual_seed(tokens), dtype=torch.float64)
+    expected = (student.div(2).softmax(-1) - teacher.div(2).softmax(-1)) / 2
+    loss, saved = torch.ops.acl_cupy.kl_div_from_logits(student.requires_grad_(), teacher, None, "sum", 2.0)
+    torch.testing.assert_close(torch.autograd.grad(loss, student)[0], expected)
+    backward = partial(torch.ops.acl_cupy.kl_div_from_logits_backward, torch.ones_like(loss), student.detach(), teacher)
+    torch.testing.assert_close(backward(saved, 2.0, True, False)[0], expected)
+    with pytest.raises(ValueError, match="saved must come from a forward pass"):
+        backward(saved.repeat(2), 2.0, True, False)
+
+
+def test_the_released_loss_from_logits_can_be_traced():
+    student, teacher = torch.randn(2, 3, 6, generator=torch.Generator().manual_seed(0))
+    arguments = student.requires_grad_(), teacher, None, "mean", 2.0
+    assert {*torch.library.opcheck(torch.ops.acl_cupy.kl_div_from_logits, arguments).values()} == {"SUCCESS"}

@@ -12,23 +12,41 @@ from . import logits_rules
 from .logits_rules import LossCall
 from .registry import Operator, register
 
+_RECORD = 5  # numbers per token. These operators keep them together, where the kernels keep a row of each
+
+
+def _transposed(saved: Any, shape: tuple[int, int]) -> Any:
+    """The last number belongs to no token. A tensor of another size stays as it is, for the backward pass to refuse."""
+    if saved.ndim != 1 or saved.shape[0] % _RECORD != 1:
+        return saved
+    return torch.cat([saved[:-1].reshape(shape).T.flatten(), saved[-1:]])
+
+
+def _as_records(saved: Any) -> Any:
+    return _transposed(saved, (_RECORD, -1))
+
+
+def _as_rows(saved: Any) -> Any:
+    return _transposed(saved, (-1, _RECORD))
+
 
 def _call(input: Any, target: Any, mask: Any, reduction: str, temperature: float) -> LossCall:
     return LossCall(input, target, None, None, mask, temperature, reduction, Loss())
 
 
 def _compute(input: Any, target: Any, mask: Any, reduction: str, temperature: float) -> tuple[Any, ...]:
-    return logits.forward(input, target, None, mask, temperature, reduction, Loss())[::2]
+    divergence, saved = logits.forward(input, target, None, mask, temperature, reduction, Loss())[::2]
+    return divergence, _as_records(saved)
 
 
 def _save(ctx: Any, arguments: Any, output: Any) -> None:
-    logits_rules.save(ctx, _call(*arguments), output[1], None)
+    logits_rules.save(ctx, _call(*arguments), _as_rows(output[1]), None)
     ctx.mark_non_differentiable(output[1])
 
 
 def _compute_backward(grad: Any, input: Any, target: Any, saved: Any, temperature: float, *wants: bool) -> Any:
     wanted = wants[0], wants[1], False
-    return logits.backward(grad, None, input, target, None, temperature, saved, None, Loss(), wanted)[:2]
+    return logits.backward(grad, None, input, target, None, temperature, _as_rows(saved), None, Loss(), wanted)[:2]
 
 
 def _fake_backward(grad: Any, input: Any, target: Any, saved: Any, temperature: float, *wants: bool) -> Any:
