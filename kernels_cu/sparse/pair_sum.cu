@@ -120,9 +120,10 @@ pair_record(const StoredA* indices_a, const StoredB* indices_b, const i64* count
 }
 
 // One block checks and fills a small sum, into arrays with room for the entries of A and B together.
+// The last pointer is the count, or negative if it refuses.
 template <class A, class B, class Stored, class T>
 __global__ void __launch_bounds__(THREADS, 1)
-pair_sum_small(A a, B b, i64 rows, i64 thread_steps, i64 columns, i64* count, Stored* __restrict__ pointers,
+pair_sum_small(A a, B b, i64 rows, i64 thread_steps, i64 columns, Stored* __restrict__ pointers,
                Stored* __restrict__ indices, const T* __restrict__ values_a, const T* __restrict__ values_b,
                T* __restrict__ values_c, Factor alpha, Factor beta) {
   __shared__ PathStorage<OffsetOf<A>> shared;
@@ -132,5 +133,5 @@ pair_sum_small(A a, B b, i64 rows, i64 thread_steps, i64 columns, i64* count, St
   StepRange whole{0, path.length()};
   bool is_canonical = check_stripe(path, columns, whole, shared, [](const PathTile<OffsetOf<A>>&) {});
   if (is_canonical) merge_and_write(path, whole, 0, cursor, write, shared);
-  if (threadIdx.x == 0) *count = is_canonical ? i64(cursor.next) : REFUSED;
+  else if (threadIdx.x == 0) pointers[rows] = -1;
 }

@@ -78,11 +78,11 @@ def test_a_call_that_runs_out_of_memory_holds_none_until_the_next_collection(mon
     def run_out(stream, *arguments):
         raise MemoryError
 
-    def note(context, nbytes, scratch=NumpyContext.scratch):
+    def note(context, spec, empty=NumpyContext.empty):
         contexts.append(weakref.ref(context))
-        return scratch(context, nbytes)
+        return empty(context, spec)
 
-    monkeypatch.setattr(NumpyContext, "scratch", note)
+    monkeypatch.setattr(NumpyContext, "empty", note)
     monkeypatch.setattr(type(stream), "read", run_out)
     gc.disable()
     try:

@@ -54,7 +54,7 @@ RECORD = Kernel(
 SMALL = Kernel(
     _SOURCE,
     "pair_sum_small",
-    OPERANDS | {"thread_steps": I64, "columns": I64, "count": Address} | _PATTERN | VALUES,
+    OPERANDS | {"thread_steps": I64, "columns": I64} | _PATTERN | VALUES,
     "threads",
     samples=[(_MIXED, _MIXED, "i64", "BFloat16")],
 )
@@ -145,22 +145,23 @@ def _plan_small_sum(card: Card, pair: _Pair, dtype: np.dtype, index_dtype: np.dt
     tuning = SumTuning.on(card).for_one_block
     kernel = SMALL.variant(tuning, *pair.pattern_types, C_INDEX[index_dtype], VALUE_TYPES[dtype])
     thread_steps = tuning.split_into(1, pair.steps).thread_steps
+    last_pointer = pair.rows * index_dtype.itemsize
 
     def count(
         stream: Stream, pointers_a: int, indices_a: int, values_a: int, pointers_b: int, indices_b: int, values_b: int,
-        alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, workspace: int,
+        alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, _workspace: int,
     ) -> int:  # fmt: skip
         stream.launch(
             kernel, 1,
             a=operand_at(pointers_a, indices_a, pair.entries_a), b=operand_at(pointers_b, indices_b, pair.entries_b),
-            rows=pair.rows, thread_steps=thread_steps, columns=pair.columns, count=workspace, pointers=pointers,
+            rows=pair.rows, thread_steps=thread_steps, columns=pair.columns, pointers=pointers,
             indices=indices, values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
         )  # fmt: skip
-        return stream.read(workspace, (), INT64).item()
+        return stream.read(pointers + last_pointer, (), index_dtype).item()
 
     room = pair.most_entries
     outputs = vector(pair.rows + 1, index_dtype), vector(room, index_dtype), vector(room, dtype)
-    return CountedPlan(outputs, INT64.itemsize, count)
+    return CountedPlan(outputs, 0, count)
 
 
 @planner
