@@ -83,7 +83,11 @@ class Context(ABC):
 
     @abstractmethod
     def deliver(self, result: Array) -> Any:
-        """An array from `empty` as the caller's kind. Only a host caller waits for it."""
+        """An array from `empty`, or an overwritten operand, as the caller's kind. Only a host caller waits for it."""
+
+    def deliver_start(self, result: Array, spec: Spec) -> Any:
+        """As `deliver`, for the start of a vector from `empty`. `spec` is that of the shorter vector."""
+        return self.deliver(new_array((result.address, spec, result.owner)))
 
     def destination(self, out: Any, spec: Spec, inputs: dict[str, Any]) -> Array:
         """Where kernels write the result that `deliver_to` leaves in the caller's `out`. It may have any strides.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -16,7 +17,7 @@ from .context import Context, new_array, spec_of_bytes
 
 _FAILED_ALLOCATION = MemoryError, OverflowError, cupy.cuda.runtime.CUDARuntimeError  # the last with the pool off
 _BYTE = np.dtype(np.uint8)
-_current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+_current_device, _current_stream, _alloc = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.alloc
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -87,36 +88,39 @@ class CupyContext(Context):
             return self.view(self._temporary(array.copy))
         return new_array((address, spec, array))
 
-    def _allocating(self, function: Any, *arguments: Any) -> Any:
+    def _allocating(self, function: Any, argument: Any) -> Any:
         if not self._is_elsewhere:
             try:
-                return function(*arguments)
+                return function(argument)
             except _FAILED_ALLOCATION:
                 pass
-        return allocating(self.stream.ordinal, f"memory on GPU {self.stream.ordinal}", function, *arguments)
+        return allocating(self.stream.ordinal, f"memory on GPU {self.stream.ordinal}", function, argument)
 
     def _temporary(self, function: Any, *arguments: Any) -> Any:
-        made = self._allocating(function, *arguments)
+        made = self._allocating(lambda given: function(*given), arguments)
         self._temporaries.append(made)
         return made
 
     def empty(self, spec: Spec) -> Array:
-        array = self._allocating(cupy.ndarray, spec.shape, spec.dtype)
+        """Only memory. `deliver` makes the CuPy array, so a step's own arrays need none."""
+        memory = self._allocating(_alloc, math.prod(spec.shape) * spec.dtype.itemsize)
         if self._is_capturing:
-            self._temporaries.append(array.data)  # the caller may keep only some of a call's results
-        return new_array((array.data.ptr, spec, array))
+            self._temporaries.append(memory)  # the caller may keep only some of a call's results
+        return new_array((memory.ptr, spec, memory))
 
     def scratch(self, nbytes: int) -> int:
-        self._temporaries.append(memory := self._allocating(cupy.cuda.alloc, nbytes or 1))
+        self._temporaries.append(memory := self._allocating(_alloc, nbytes or 1))
         return memory.ptr
 
     def scalar(self, value: float, dtype: np.dtype) -> Any:
         return self._temporary(cupy.full, (), value, dtype)
 
     def deliver(self, result: Array) -> Any:
-        array = result.owner
-        if self._is_capturing or self._foreign:
-            self._hold_memory(array)
+        _, spec, owner = result
+        array = owner if isinstance(owner, cupy.ndarray) else cupy.ndarray(spec.shape, spec.dtype, owner)
+        if not (self._is_capturing or self._foreign):
+            return array
+        self._hold_memory(array)
         return foreign.like(self._foreign[-1], array, default=array) if self._foreign else array
 
     def deliver_to(self, out: Any, target: Array) -> Any:

@@ -51,10 +51,6 @@ class Family(ABC):
         """Whether it would be invalid in its library otherwise. A cached flag, which may be stale, does not count."""
         return False
 
-    def truncated(self, array: Any, length: int) -> Any:
-        """The start of a vector that nobody else has seen."""
-        return array[:length]
-
     def promotion(self) -> Promotion:
         return NUMPY_PROMOTION
 

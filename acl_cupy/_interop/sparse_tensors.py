@@ -59,9 +59,6 @@ class Tensors(Family):
     def must_be_canonical(self, matrix: Any) -> bool:
         return not matrix.is_sparse or matrix.is_coalesced()
 
-    def truncated(self, array: Any, length: int) -> Any:
-        return array.resize_(length)  # a third of a slice's time
-
     def promotion(self) -> Promotion:
         return _promotion(torch.get_default_dtype())
 

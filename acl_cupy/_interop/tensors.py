@@ -193,6 +193,9 @@ class CudaTensorContext(TensorContext):
     def deliver(self, result: Array) -> Any:
         return result.owner
 
+    def deliver_start(self, result: Array, spec: Spec) -> Any:
+        return result.owner.resize_(spec.shape)  # a third of a slice's time
+
     def deliver_to(self, out: Any, target: Array) -> Any:
         torch.autograd.graph.increment_version(out)  # so that autograd sees the change
         return out

@@ -103,6 +103,14 @@ def test_a_result_is_of_the_callers_kind(library, dtype):
     assert_same_bits(library.get(context.deliver(result)), expected)
 
 
+@pytest.mark.parametrize("length", [0, 3, 6])
+def test_the_start_of_a_result_is_an_array_of_its_own_length(library, length):
+    values, context = np.arange(6, dtype="f4"), context_for("x", library.put([1.0]))
+    result = context.empty(packed_spec((6,), values.dtype))
+    context.stream.write(result.address, values)
+    assert_same_bits(library.get(context.deliver_start(result, packed_spec((length,), values.dtype))), values[:length])
+
+
 def test_types_promote_as_in_the_callers_library(library):
     for first, second in [("f2", "f4"), (BFLOAT16, "f2"), ("i8", "f4"), ("i1", "i4"), ("?", "?"), ("f8", "c8")]:
         context, x, y = adopt(x=library.put(np.ones(2, first)), y=library.put(np.ones(2, second)))

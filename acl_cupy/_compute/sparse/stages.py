@@ -31,10 +31,14 @@ def execute_counted(context: Context, plan: CountedPlan, *inputs: Any) -> tuple[
 
 def deliver_counted(operands: Operands, entries: int, outputs: Sequence[Array]) -> tuple[Any, ...]:
     """A matrix's three arrays as the caller's kind, without the room to spare."""
-    pointers, indices, values = map(operands.context.deliver, outputs)
-    if outputs[1].spec.shape[0] == entries:
-        return pointers, indices, values
-    return pointers, operands.family.truncated(indices, entries), operands.family.truncated(values, entries)
+    context, (pointers, indices, values) = operands.context, outputs
+    if indices.spec.shape[0] == entries:
+        return tuple(map(context.deliver, outputs))
+    return (
+        context.deliver(pointers),
+        context.deliver_start(indices, vector(entries, indices.spec.dtype)),
+        context.deliver_start(values, vector(entries, values.spec.dtype)),
+    )
 
 
 def copy_of(context: Context, array: Array, dtype: np.dtype | None = None) -> Array:
