@@ -11,7 +11,9 @@ from .._ops.plan import Plan
 def execute(context: Context, plan: Plan, *inputs: int) -> list[Any]:
     """The plan's outputs as `Array`s, with None for one that is not wanted. `inputs` are addresses."""
     specs, workspace_bytes, run = plan
-    outputs = [spec and context.empty(spec) for spec in specs]
-    addresses = [output.address if output else 0 for output in outputs]
+    outputs, addresses = [], []
+    for spec in specs:  # one loop costs less than two comprehensions, each of which is a call
+        outputs.append(output := spec and context.empty(spec))
+        addresses.append(output.address if output else 0)
     run(context.stream, *inputs, *addresses, workspace_bytes and context.scratch(workspace_bytes))
     return outputs

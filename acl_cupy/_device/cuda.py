@@ -32,8 +32,11 @@ def _converter(parameter: Parameter) -> Callable[[Any], Any]:
         return np.frombuffer(pack(value), blob)  # a one-element array goes by value
 
     convert: Callable[[Any], Any] = as_blob if parameter.is_struct else np.dtype(parameter.codes).type
-    # Loops pass the same values again and again. A float cannot be a key, since 0.0 == -0.0.
-    return convert if {"f", "d"} & set(parameter.codes) else functools.lru_cache(maxsize=1024)(convert)
+    recent = functools.lru_cache(maxsize=1024)(convert)  # loops pass the same values again and again
+    if not {"f", "d"} & set(parameter.codes):
+        return recent
+    # A float cannot be a key, since 0.0 == -0.0, but its bytes can.
+    return (lambda value: recent(value if type(value) is bytes else pack(value))) if parameter.is_struct else convert
 
 
 def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -194,23 +194,23 @@ class Traversal:
         if layout.stripes == 1:
             outputs = _outputs(reduction, blocks, workspace)
 
-            def launch_whole(stream: Stream, inputs: LossInputs, *places: int) -> None:
-                given = outputs(stream, *places)
+            def whole(stream: Stream, inputs: LossInputs, first: int, second: int, states: int, work: int) -> None:
+                given = outputs(stream, first, second, states, work)
                 stream.launch(kernel, blocks, inputs=inputs, options=options, layout=packed, outputs=given)
 
-            return launch_whole
+            return whole
 
         state_bytes = losses.state_size(loss, stage == "second") * losses.number_type(loss, self.real).itemsize
         tallies = workspace.reserve(jobs * state_bytes)
         policy = losses.policy(loss, self.real, stage)
         merge = merge_launch(card, policy, options, layout.tokens, layout.stripes, reduction, workspace)
 
-        def launch_in_stripes(stream: Stream, inputs: LossInputs, *places: int) -> None:
+        def in_stripes(stream: Stream, inputs: LossInputs, *places: int) -> None:
             given = LossOutputs(0, 0, places[-1] + tallies, 0, 0, 0)
             stream.launch(kernel, blocks, inputs=inputs, options=options, layout=packed, outputs=given)
             merge(stream, inputs, given.states, *places)
 
-        return launch_in_stripes
+        return in_stripes
 
     def differentiate(
         self, upstreams: _Gates, of_x: Spec | None, of_t: Spec | None, wants_temperature: bool, workspace: Workspace
@@ -244,7 +244,8 @@ def _outputs(reduction: str, blocks: int, workspace: Workspace) -> Callable[...,
     grid_sum, code = _grid_sum(blocks, 0 if reduction == "none" else 3, workspace), kernels.REDUCTIONS[reduction]
 
     def outputs(stream: Stream, divergence: int, cross_entropy: int, states: int, work: int) -> LossOutputs:
-        return LossOutputs(divergence, cross_entropy, states, *grid_sum(stream, work), code)
+        ticket, partials = grid_sum(stream, work)
+        return tuple.__new__(LossOutputs, (divergence, cross_entropy, states, ticket, partials, code))
 
     return outputs
 

@@ -5,6 +5,7 @@ The inputs of each are the fields of `LossInputs`, in order, as far as the plan 
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -16,6 +17,8 @@ from . import losses
 from .kernels import LossInputs
 from .launches import LossSpecs, Traversal, merge_launch, packed_options
 from .losses import Loss
+
+_inputs = functools.partial(tuple.__new__, LossInputs)  # skips the constructor that `NamedTuple` writes in Python
 
 
 def _results(loss: Loss, tokens: Shape, real: np.dtype, reduction: str) -> tuple[Spec, Spec | None, Spec]:
@@ -34,9 +37,12 @@ def plan_forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves
     if loss.exchanges == 1:
         tally = call.tally("first", reduction, workspace, results_only=not saves)
 
-        def run(stream: Stream, *places: Any) -> None:
-            *inputs, divergence, cross_entropy, saved, witness, work = places
-            tally(stream, LossInputs._make((*inputs, saved, witness)), divergence, cross_entropy, 0, work)
+        def run(
+            stream: Stream, x: int, t: int, indices: int, mask: int, heat: int, inverse: float, shard: int,
+            divergence: int, cross_entropy: int, saved: int, witness: int, work: int,
+        ) -> None:  # fmt: skip
+            inputs = _inputs((x, t, indices, mask, heat, inverse, shard, saved, witness))
+            tally(stream, inputs, divergence, cross_entropy, 0, work)
 
         return Plan(outputs, workspace.nbytes, run)
 
@@ -47,8 +53,8 @@ def plan_forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves
     def run_twice(stream: Stream, *places: Any) -> None:
         *inputs, divergence, cross_entropy, saved, witness, work = places
         saved = saved or work + normalisers
-        first(stream, LossInputs._make((*inputs, saved, witness)), 0, cross_entropy, 0, work)
-        second(stream, LossInputs._make((*inputs, saved, 0)), divergence, 0, 0, work)
+        first(stream, _inputs((*inputs, saved, witness)), 0, cross_entropy, 0, work)
+        second(stream, _inputs((*inputs, saved, 0)), divergence, 0, 0, work)
 
     return Plan(outputs, workspace.nbytes, run_twice)
 
@@ -65,7 +71,7 @@ def plan_states(card: Card, loss: Loss, specs: LossSpecs, second: bool) -> Plan:
     def run(stream: Stream, *places: Any) -> None:
         *inputs, states, witness, work = places
         if math.prod(call.tokens):
-            tally(stream, LossInputs._make((*inputs, witness)), 0, 0, states, work)
+            tally(stream, _inputs((*inputs, witness)), 0, 0, states, work)
 
     states = packed_spec((*call.tokens, losses.state_size(loss, second)), losses.number_type(loss, call.real))
     return Plan((states, call.witness()), workspace.nbytes, run)
@@ -124,7 +130,7 @@ def plan_backward(
     launches = [call.differentiate(upstreams, *part, workspace) for part in parts]
 
     def run(stream: Stream, *places: Any) -> None:
-        inputs, (*arrays, work) = LossInputs._make(places[: len(LossInputs._fields)]), places[len(LossInputs._fields) :]
+        inputs, (*arrays, work) = _inputs(places[: len(LossInputs._fields)]), places[len(LossInputs._fields) :]
         if loss.tail and wants_t:
             stream.fill(arrays[-2], 0, math.prod(of_t.shape) * t.dtype.itemsize)
         for launch in launches:
