@@ -167,15 +167,7 @@ def _describe(
         if bounds.shape != (2,):
             raise ValueError(f"shard must be a first entry and a total width, but has shape {bounds.shape}")
     specs = x.spec, t.spec, indices and indices.spec, mask and mask.spec, heat and heat.dtype, shard
-    inputs = (
-        x.address,
-        t.address,
-        indices.address if indices else 0,
-        mask.address if mask else 0,
-        heat.address if heat else 0,
-        inverse,
-        bounds.address if bounds else 0,
-    )
+    inputs = x.address, t.address, _address(indices), _address(mask), _address(heat), inverse, _address(bounds)
     return specs, inputs, (x, t, indices, mask, heat, bounds)
 
 

@@ -36,7 +36,7 @@ def _converter(parameter: Parameter) -> Callable[[Any], Any]:
     if not {"f", "d"} & set(parameter.codes):
         return recent
     # A float cannot be a key, since 0.0 == -0.0, but its bytes can.
-    return (lambda value: recent(value if type(value) is bytes else pack(value))) if parameter.is_struct else convert
+    return (lambda value: recent(pack(value))) if parameter.is_struct else convert
 
 
 def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -88,16 +88,16 @@ class CupyContext(Context):
             return self.view(self._temporary(array.copy))
         return new_array((address, spec, array))
 
-    def _allocating(self, function: Any, argument: Any) -> Any:
+    def _allocating(self, function: Any, *arguments: Any) -> Any:
         if not self._is_elsewhere:
             try:
-                return function(argument)
+                return function(*arguments)
             except _FAILED_ALLOCATION:
                 pass
-        return allocating(self.stream.ordinal, f"memory on GPU {self.stream.ordinal}", function, argument)
+        return allocating(self.stream.ordinal, f"memory on GPU {self.stream.ordinal}", function, *arguments)
 
     def _temporary(self, function: Any, *arguments: Any) -> Any:
-        made = self._allocating(lambda given: function(*given), arguments)
+        made = self._allocating(function, *arguments)
         self._temporaries.append(made)
         return made
 
@@ -118,9 +118,8 @@ class CupyContext(Context):
     def deliver(self, result: Array) -> Any:
         _, spec, owner = result
         array = owner if isinstance(owner, cupy.ndarray) else cupy.ndarray(spec.shape, spec.dtype, owner)
-        if not (self._is_capturing or self._foreign):
-            return array
-        self._hold_memory(array)
+        if self._is_capturing or self._foreign:
+            self._hold_memory(array)
         return foreign.like(self._foreign[-1], array, default=array) if self._foreign else array
 
     def deliver_to(self, out: Any, target: Array) -> Any:

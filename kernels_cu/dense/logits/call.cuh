@@ -42,12 +42,15 @@ struct Vocabulary {
   DEVICE bool holds(i64 index) const { return u64(index) < u64(size); }
 };
 
-template <class Policy> union SavedNumbers {
-  static constexpr int COUNT = sizeof(typename Policy::Saved) / sizeof(typename Policy::Number);
+// A struct whose members are all of one type, and the same as an array.
+template <class Whole, class Number> union Numbers {
+  static constexpr int COUNT = sizeof(Whole) / sizeof(Number);
 
-  typename Policy::Saved whole;
-  typename Policy::Number numbers[COUNT];
+  Whole whole;
+  Number numbers[COUNT];
 };
+
+template <class Policy> using SavedNumbers = Numbers<typename Policy::Saved, typename Policy::Number>;
 
 struct LossCall {
   const LossInputs& inputs;

@@ -127,9 +127,8 @@ DEVICE void merge_group(const Policy& policy, typename Policy::State& tally, Gro
 
 // Adding to -0 changes no number, so the compiler leaves the first additions out. Adding to 0 would change -0.
 template <class Sums, class Real> DEVICE Sums minus_zeros() {
-  constexpr int COUNT = sizeof(Sums) / sizeof(Real);
-  union { Sums whole; Real numbers[COUNT]; } sums;
-  UNROLL for (int k = 0; k < COUNT; k++) sums.numbers[k] = -Real(0);
+  Numbers<Sums, Real> sums;
+  UNROLL for (int k = 0; k < sums.COUNT; k++) sums.numbers[k] = -Real(0);  // a range-for compiles to slower code
   return sums.whole;
 }
 

@@ -194,23 +194,25 @@ class Traversal:
         if layout.stripes == 1:
             outputs = _outputs(reduction, blocks, workspace)
 
-            def whole(stream: Stream, inputs: LossInputs, first: int, second: int, states: int, work: int) -> None:
-                given = outputs(stream, first, second, states, work)
+            def launch_whole(
+                stream: Stream, inputs: LossInputs, divergence: int, cross_entropy: int, states: int, work: int
+            ) -> None:
+                given = outputs(stream, divergence, cross_entropy, states, work)
                 stream.launch(kernel, blocks, inputs=inputs, options=options, layout=packed, outputs=given)
 
-            return whole
+            return launch_whole
 
         state_bytes = losses.state_size(loss, stage == "second") * losses.number_type(loss, self.real).itemsize
         tallies = workspace.reserve(jobs * state_bytes)
         policy = losses.policy(loss, self.real, stage)
         merge = merge_launch(card, policy, options, layout.tokens, layout.stripes, reduction, workspace)
 
-        def in_stripes(stream: Stream, inputs: LossInputs, *places: int) -> None:
+        def launch_in_stripes(stream: Stream, inputs: LossInputs, *places: int) -> None:
             given = LossOutputs(0, 0, places[-1] + tallies, 0, 0, 0)
             stream.launch(kernel, blocks, inputs=inputs, options=options, layout=packed, outputs=given)
             merge(stream, inputs, given.states, *places)
 
-        return in_stripes
+        return launch_in_stripes
 
     def differentiate(
         self, upstreams: _Gates, of_x: Spec | None, of_t: Spec | None, wants_temperature: bool, workspace: Workspace
