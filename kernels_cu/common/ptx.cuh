@@ -36,6 +36,13 @@ __device__ __forceinline__ float flushing_reciprocal(float x) {
   return reciprocal;
 }
 
+// One instruction, where the compiler makes three of 31 - __clz(bits).
+__device__ __forceinline__ int highest_bit(unsigned bits) {
+  int place;
+  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
+  return place;
+}
+
 // The lanes whose keys agree with this lane's in one bit. Written in C++, it takes twice the instructions.
 __device__ __forceinline__ unsigned lanes_agreeing(unsigned key, unsigned bit) {
   unsigned lanes;

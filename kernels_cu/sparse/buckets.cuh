@@ -1,34 +1,38 @@
 // A stable transpose that moves each entry once, for patterns whose neighbouring entries have nearby columns.
 //
 // The columns are cut into buckets, each of which fits a tile, and the entries into slices. The probe judges the
-// pattern by a few slices. The survey leaves a visit with each bucket that a slice meets: the slice's number, and a
-// mask of its entries there. A block then gathers a bucket's entries in their stored order, sorts them and writes them
-// side by side. The probe or the survey may refuse, and only then do the radix passes behind them run.
-// Places have 32 bits, unsigned.
+// pattern by a few slices. The survey writes a record of each entry, sorts a slice's records by zone, and leaves a
+// visit with the bucket of each run. A block then gathers a bucket's entries in their stored order, sorts them and
+// writes them side by side. The probe or the survey may refuse, and only then do the radix passes behind them run.
+//
+// A zone is a bucket, or 256 columns of a wider one. A quad is four neighbouring zones. Places have 32 bits, unsigned.
 #pragma once
 
 #include "sparse/transposition.cuh"
 
-constexpr int SLICE_WORDS = SLICE / WARP;
-constexpr u32 NO_BUCKET = ~0u;
-static_assert(SPAN == WARP * WARP && SLICE == 256);
+constexpr int LANE_ENTRIES = SLICE / WARP, MOST_ZONE_BITS = 8, QUAD_BITS = 2, QUAD = 1 << QUAD_BITS;
+static_assert(SPAN == WARP * WARP && SLICE == 256 && MOST_QUADS == WARP);
 
-struct alignas(16) SliceMask { u32 of[SLICE_WORDS]; };
+using LaneWords = u32[LANE_ENTRIES];
+using Record = u16;  // the low byte of an entry's column, above the entry's place in its slice
 
-// A slice's number above its count of entries in the bucket, so that visits compare as their slices do.
-struct Visit {
-  u32 bits;
+// After the last slice's records come some that fill a ragged tile: the last column, and the first place.
+constexpr Record PADDING_RECORD = 0xFF00;
+static_assert(PADDING == EntryTile::PAIR * WARP);
 
-  DEVICE static Visit of(u32 first_entry, u32 count) { return {first_entry + count - 1}; }
-  DEVICE u32 first_entry() const { return bits / SLICE * SLICE; }
-  DEVICE u32 count() const { return bits % SLICE + 1; }
+// A run of records. Visits compare as their slices do, by `first_record`.
+struct alignas(8) Visit {
+  u32 first_record;
+  u16 count, zone;  // within the bucket
 };
 
-// The rows of 32 entries. An entry's row is `first` plus the marks up to its own. In a span with empty rows, `first`
-// has IS_LISTED set, and the sum is a place in the span's list of rows.
+// The rows of 32 entries: the last one's, and a mark on each other entry that ends a row. In a span with empty rows,
+// `last` has IS_LISTED set, and counts through the span's list of rows.
 struct alignas(8) RowMarks {
   static constexpr u32 IS_LISTED = 1u << 31;
-  u32 first, marks;
+  u32 last, marks;
+
+  DEVICE u32 row_of(u32 place) const { return last - __popc(__funnelshift_r(marks, 0, place)); }
 };
 
 // The probe writes it, and clears the buckets' counts behind it.
@@ -38,7 +42,7 @@ struct alignas(8) BucketCounts { u32 visits, entries; };
 
 struct Buckets { BUCKETS_FIELDS; };
 
-// The workspace, by the offsets in `Buckets`. Two halved buckets share a whole one's room for visits.
+// The workspace, by the offsets in `Buckets`.
 struct Survey {
   const Buckets& buckets;
   char* workspace;
@@ -49,44 +53,49 @@ struct Survey {
   }
 
   DEVICE int bits() const { return buckets.bits - is_halved; }
+  DEVICE int zone_bits() const { return min(bits(), MOST_ZONE_BITS); }
   DEVICE u32 total() const { return buckets.total << is_halved; }
-  DEVICE u32 most_visits() const { return MOST_VISITS >> is_halved; }
 
   template <class T> DEVICE T* at(i64 offset) const { return reinterpret_cast<T*>(workspace + offset); }
   DEVICE SurveyState& state() const { return *at<SurveyState>(0); }
   DEVICE u64* counts() const { return at<u64>(sizeof(SurveyState)); }
   DEVICE u32* starts() const { return at<u32>(buckets.starts); }
-  DEVICE Visit* visits(u32 bucket) const { return at<Visit>(buckets.visits) + bucket * most_visits(); }
-  DEVICE SliceMask* masks(u32 bucket) const { return at<SliceMask>(buckets.masks) + bucket * most_visits(); }
+  DEVICE Visit* visits(u32 bucket) const { return at<Visit>(buckets.visits) + bucket * MOST_VISITS; }
+  DEVICE Record* records() const { return at<Record>(buckets.records); }
+  DEVICE static u32 first_padding(const Transposition& t) { return ceil_div(u32(t.entries), u32(SLICE)) * SLICE; }
   DEVICE RowMarks* row_marks() const { return at<RowMarks>(buckets.row_marks); }
   DEVICE u32* row_list(u32 entry) const { return at<u32>(buckets.row_lists) + entry / SPAN * SPAN; }
 
   DEVICE static BucketCounts unpacked(u64 counts) { return {u32(counts), u32(counts >> 32)}; }
 };
 
-// The buckets of a slice's entries, eight in each lane.
-struct SliceBuckets {
-  u32 of[SLICE_WORDS];
-  SliceMask left;  // the entries that exist, and that no visit has had
+// Numbers the quads of a slice's entries, in no particular order, and gives up some time after MOST_QUADS. Each lane
+// has consecutive entries.
+struct SliceQuads {
+  static constexpr int LABEL_STEP = WARP * sizeof(u32);
+  int label[LANE_ENTRIES];  // `first_label` + LABEL_STEP * the number. Until then the quad, as a negative number
+  u32 count;
+  u32 lanes_quad = 0;  // the one whose number is this lane's
 
-  DEVICE SliceBuckets() {
-    UNROLL for (u32& word : left.of) word = ALL_LANES;
-  }
-
-  // Calls `visit(bucket, mask)` for each bucket, in the whole warp alike, until that gives false. Gives whether it
-  // never did. A bucket is found in the first word that has it, so the words before that need no ballot.
-  template <class VisitBucket> DEVICE bool take_each(VisitBucket visit) {
-    UNROLL for (int first = 0; first < SLICE_WORDS; first++) {
-      ROLLED while (left.of[first]) {
-        const u32 bucket = __shfl_sync(ALL_LANES, of[first], 31 - __clz(left.of[first]));
-        SliceMask mask;
-        UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
-          mask.of[i] = i < first ? 0 : __ballot_sync(ALL_LANES, of[i] == bucket);
-          left.of[i] ^= mask.of[i];
-        }
-        if (!visit(bucket, mask)) return false;
-      }
-    }
-    return true;
+  DEVICE SliceQuads(const LaneWords& column, int zone_bits, int first_label) {
+    const int quad_bits = zone_bits + QUAD_BITS, lanes_label = first_label + lane_id() * LABEL_STEP;
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) label[i] = __funnelshift_r(column[i], ~0u, quad_bits);
+    int next = first_label;
+    u32 waiting = ALL_LANES;
+    int least = label[0];
+    ROLLED do {
+      ROLLED do {
+        const int quad = __shfl_sync(ALL_LANES, least, highest_bit(waiting));
+        UNROLL for (int& mine : label) mine = mine == quad ? next : mine;
+        lanes_quad = next == lanes_label ? quad : lanes_quad;
+        next += LABEL_STEP;
+        waiting &= __ballot_sync(ALL_LANES, least != quad);
+      } while (waiting);
+      least = label[1];
+      UNROLL for (int i = 2; i < LANE_ENTRIES; i++) least = min(least, label[i]);
+      waiting = __ballot_sync(ALL_LANES, least < 0);
+    } while (waiting && next <= first_label + MOST_QUADS * LABEL_STEP);
+    count = u32(next - first_label) / LABEL_STEP;
+    lanes_quad &= ~0u >> quad_bits;
   }
 };

@@ -7,16 +7,27 @@ static_assert(MOST_VISITS == THREADS);
 constexpr int FOUR = 4;
 struct alignas(16) FourWords { u32 of[FOUR]; };
 
+// Where a visit's entries come from.
+struct alignas(8) Origin {
+  u32 displacement;   // from an entry's slot in the tile to its record, modulo 2^32
+  u32 slice_and_zone; // the slice's first place, whose low byte is free for the zone
+};
+
+// The visits of 32 entries. An entry's visit, counted from 1, is `before` plus the marks up to its own.
+struct alignas(8) VisitMarks { u32 before, marks; };
+
 // N is the entries per thread in a full bucket.
 template <class Value, int N> struct Gather {
   static constexpr bool HAS_VALUES = !is_same<Value, Nothing>;
+  static constexpr int MARKS = (N * THREADS + PADDING) / WARP + 1;
 
   struct Storage {
     union {
       struct {
-        u32 places[PADDED_TILE<N>];
         DigitCounters counters;
-        alignas(FourWords) u32 first_entries[MOST_VISITS], counts[MOST_VISITS];  // of the visits
+        alignas(FourWords) u32 first_records[MOST_VISITS], weights[MOST_VISITS];  // in the order of their arrival
+        Origin origins[MOST_VISITS + 2];  // in order, from 1 on, with the padding's last
+        VisitMarks marks[MARKS];
       } ranking;
       struct {
         Value values[PADDED_TILE<N>];
@@ -32,54 +43,49 @@ template <class Value, int N> struct Gather {
   Storage& shared;
   u32 bucket;
 
-  // The entries of the visits that come before the one at `first_entry`. `lanes` neighbouring lanes share the sum.
-  DEVICE u32 entries_before(u32 first_entry, int visits, int lanes) const {
+  DEVICE u32 weight_before(u32 first_record, int visits) const {
     u32 earlier = 0;
-    ROLLED for (int four = (lane_id() & lanes - 1) * FOUR; four < visits; four += lanes * FOUR) {
-      const FourWords others = reinterpret_cast<const FourWords&>(shared.ranking.first_entries[four]);
-      const FourWords counts = reinterpret_cast<const FourWords&>(shared.ranking.counts[four]);
-      UNROLL for (int i = 0; i < FOUR; i++) earlier += others.of[i] < first_entry ? counts.of[i] : 0;
-    }
-    __syncwarp();
-    return warp_reduce(earlier, Plus{}, lanes);
-  }
-
-  // Lists the places of the bucket's entries in their stored order, so the order of the survey's atomics leaves no
-  // trace. Up to eight lanes share the words of a visit's mask: as many as lets the block take all visits at once.
-  DEVICE void list_places(int visits, int count) const {
-    const int absent = -count & EntryTile::PAIR * WARP - 1;  // from the last warp's last pair of items
-    if (threadIdx.x < absent) shared.ranking.places[padded(count + threadIdx.x)] = 0;
-    const int word_bits = 32 - __clz(max(visits - 1, 0) / (THREADS / SLICE_WORDS)), lanes = SLICE_WORDS >> word_bits;
-    if (warp_id() * WARP >= visits * lanes) return;
-    const u32 first_word = threadIdx.x << word_bits, number = first_word / SLICE_WORDS;
-    const int words = number < visits ? 1 << word_bits : 0;
-    const u32* mask = survey.masks(bucket)->of + first_word;
-    u32 mine = 0;
-    ROLLED for (int i = 0; i < words; i++) mine += __popc(__ldg(mask + i));
-    const u32 first_entry = shared.ranking.first_entries[number];
-    u32 slot = entries_before(first_entry, visits, lanes);
-    const u32 in_warp = warp_inclusive_sum(mine);
-    slot += in_warp - __shfl_sync(ALL_LANES, in_warp - mine, lane_id() & -lanes);
-    ROLLED for (int i = words - 1; i >= 0; i--) {
-      const u32 last_entry = first_entry + (first_word % SLICE_WORDS + i) * WARP + WARP - 1;
-      ROLLED for (u32 bits = __ldg(mask + i); bits;) {
-        const int skipped = __clz(bits);
-        bits &= 0x7FFFFFFFu >> skipped;
-        shared.ranking.places[padded(--slot)] = last_entry - skipped;
+    ROLLED for (int batch = 0; batch < visits; batch += 2 * FOUR) {
+      UNROLL for (int four = batch; four < batch + 2 * FOUR; four += FOUR) {
+        const FourWords others = reinterpret_cast<const FourWords&>(shared.ranking.first_records[four]);
+        const FourWords weights = reinterpret_cast<const FourWords&>(shared.ranking.weights[four]);
+        UNROLL for (int i = 0; i < FOUR; i++) earlier += others.of[i] < first_record ? weights.of[i] : 0;
       }
     }
+    return earlier;
   }
 
-  DEVICE u32 place_of(const EntryTile& tile, int item) const {
-    return shared.ranking.places[padded(tile.first) + item * (WARP + 1)];
+  // The visit is the `number`th, and fills the tile from `slot` on.
+  DEVICE void mark_visit(u32 number, u32 slot, u32 count, Origin origin) const {
+    shared.ranking.origins[number] = origin;
+    atomicOr(&shared.ranking.marks[slot / WARP].marks, 1u << slot % WARP);
+    ROLLED for (u32 word = slot / WARP + 1; word <= (slot + count) / WARP; word++)
+      shared.ranking.marks[word].before = number;
   }
 
-  // The lanes past the end of a ragged tile read the first entry. Without values to read, the entries are numbered.
-  DEVICE void load_entries(const EntryTile& tile, u32 (&column)[N], Value (&value)[N]) const {
-    u32 place[N] = {};
+  // Lays the visits out in their stored order, so the order of the survey's atomics leaves no trace.
+  DEVICE void order_visits(Visit visit, int visits, int count) const {
+    if (threadIdx.x == THREADS - 1) mark_visit(visits + 1, count, PADDING, {survey.first_padding(t) - count, QUAD - 1});
+    if (threadIdx.x >= visits) return;
+    const u32 before = weight_before(visit.first_record, visits), slot = u16(before);
+    const Origin origin{visit.first_record - slot, visit.first_record / SLICE * SLICE + visit.zone};
+    mark_visit((before >> 16) + 1, slot, visit.count, origin);
+  }
+
+  // Without values to read, the entries are numbered. The padding has the last digit, so it sorts behind all else and
+  // is never written.
+  DEVICE void load_entries(const EntryTile& tile, u32 (&digit)[N], u32 (&place)[N], Value (&value)[N]) const {
+    const VisitMarks* marks = shared.ranking.marks + tile.first / WARP;
     tile.for_each_item<N>([&](int i) {
-      place[i] = place_of(tile, i);
-      column[i] = t.columns_of(source).at(place[i]);
+      const VisitMarks own = marks[i];
+      const Origin origin = shared.ranking.origins[own.before + __popc(own.marks << WARP - 1 - lane_id())];
+      digit[i] = __ldg(survey.records() + (origin.displacement + tile.entry(i)));
+      place[i] = origin.slice_and_zone;
+    });
+    tile.for_each_item<N>([&](int i) {
+      const u32 record = digit[i];
+      digit[i] = __byte_perm(record, place[i], 0x2241) & (1u << survey.bits()) - 1;
+      place[i] = __byte_perm(record, place[i], 0x7650);
     });
     if constexpr (HAS_VALUES) {
       const Value* values = static_cast<const Value*>(source.values);
@@ -88,31 +94,26 @@ template <class Value, int N> struct Gather {
     }
   }
 
-  // Replaces each stored column with its rank. A column out of range lies in the last bucket, and gets the last digit.
-  // So do the lanes past the end, which thus sort behind all others and are never written.
+  // Replaces each digit with its rank.
   DEVICE void rank_in_warp(const EntryTile& tile, u32 (&item)[N]) const {
-    const u32 first_column = bucket << survey.bits(), first_stored = first_column + t.base;
-    const u32 last_digit = min(u32(t.columns - 1) - first_column, (1u << survey.bits()) - 1);
-    auto digit = [&](int i) { return i < tile.mine ? min(item[i] - first_stored, last_digit) : last_digit; };
+    auto digit = [&](int i) { return item[i]; };
     constexpr int NARROW = 5;  // the bits of a bucket of long columns, which has many visits and no ballot to spare
     if (survey.bits() <= NARROW) shared.ranking.counters.template rank<NARROW>(tile, NARROW, item, digit);
     else shared.ranking.counters.rank(tile, survey.bits(), item, digit);
   }
 
-  DEVICE void load_rows(const EntryTile& tile, u32 (&row)[N]) const {
-    if (!t.is_compressed)
-      return tile.for_each_item<N>([&](int i) { row[i] = t.rows_of(source).at(place_of(tile, i)); });
+  // Replaces each place with its row.
+  DEVICE void load_rows(const EntryTile& tile, u32 (&item)[N]) const {
+    if (!t.is_compressed) return tile.for_each_item<N>([&](int i) { item[i] = t.rows_of(source).at(item[i]); });
+    const bool has_lists = survey.state().has_lists;
     UNROLL for (int first = 0; first < N; first += FOUR) {  // as many loads in flight as there are registers for
       if (first >= tile.items) break;
-      UNROLL for (int i = first; i < first + FOUR; i++) {
-        const u32 place = place_of(tile, i < first + EntryTile::PAIR || i < tile.items ? i : first);
-        const RowMarks rows = survey.row_marks()[place / WARP];
-        row[i] = rows.first + __popc(rows.marks << ~place % WARP);
-      }
+      u32 row[FOUR];
+      UNROLL for (int i = 0; i < FOUR; i++) row[i] = survey.row_marks()[item[first + i] / WARP].row_of(item[first + i]);
+      if (has_lists) UNROLL for (int i = 0; i < FOUR; i++)
+        if (row[i] & RowMarks::IS_LISTED) row[i] = survey.row_list(item[first + i])[row[i] % SPAN];
+      UNROLL for (int i = 0; i < FOUR; i++) item[first + i] = row[i];
     }
-    if (survey.state().has_lists) tile.for_each_item<N>([&](int i) {
-      if (row[i] & RowMarks::IS_LISTED) row[i] = survey.row_list(place_of(tile, i))[row[i] % SPAN];
-    });
   }
 
   // Each warp writes whole lines of the output.
@@ -132,9 +133,9 @@ template <class Value, int N> struct Gather {
     const int bits = survey.bits();
     const EntryTile tile = EntryTile(0, count).trimmed();
     DigitCounters& counters = shared.ranking.counters;
-    u32 slot[N] = {}, row[N] = {};  // a slot starts as its entry's column
+    u32 slot[N] = {}, row[N] = {};  // these start as each entry's digit and place
     Value value[N] = {};
-    load_entries(tile, slot, value);
+    load_entries(tile, slot, row, value);
     rank_in_warp(tile, slot);
     load_rows(tile, row);
     __syncthreads();
@@ -157,11 +158,12 @@ template <class Value, int N> struct Gather {
     const u32 start = survey.starts()[bucket];
     const auto [visits, count] = Survey::unpacked(survey.counts()[bucket]);
     const Visit visit = threadIdx.x < visits ? survey.visits(bucket)[threadIdx.x] : Visit{~0u};
-    shared.ranking.first_entries[threadIdx.x] = visit.first_entry();
-    shared.ranking.counts[threadIdx.x] = visit.count();
+    shared.ranking.first_records[threadIdx.x] = visit.first_record;
+    shared.ranking.weights[threadIdx.x] = 1 << 16 | visit.count;  // one sum then gives a visit's number and its slot
+    if (threadIdx.x < MARKS) shared.ranking.marks[threadIdx.x] = {};
     shared.ranking.counters.clear(survey.bits());
     __syncthreads();
-    list_places(visits, count);
+    order_visits(visit, visits, count);
     __syncthreads();
     sort_and_write(count, start);
   }

@@ -15,50 +15,59 @@ DEVICE u32 sample_point(u32 sample, u32 samples, u32 range) {
   return (sample << 16 | (sample + 1) * GOLDEN_RATIO >> 16) * u64(range) / (samples << 16);
 }
 
-// Whether a bucket's share of the rows has too many entries for it. Most patterns are as dense in a column as in the
-// row of the same place.
+// Whether a bucket's share of the rows nearly fills it. Most patterns are as dense in a column as in the row of the
+// same place.
 DEVICE bool is_dense(const Transposition& t, const SparseArrays& source, const Buckets& buckets) {
   if (!buckets.rows_each) return false;
   const auto pointers = t.pointers_of<u32>(source);
   const u32 row = sample_point(threadIdx.x, THREADS, t.rows - buckets.rows_each + 1);
-  return pointers.unchecked_start(row + buckets.rows_each) - pointers.unchecked_start(row) > buckets.capacity;
+  const u32 entries = pointers.unchecked_start(row + buckets.rows_each) - pointers.unchecked_start(row);
+  return entries > buckets.capacity - buckets.capacity / 16;  // the sample will have missed the densest
 }
 
 // A warp's slice. Each lane has consecutive entries, which share a sector.
 struct SampledSlice {
-  u32 column[SLICE_WORDS];
+  LaneWords column;
 
   DEVICE SampledSlice(const Transposition& t, const SparseArrays& source) {
     const u32 entries = t.entries, slice = sample_point(warp_id(), WARPS, ceil_div(entries, u32(SLICE)));
-    UNROLL for (int i = 0; i < SLICE_WORDS; i++)
-      column[i] = t.checked(t.columns_of(source).at(min(slice * SLICE + lane_id() * SLICE_WORDS + i, entries - 1)));
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
+      column[i] = t.checked(t.columns_of(source).at(min(slice * SLICE + lane_id() * LANE_ENTRIES + i, entries - 1)));
   }
 
   // How often the average sector is fetched, if buckets share a fetch only when they are at most `reach` apart.
-  DEVICE static float fetches(const SliceBuckets& buckets, u32 reach) {
+  DEVICE float fetches(int bucket_bits, u32 reach) const {
     int count = 0;
-    UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) {
       bool is_first = true;
-      UNROLL for (int j = 0; j < i; j++) is_first &= buckets.of[i] - buckets.of[j] + reach > 2 * reach;
+      UNROLL for (int j = 0; j < i; j++)
+        is_first &= (column[i] >> bucket_bits) - (column[j] >> bucket_bits) + reach > 2 * reach;
       count += is_first;
     }
     return warp_reduce(count) * (1.f / WARP);
   }
 
-  // The survey's and the gather's, if all slices were like this one. The gather is bound by one of three things.
-  // Wide values lengthen the unit of time, and of these only the time in memory grows with it.
+  // Exact up to MOST_QUADS. Each zone poses as a quad.
+  DEVICE int zones(int zone_bits) const {
+    LaneWords spread;
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) spread[i] = column[i] >> zone_bits << QUAD_BITS;
+    return SliceQuads(spread, 0, 0).count;
+  }
+
+  // The survey's and the gather's, if all slices were like this one. The gather is bound by one of three things, and
+  // compares every pair of a bucket's visits. Wide values lengthen the unit of time, and of these only the time in
+  // memory grows with it.
   DEVICE float time(const Survey& survey, bool has_wide_values) const {
-    constexpr Time SURVEY{20, 3.7f}, GATHER_ISSUE{105, 6}, GATHER_L2{50, 23}, GATHER_MEMORY{60, 50};
+    constexpr Time SURVEY{42, 4}, GATHER_ISSUE{110, 0.14f}, GATHER_L2{15, 17}, GATHER_MEMORY{75, 25};
     constexpr float HOPELESS = 1e9f;
-    SliceBuckets buckets;
-    UNROLL for (int i = 0; i < SLICE_WORDS; i++) buckets.of[i] = column[i] >> survey.bits();
-    const float from_l2 = fetches(buckets, 0);
-    const float from_memory = fetches(buckets, survey.buckets.cached << survey.is_halved);
-    int visits = 0;
-    if (!buckets.take_each([&](u32, const SliceMask&) { return ++visits <= survey.buckets.slice_visits; }))
-      return HOPELESS;
-    const float scale = has_wide_values ? 0.75f : 1, on_chip = max(GATHER_ISSUE.of(visits), GATHER_L2.of(from_l2));
-    return scale * SURVEY.of(visits) + max(scale * on_chip, GATHER_MEMORY.of(from_memory));
+    const int visits = zones(survey.zone_bits());
+    if (visits > min(survey.buckets.slice_visits << survey.is_halved, MOST_QUADS)) return HOPELESS;
+    const int quads = SliceQuads(column, survey.zone_bits(), 0).count;
+    const float from_l2 = fetches(survey.bits(), 0);
+    const float from_memory = fetches(survey.bits(), survey.buckets.cached << survey.is_halved);
+    const float on_chip = max(GATHER_ISSUE.of(visits * visits), GATHER_L2.of(from_l2));
+    const float scale = has_wide_values ? 0.75f : 1;
+    return scale * SURVEY.of(quads) + max(scale * on_chip, GATHER_MEMORY.of(from_memory));
   }
 };
 
@@ -70,6 +79,7 @@ csr2csc_probe(Transposition t, SparseArrays source, Buckets buckets, char* works
   Survey survey{buckets, workspace, buckets.rows_each > 0};
   if (const u32 bucket = blockIdx.x * THREADS + threadIdx.x; bucket < survey.total()) survey.counts()[bucket] = 0;
   if (blockIdx.x > 0) return;
+  if (threadIdx.x < PADDING) survey.records()[survey.first_padding(t) + threadIdx.x] = PADDING_RECORD;
   const SampledSlice slice(t, source);
   survey.is_halved = block_reduce(int(is_dense(t, source, buckets)), dense_totals) > 0;
   const float time = block_reduce(slice.time(survey, t.value_bytes > 4), time_totals) / THREADS;

@@ -1,14 +1,6 @@
 // The one-pass route's survey: the visits of each bucket, where its output starts, and the rows. See buckets.cuh.
 #include "common/reduce.cuh"
-#include "sparse/buckets.cuh"
-
-// A visit that a warp has yet to leave. It collects one for each lane and the rest of a slice's, in shared memory.
-struct PendingVisit {
-  SliceMask mask;
-  struct alignas(8) { u32 bucket, in_span; } place;
-};
-constexpr u32 MOST_PENDING = 2 * WARP;
-using PendingVisits = PendingVisit[WARPS * MOST_PENDING];
+#include "sparse/slice_sort.cuh"
 
 // Many warps set a flag at once, and would queue for the atomic.
 DEVICE void set_flag(u32& flag) {
@@ -23,65 +15,44 @@ struct SpanSurvey {
   u32 begin;
   int length;
 
+  // Whether each lane can load its own entries. Otherwise the warp loads them together, and deals them out.
+  DEVICE bool has_packs() const { return t.column_step == 4 && u64(source.second) % PACK_BYTES == 0 && length == SPAN; }
+
   // `first` counts from the span's beginning.
-  DEVICE void load_slice(int first, u32 (&column)[SLICE_WORDS]) const {
+  DEVICE void load_slice(int first, LaneWords& column) const {
+    const u32* packed = reinterpret_cast<const u32*>(source.second);
+    if (has_packs()) return load_lane_words(packed + (begin + first + SliceSort::first_entry()), column);
     const IndexReader columns = t.columns_of(source);
     const IndexReader mine{columns.address + i64(begin + first + lane_id()) * columns.step, WARP * columns.step};
-    if (first + SLICE <= length) UNROLL for (int i = 0; i < SLICE_WORDS; i++) column[i] = mine.at(i);
-    else UNROLL for (int i = 0; i < SLICE_WORDS; i++)
+    if (first + SLICE <= length) UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = mine.at(i);
+    else UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
       column[i] = first + i * WARP + lane_id() < length ? mine.at(i) : 0;
   }
 
-  DEVICE SliceBuckets find_buckets(int first, const u32 (&column)[SLICE_WORDS]) const {
-    SliceBuckets buckets;
-    UNROLL for (int i = 0; i < SLICE_WORDS; i++) buckets.of[i] = t.checked(column[i]) >> survey.bits();
-    if (first + SLICE > length) UNROLL for (int i = 0; i < SLICE_WORDS; i++) {
-      if (first + i * WARP + lane_id() >= length) buckets.of[i] = NO_BUCKET;
-      buckets.left.of[i] = __ballot_sync(ALL_LANES, buckets.of[i] != NO_BUCKET);
-    }
-    return buckets;
-  }
-
-  // The first `count` lanes each leave a visit. One atomic adds to the bucket's entries and claims a place for it.
-  DEVICE void leave_visits(const PendingVisit* pending, int count) const {
-    __syncwarp();
-    if (lane_id() < count) {
-      const SliceMask mask = pending[lane_id()].mask;
-      const auto [bucket, in_span] = pending[lane_id()].place;
-      u32 entries = 0;
-      UNROLL for (int i = 0; i < SLICE_WORDS; i++) entries += __popc(mask.of[i]);
-      const BucketCounts before = Survey::unpacked(atomicAdd(survey.counts() + bucket, u64(entries) << 32 | 1));
-      if (before.visits < survey.most_visits() && before.entries + entries <= survey.buckets.capacity) {
-        survey.visits(bucket)[before.visits] = Visit::of(begin + in_span, entries);
-        survey.masks(bucket)[before.visits] = mask;
-      } else {
-        set_flag(survey.state().refused);
-      }
-    }
-    __syncwarp();
+  // One atomic adds to the bucket's entries and claims a place for the visit.
+  DEVICE void leave_visit(u32 zone, u32 first_record, u32 count) const {
+    const int zones_bits = survey.bits() - survey.zone_bits();
+    const u32 bucket = zone >> zones_bits;
+    if (bucket >= survey.total()) return;  // the absent entries of the last slice
+    const BucketCounts before = Survey::unpacked(atomicAdd(survey.counts() + bucket, u64(count) << 32 | 1));
+    if (before.visits < MOST_VISITS && before.entries + count <= survey.buckets.capacity)
+      survey.visits(bucket)[before.visits] = {first_record, u16(count), u16(zone - (bucket << zones_bits))};
+    else set_flag(survey.state().refused);
   }
 
   // Gives whether the survey goes on. It stops at a scattered slice that the probe missed.
-  DEVICE bool visit_slices(PendingVisits& pending) const {
-    u32 column[SLICE_WORDS];
-    u32 next = warp_id() * MOST_PENDING;
-    load_slice(0, column);
+  DEVICE bool visit_slices(const SliceSort& slices) const {
+    LaneWords loaded, column;
+    load_slice(0, loaded);
     ROLLED for (int first = 0; first < length; first += SLICE) {
-      SliceBuckets buckets = find_buckets(first, column);
-      if (first + SLICE < length) load_slice(first + SLICE, column);
-      const bool fits = buckets.take_each([&](u32 bucket, const SliceMask& mask) {
-        if (lane_id() == 0) {
-          pending[next].mask = mask;
-          pending[next].place = {bucket, u32(first)};
-        }
-        return ++next % MOST_PENDING != 0;
-      });
-      if (!fits) return false;
-      if (next % MOST_PENDING < WARP) continue;
-      next -= WARP;
-      leave_visits(pending + next, WARP);
+      if (!has_packs()) slices.deal(loaded);
+      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = t.checked(loaded[i]);
+      if (first + SLICE < length) load_slice(first + SLICE, loaded);
+      if (first + SLICE > length) UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
+        if (first + SliceSort::first_entry() + i >= length) column[i] = ~0u;
+      auto leave = [&](u32 zone, u32 slot, u32 count) { leave_visit(zone, begin + first + slot, count); };
+      if (!slices.sort(column, survey.records() + begin + first, leave)) return false;
     }
-    leave_visits(pending + warp_id() * MOST_PENDING, next % MOST_PENDING);
     return true;
   }
 
@@ -127,8 +98,8 @@ struct SpanSurvey {
       });
     }
     __syncwarp();
-    const u32 mine = marks[lane_id()], before = warp_inclusive_sum(__popc(mine)) - __popc(mine);
-    survey.row_marks()[begin / WARP + lane_id()] = {(is_listed ? RowMarks::IS_LISTED : first + t.base) + before, mine};
+    const u32 mine = marks[lane_id()], origin = is_listed ? RowMarks::IS_LISTED : first + t.base;
+    survey.row_marks()[begin / WARP + lane_id()] = {origin + warp_inclusive_sum(__popc(mine)), mine >> 1};
   }
 };
 
@@ -158,7 +129,7 @@ DEVICE void place_buckets(const Survey& survey, WarpTotals<u32, THREADS>& totals
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, 4)
 csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
-  __shared__ PendingVisits pending;
+  __shared__ SliceSort::Storage slices;
   __shared__ u32 marks[WARPS][WARP];
   __shared__ WarpTotals<u32, THREADS> totals;
   __shared__ bool was_refused, is_last;
@@ -169,7 +140,7 @@ csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* work
   const i64 begin = (i64(blockIdx.x) * WARPS + warp_id()) * SPAN;
   if (begin < t.entries) {
     const SpanSurvey span{t, source, survey, u32(begin), int(min(t.entries - begin, i64(SPAN)))};
-    const bool goes_on = span.visit_slices(pending);
+    const bool goes_on = span.visit_slices({slices, survey.zone_bits()});
     if (goes_on && t.is_compressed) span.mark_rows(marks[warp_id()]);
     if (!goes_on && lane_id() == 0) set_flag(survey.state().refused);
   }

@@ -1,80 +1,25 @@
-import dataclasses
 import itertools
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import scipy.sparse as sp
 
 from acl_cupy._device import Card
-from acl_cupy._ops.plan import WORKSPACE_ALIGNMENT
-from acl_cupy._ops.sizes import INT32_MAX, round_up
-from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic, csr2csc_one_pass, csr2csc_small
-from acl_cupy._ops.sparse.csr import INT64, OffsetTuning, offset_dtype
+from acl_cupy._ops.sizes import INT32_MAX
+from acl_cupy._ops.sparse import csr2csc, csr2csc_atomic
 from acl_cupy._ops.sparse.csr2csc import ONE_BLOCK_LENGTH, SEGMENT_WEIGHT, TILE
 from acl_cupy._ops.sparse.transposition import DIGIT_BITS, THREADS, VALUE_TYPES, TransposeTuning, Transposition
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk, require_free_memory
 from tests.ops.sparse import DeviceCsr
 from tests.ops.test_dense_spills import spilling
-from tests.patterns import exactly, from_pairs, junk_indices, skewed, unsorted
+from tests.ops.transposes import ROUTES, SORT, banded, check, plan_of, scrambled, transpose
+from tests.patterns import exactly, junk_indices, skewed, unsorted
 from tests.properties import for_all
 
-SORT = TransposeTuning(one_launch_entries=0, one_pass_entries=INT32_MAX)
-ROUTES = {
-    "sort": (SORT,),
-    "wide sort": (SORT, OffsetTuning(narrow_entries=-1)),
-    "small": (TransposeTuning(one_launch_entries=INT32_MAX, one_launch_reads=INT32_MAX),),
-    "one pass": (dataclasses.replace(SORT, one_pass_entries=0),),
-    "alg1": (),
-}
 WIDE_TILE = THREADS * 10  # with values or offsets of 8 bytes
 every_route = pytest.mark.parametrize("route", ROUTES)
 both_widths = pytest.mark.parametrize("route", ["sort", "wide sort"])
-
-
-def plan_of(route, t, multiprocessors=None):
-    """It asserts that the route's tuning took effect."""
-    imposed = card(multiprocessors, *ROUTES[route])
-    if route == "alg1":
-        return csr2csc_atomic.plan(imposed, t, csr2csc_atomic.stripe_count(t.entries, imposed.multiprocessors))
-    assert (offset_dtype(imposed, t.entries) == INT64) == (route == "wide sort")
-    assert bool(csr2csc_small.plan(imposed, t)) == (route == "small")
-    assert route == "one pass" or not csr2csc_one_pass.plan(imposed, t)
-    return csr2csc.plan(imposed, t)
-
-
-def transpose(stream, shape, source, value_bytes=4, route="sort", refuses=None):
-    """`refuses` is the verdict that the one-pass route must come to."""
-    entries, columns, base = source.csr.entries, shape[1], source.csr.base
-    t = Transposition(*shape, entries, value_bytes, value_bytes, base=base, out_base=base)
-    plan = plan_of(route, t, stream.card.multiprocessors)
-    out = junk(stream, columns + 1, "i4"), junk(stream, entries, "i4"), junk(stream, entries, source.values.dtype)
-    workspace = junk(stream, plan.workspace_bytes, "u1", misalign=4 if route == "alg1" else 1)
-    plan.run(stream, *source.csr[:2], source.values.address, *(array.address for array in out), workspace.address)
-    workspace.get()
-    if refuses is not None:
-        assert stream.read(round_up(workspace.address, WORKSPACE_ALIGNMENT), (), "u4") == refuses
-    return [array.get() for array in out]
-
-
-def check(stream, a, route="sort", base=0, dtype="u4", refuses=None):
-    values = np.random.default_rng(0).integers(0, 256, a.nnz * np.dtype(dtype).itemsize, np.uint8).view(dtype)
-    source = DeviceCsr(stream, a.indptr, a.indices, values, base)
-    pointers, rows, moved = transpose(stream, a.shape, source, values.itemsize, route, refuses)
-    expected = a.tocsc()
-    np.testing.assert_array_equal(pointers, expected.indptr + base)
-    np.testing.assert_array_equal(rows, expected.indices + base)
-    assert_same_bits(moved, values[np.argsort(a.indices, kind="stable")])
-
-
-def scrambled(seed, m, n, entries):
-    """Unsorted, with duplicates, and with entries in the first and the last column."""
-    rng = np.random.default_rng(seed)
-    columns = rng.integers(0, n, entries)
-    columns[0], columns[-1] = 0, n - 1
-    return unsorted(rng, rng.integers(0, m, entries), columns, (m, n))
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 1])
@@ -292,170 +237,6 @@ def test_junk_in_stripes_without_gaps_gives_some_valid_matrix(stream):
     _, last = csr2csc.passes(stream.card, SORT, n, entries, 4)[-1]
     assert (last.gap, last.splits_segments) == (0, True)
     check_junk(stream, (70, n), entries, "sort")
-
-
-def banded(m, n, offsets, step=1):
-    """Diagonals of an m x n matrix, stretched to its corners, in every `step`th row."""
-    rows = np.repeat(np.arange(0, m, step), len(offsets))
-    columns = rows * n // m + np.resize(offsets, len(rows))
-    inside = (columns >= 0) & (columns < n)
-    return from_pairs(np.random.default_rng(11), rows[inside], columns[inside], (m, n))
-
-
-def with_a_gap(a, empty_rows):
-    middle = a.shape[0] // 2
-    return sp.vstack([a[:middle], sp.csr_array((empty_rows, a.shape[1]), dtype=a.dtype), a[middle:]], format="csr")
-
-
-LOCAL = {
-    "band": lambda: banded(1100, 1100, range(-6, 7)),
-    "diagonal": lambda: banded(20_000, 20_000, [0]),
-    "distant bands": lambda: banded(3000, 3000, [-2000, -900, -1, 0, 1, 900, 2000]),
-    "tall": lambda: banded(9000, 1030, [0, 3]),
-    "long rows": lambda: banded(5, 9000, range(-1500, 1500)),
-    "empty rows": lambda: banded(9000, 3000, range(5), step=3),
-    "mostly empty rows": lambda: banded(300_000, 1500, range(3), step=100),
-    "a gap": lambda: with_a_gap(banded(1100, 1100, range(9)), 100_000),
-    "empty buckets": lambda: sp.hstack([banded(900, 4000, range(9)), sp.csr_array((900, 1500))], format="csr"),
-    "long columns": lambda: banded(1100, 1100, range(-30, 31)),
-    "unsorted duplicates": lambda: scrambled(12, 99, 1100, 9000),
-}
-
-
-@pytest.mark.parametrize("base", [0, 1])
-@pytest.mark.parametrize("kind", LOCAL)
-def test_a_local_pattern_takes_one_pass(stream, kind, base):
-    stream.card = card(4)
-    check(stream, LOCAL[kind](), "one pass", base, refuses=False)
-
-
-@pytest.mark.parametrize("dtype", ["u1", "u2", "u8"])
-def test_one_pass_moves_values_of_each_size(stream, dtype):
-    check(stream, LOCAL["band"](), "one pass", 1, dtype, refuses=False)
-
-
-@pytest.mark.parametrize("offset", [-1, 0, 1])
-@pytest.mark.parametrize("entries", [24 * csr2csc_one_pass.SLICE + 32, 25 * csr2csc_one_pass.SLICE, 8 * 1024])
-def test_one_pass_entries_that_end_at_a_boundary(stream, entries, offset):
-    check(stream, scrambled(entries, 300, 1025, entries + offset), "one pass", refuses=False)
-
-
-@pytest.mark.parametrize("extra", [0, 1])
-def test_a_bucket_takes_a_full_tile_and_no_more(stream, extra):
-    rng = np.random.default_rng(13)
-    columns = np.concatenate([rng.integers(0, 9, 16 * THREADS + extra), rng.integers(1024, 1100, 3000)])
-    check(stream, unsorted(rng, rng.integers(0, 50, len(columns)), columns, (50, 1100)), "one pass", refuses=extra)
-
-
-def probed(stream, a, value_bytes=4):
-    """Whether the probe alone refuses, and whether it halves the buckets."""
-    t, source = Transposition(*a.shape, a.nnz, value_bytes, value_bytes), DeviceCsr.of(stream, a)
-    plan = csr2csc_one_pass.plan(card(stream.card.multiprocessors, *ROUTES["one pass"]), t)
-    workspace, launches = stream.temporary(plan.workspace_bytes), []
-    recorder = SimpleNamespace(launch=lambda *args, **named: launches.append(partial(stream.launch, *args, **named)))
-    plan.run(recorder, *source.csr[:2], 0, 0, 0, 0, workspace.address)
-    launches[0]()
-    return stream.read(workspace.address, (2,), "u4").tolist()
-
-
-@pytest.mark.parametrize("extra", [0, 1])
-@pytest.mark.parametrize("is_halved", [False, True])
-def test_a_bucket_takes_a_full_list_of_visits_and_no_more(stream, is_halved, extra):
-    entries = ((csr2csc_one_pass.MOST_VISITS >> is_halved) + extra) * csr2csc_one_pass.SLICE
-    columns = 2048 + np.arange(entries) // 8
-    columns[:: csr2csc_one_pass.SLICE] = 0
-    shape = entries if is_halved else entries // 7 + 1, columns[-1] + 1  # empty rows make the others look dense
-    a = unsorted(np.random.default_rng(14), np.arange(entries) // 7, columns, shape)
-    assert probed(stream, a) == [False, is_halved]
-    check(stream, a, "one pass", refuses=extra)
-
-
-@pytest.mark.parametrize("visits", [32, 33, 64, 65, 128, 129])
-def test_a_bucket_lists_its_visits_however_many_lanes_share_each(stream, visits):
-    rng, entries = np.random.default_rng(visits), visits * csr2csc_one_pass.SLICE
-    columns = np.where(rng.random(entries) < 0.1, rng.integers(0, 9, entries), 2048 + np.arange(entries) // 4)
-    a = unsorted(rng, np.arange(entries) // 7, columns, (entries // 7 + 1, columns.max() + 1))
-    check(stream, a, "one pass", refuses=False)
-
-
-@pytest.mark.parametrize("sparse_rows", [2000, 2400], ids=["a half beyond the columns", "both halves"])
-def test_a_dense_region_halves_the_buckets(stream, sparse_rows):
-    a = sp.block_diag([banded(1100, 1100, range(-4, 5)), banded(sparse_rows, sparse_rows, range(3))], format="csr")
-    assert probed(stream, a) == [False, True]
-    check(stream, a, "one pass", base=1, refuses=False)
-
-
-def cycling(buckets, repeats):
-    entries = 1024 * buckets
-    columns = np.arange(entries) // repeats % buckets * 1024 + np.arange(entries) // 1000
-    return unsorted(np.random.default_rng(15), np.arange(entries) // 50, columns, (entries, 1024 * buckets))
-
-
-SLOW_TO_GATHER = {
-    "a bucket per lane": lambda: cycling(64, 1),
-    "too many buckets": lambda: cycling(64, 4),
-    "crowded": lambda: cycling(16, 1),
-    "crowded in whole sectors": lambda: cycling(16, 16),
-    "nine diagonals": lambda: banded(8000, 8000, range(-2000, 2001, 500)),
-}
-
-
-@pytest.mark.parametrize("kind", SLOW_TO_GATHER)
-def test_a_pattern_that_sorts_sooner_is_refused_before_the_survey(stream, kind):
-    stream.card, a = card(8), SLOW_TO_GATHER[kind]()
-    assert probed(stream, a)[0]
-    check(stream, a, "one pass", refuses=True)
-
-
-@pytest.mark.parametrize(("bands", "width"), [(6, 1), (9, 3), (9, 9)])
-def test_distant_bands_that_the_cache_holds_pass_the_probe(stream, bands, width):
-    stream.card, starts = card(132), 600 * (np.arange(bands) - bands // 2)
-    assert not probed(stream, banded(9000, 9000, np.add.outer(starts, np.arange(width)).ravel()))[0]
-
-
-@pytest.mark.parametrize(("value_bytes", "refuses"), [(4, True), (8, False)])
-def test_wide_values_pay_for_more_visits(stream, value_bytes, refuses):
-    stream.card = card(8)
-    assert probed(stream, SLOW_TO_GATHER["nine diagonals"](), value_bytes)[0] == refuses
-
-
-@pytest.mark.parametrize(("multiprocessors", "refuses"), [(1, True), (8, False)])
-def test_bands_are_refused_if_the_cache_cannot_hold_their_spread(stream, multiprocessors, refuses):
-    stream.card = card(multiprocessors)
-    check(stream, banded(16_000, 16_000, range(-8000, 8001, 4000)), "one pass", refuses=refuses)
-
-
-@pytest.mark.parametrize(("buckets", "refuses"), [(32, False), (65, True)])
-def test_the_survey_stops_at_a_scattered_slice_that_the_probe_missed(stream, buckets, refuses):
-    a = banded(66 * 1024, 66 * 1024, [0])
-    a.indices[: csr2csc_one_pass.SLICE] = np.arange(csr2csc_one_pass.SLICE) % buckets * 1024
-    assert not probed(stream, a)[0]
-    check(stream, a, "one pass", refuses=refuses)
-
-
-@pytest.mark.parametrize(("kind", "every", "base"), [("band", 97, 0), ("band", 97, 1), ("long columns", 997, 1)])
-def test_one_pass_clamps_junk_columns_as_the_sort_does(stream, kind, every, base):
-    a = LOCAL[kind]()
-    a.indices[::every] = np.resize([-(2**31), -1, a.shape[1], 2**31 - 2], len(a.indices[::every]))
-    source = DeviceCsr(stream, a.indptr, a.indices, a.data, base)
-    gathered = transpose(stream, a.shape, source, route="one pass", refuses=False)
-    for actual, expected in zip(gathered, transpose(stream, a.shape, source), strict=True):
-        assert_same_bits(actual, expected)
-
-
-def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream):
-    rng, good = np.random.default_rng(16), LOCAL["empty rows"]()
-    plan = plan_of("one pass", Transposition(*good.shape, good.nnz, 0, 0))
-    for pointers in junk_indices(rng, good.indptr, good.nnz):
-        source, results = DeviceCsr(stream, pointers, good.indices), []
-        for byte in (0x00, 0xEE):
-            out = junk(stream, good.shape[1] + 1, "i4"), junk(stream, good.nnz, "i4")
-            workspace = DeviceArray(stream, np.full(plan.workspace_bytes, byte, "u1"), guarded=True)
-            plan.run(stream, *source.csr[:2], 0, out[0].address, out[1].address, 0, workspace.address)
-            results.append(out[1].get())
-            workspace.get()
-        assert 0 <= results[0].min() <= results[0].max() < good.shape[0]
-        np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.portable

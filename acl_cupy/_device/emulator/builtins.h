@@ -81,6 +81,18 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 
+inline unsigned long long joined_words(unsigned low, unsigned high) { return 0x100000000ull * high + low; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return joined_words(low, high) >> by % 32; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+  return joined_words(low, high) << by % 32 >> 32;
+}
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = joined_words(low, high);
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned>(value); }
 
@@ -126,6 +138,8 @@ inline unsigned short float_to_half_bits(float value) {
 inline float flushing_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float flushing_log2(float x) { return __builtin_log2f(x); }
 inline float flushing_reciprocal(float x) { return 1 / x; }
+
+inline int highest_bit(unsigned bits) { return 31 - __clz(bits); }
 
 inline unsigned lanes_agreeing(unsigned key, unsigned bit, EMULATOR_SITE) {
   unsigned set = __ballot_sync(~0u, key & bit, file, line);

@@ -10,11 +10,10 @@ from ..plan import Plan, Workspace
 from ..sizes import ceil_div, round_up
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
-SLICE, SPAN, MOST_VISITS = 256, 1024, THREADS
+SLICE, SPAN, MOST_VISITS, MOST_QUADS, PADDING = 256, 1024, THREADS, 32, 64
 _ITEMS, _WIDE_ITEMS = 16, 12  # entries per thread that fit shared memory, with values of up to 4 bytes and of 8
 _FULLEST = 0.88  # of its capacity, the most that the average bucket holds
 _PROBE_THREADS = 512  # each warp samples a slice
-_MOST_SLICE_VISITS = 32  # that the survey always takes
 _MOST_ENTRIES = 2**32 - 2 * SPAN
 _MOST_BYTES_PER_ENTRY = 14
 _STATE_BYTES = 16
@@ -33,13 +32,14 @@ class Buckets(NamedTuple):
     sort_time: Int
     starts: I64  # this and the rest are offsets into the workspace
     visits: I64
-    masks: I64
+    records: I64
     row_marks: I64
     row_lists: I64
 
 
 def _source(step: str, threads: int = THREADS) -> Source:
-    return Source(f"sparse/csr2csc_{step}.cu", THREADS=threads, SLICE=SLICE, SPAN=SPAN, MOST_VISITS=MOST_VISITS)
+    sizes = {"SLICE": SLICE, "SPAN": SPAN, "MOST_VISITS": MOST_VISITS, "MOST_QUADS": MOST_QUADS, "PADDING": PADDING}
+    return Source(f"sparse/csr2csc_{step}.cu", None, THREADS=threads, **sizes)
 
 
 _INPUT, _SURVEYED = {"t": Transposition, "source": SparseArrays}, {"buckets": Buckets, "workspace": Address}
@@ -78,12 +78,12 @@ def plan(card: Card, t: Transposition) -> Plan | None:
         bits,
         capacity,
         rows_each,
-        slice_visits=min(MOST_VISITS * count * SLICE // t.entries, _MOST_SLICE_VISITS),
+        slice_visits=min(MOST_VISITS * count * SLICE // t.entries, MOST_QUADS),
         cached=min(tuning.cached_entries * card.multiprocessors * count // t.entries, count),
         sort_time=tuning.radix_pass_time * radix_passes,
         starts=workspace.reserve(4 * most_buckets),
-        visits=workspace.reserve(4 * MOST_VISITS * count),
-        masks=workspace.reserve(SLICE // 8 * MOST_VISITS * count),
+        visits=workspace.reserve(8 * MOST_VISITS * most_buckets),
+        records=workspace.reserve(2 * (round_up(t.entries, SLICE) + PADDING)),
         row_marks=workspace.reserve(marked // 4),
         row_lists=workspace.reserve(4 * marked),
     )

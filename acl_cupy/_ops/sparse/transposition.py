@@ -21,7 +21,7 @@ class TransposeTuning(Tuning):
     one_launch_reads: int = estimated(1 << 17)  # per multiprocessor, where every block reads every index
     one_pass_entries: int = estimated(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at least
     radix_pass_time: int = modelled(130)  # in the units of csr2csc_probe.cu, where one pass has to beat them all
-    cached_entries: int = modelled(12_000)  # per multiprocessor, that are gathered before L2 forgets a sector
+    cached_entries: int = modelled(8000)  # per multiprocessor, that are gathered before L2 forgets a sector
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor
     crowding_digits: int = modelled(192, sweep=(192, 1024))  # with more, a third block may crowd L2
     fewest_items: int = modelled(4, sweep=(4, 12))  # entries per thread, where the scatter's grid is underfilled
