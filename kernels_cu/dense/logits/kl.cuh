@@ -11,12 +11,13 @@
 
 #include "dense/logits/tally.cuh"
 
-// exp(d) - 1 - d for a small gap, to the type's precision, by Taylor's series.
+// exp(d) - 1 - d for a small gap, to the type's precision, by Taylor's series. Any float32 can be an immediate, so its
+// coefficients are the true ones and the last factor is 1. In float64 they are times LAST!, which makes most as short.
 template <class Real> DEVICE Real small_excess(Real d) {
   constexpr int LAST = is_same<Real, float> ? 7 : 14;
-  double coefficient = LAST;  // times LAST!, so that most are short enough to be immediates and need no registers
-  Real sum = d + LAST;
-  UNROLL for (int k = LAST - 1; k > 2; k--) sum = fma(sum, d, Real(coefficient *= k));
+  double coefficient = is_same<Real, float> ? 1.0 / 5040 : 1;
+  Real sum = coefficient;
+  UNROLL for (int k = LAST; k > 2; k--) sum = fma(sum, d, Real(coefficient *= k));
   return d * d * sum * Real(0.5 / coefficient);
 }
 
@@ -32,12 +33,12 @@ template <class Real> DEVICE Real log_shortfall(Real u) {
 // A number as 2^exponent (1 + rest), where 1 + rest is within a factor of sqrt(2) of 1. It must be positive and well
 // inside float32's range, or else NaN, which `rest` then is too.
 template <class Real> struct Octave {
-  Real exponent, rest;
+  Real scaled_exponent, rest;  // times 2^23, as it lies in a float32
 
   DEVICE static Octave of(Real number) {
     constexpr u32 ONE = 0x3F800000, ROOT_OF_HALF = 0x3F3504F3, SIGN_AND_EXPONENT = 0xFF800000;
     u32 shift = (__float_as_uint(number) - ROOT_OF_HALF) & SIGN_AND_EXPONENT;
-    return {Real(int(shift) >> 23), fma(number, Real(__uint_as_float(ONE - shift)), Real(-1))};
+    return {Real(int(shift)), fma(number, Real(__uint_as_float(ONE - shift)), Real(-1))};
   }
 };
 
@@ -108,9 +109,9 @@ template <class Real, bool FINE, bool REVERSED> struct Kl : TallyPolicy<Real, Pa
     // Both forms take L from one series, so the lanes never part. A and B are each at least 1 if there is a softmax.
     auto ratio = Octave<Real>::of(pick(sums.a == 0, not_a_number<Real>(), sums.a * inverse_b));
     Real rest = pick(close, mean_gap + mean_excess, ratio.rest), shortfall = log_shortfall(rest);
-    Real log_ratio = fma(pick(close, Real(0), ratio.exponent), Real(1 / BITS_PER_NAT), rest - shortfall);
+    Real log_rest = rest - shortfall, log_ratio = fma(ratio.scaled_exponent, Real(0x1p-23 / BITS_PER_NAT), log_rest);
     Real value = pick(close, mean_excess - shortfall, log_ratio - mean_gap);
-    saved = {tally.tops, inverse_b, log_ratio, mean_gap};
+    saved = {tally.tops, inverse_b, pick(close, log_rest, log_ratio), mean_gap};
     return {value < 0 ? Real(0) : value};
   }
 
