@@ -82,11 +82,11 @@ template <class Value, int N> struct Gather {
       digit[i] = __ldg(survey.records() + (origin.displacement + tile.entry(i)));
       place[i] = origin.slice_and_zone;
     });
-    tile.for_each_item<N>([&](int i) {
+    UNROLL for (int i = 0; i < N; i++) {  // unused items too: a second check for the end would make the kernel spill
       const u32 record = digit[i];
       digit[i] = __byte_perm(record, place[i], 0x2241) & (1u << survey.bits()) - 1;
       place[i] = __byte_perm(record, place[i], 0x7650);
-    });
+    }
     if constexpr (HAS_VALUES) {
       const Value* values = static_cast<const Value*>(source.values);
       if (values) tile.for_each_item<N>([&](int i) { value[i] = __ldg(values + place[i]); });

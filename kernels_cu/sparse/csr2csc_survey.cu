@@ -127,7 +127,7 @@ DEVICE void place_buckets(const Survey& survey, WarpTotals<u32, THREADS>& totals
 }
 
 ON_DEMAND
-__global__ void __launch_bounds__(THREADS, 4)
+__global__ void __launch_bounds__(THREADS, 3)
 csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
   __shared__ SliceSort::Storage slices;
   __shared__ u32 marks[WARPS][WARP];

@@ -45,7 +45,8 @@ struct SliceSort {
     __syncwarp();
   }
 
-  // As most slices of a narrow band are. The first vote spares most other slices the second.
+  // As most slices of a narrow band are. The first vote checks each lane's first entry, and spares most other slices
+  // the second.
   DEVICE bool is_one_zone(const LaneWords& column) const {
     if (__any_sync(ALL_LANES, (column[0] ^ column[1]) >> zone_bits)) return false;
     const u32 first = __shfl_sync(ALL_LANES, column[0], 0);
@@ -68,7 +69,7 @@ struct SliceSort {
       sum += counted[i];
     }
     const u32 neighbour = shuffle_xor(sum, 1), half = sum + neighbour, other_half = shuffle_xor(half, 2);
-    const u32 count = __byte_perm(half, 0, 0x4440 + part) + __byte_perm(other_half, 0, 0x4440 + part);  // up to 256
+    const u32 count = __byte_perm(half + other_half, 0, 0x4440 + part);  // no zone has the whole slice
     const u32 end = begin + warp_inclusive_sum(count);
     const u32 quad_begin = __shfl_sync(ALL_LANES, end - count, lane_id() - part);
     const u32 zone_begins = ((half + other_half << 8) + quad_begin) * EACH_BYTE;
@@ -90,20 +91,20 @@ struct SliceSort {
     ROLLED for (u32 word = lane_id() * 4; word < quads.count * WARP; word += 4 * WARP)
       store_pack<true>(counters() + word, FourCounters{});
     __syncwarp();
-    u32* counter[LANE_ENTRIES];
-    LaneWords shift, slots;  // an entry's slot is the byte at its shift, which counts modulo 32
-    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) {
-      counter[i] = reinterpret_cast<u32*>(reinterpret_cast<char*>(shared.counters) + u32(quads.label[i]));
-      shift[i] = (column[i] >> zone_bits) * 8;
-      slots[i] = atomicAdd(counter[i], __funnelshift_l(0, 1, shift[i]));  // atomic, so that none awaits the last
-    }
+    // Counts an entry, and gives its byte as it was. The atomic spares it a wait for the entry before.
+    auto take = [&](int i) {
+      u32* counter = reinterpret_cast<u32*>(reinterpret_cast<char*>(shared.counters) + u32(quads.label[i]));
+      const u32 shift = (column[i] >> zone_bits) * 8;  // taken modulo 32
+      return __funnelshift_r(atomicAdd(counter, __funnelshift_l(0, 1, shift)), 0, shift) % SLICE;
+    };
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) take(i);
     __syncwarp();
     u32 begin = 0;
     ROLLED for (u32 first = 0; first < quads.count; first += ROUND) begin = place_round(quads, first, begin, visit);
     __syncwarp();
-    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) slots[i] += *counter[i];
-    UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
-      shared.records[warp_id()][__funnelshift_r(slots[i], 0, shift[i]) % SLICE] = record(column, i);
+    LaneWords slots;
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) slots[i] = take(i);
+    UNROLL for (int i = 0; i < LANE_ENTRIES; i++) shared.records[warp_id()][slots[i]] = record(column, i);
     __syncwarp();
     return true;
   }

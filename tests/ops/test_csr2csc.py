@@ -195,6 +195,8 @@ def test_a_transpose_twice_over_is_the_matrix(stream):
         examples=10,
     )
     def holds(m, n, entries, route):
+        if route == "one pass":  # which smaller sizes rule out
+            m, n, entries = m + 1024, n + 1024, entries + 4096
         a = exactly(np.random.default_rng(entries), m, n, min(entries, m * n))
         once = transpose(stream, (m, n), DeviceCsr.of(stream, a), route=route)
         pointers, indices, values = transpose(stream, (n, m), DeviceCsr(stream, *once), route=route)
@@ -220,7 +222,8 @@ def check_junk(stream, shape, entries, route):
 @every_route
 @pytest.mark.parametrize("shape", [(70, 200), (300, 1100), (40_000, 1100)])
 def test_junk_gives_some_valid_matrix(stream, shape, route):
-    check_junk(stream, shape, ONE_BLOCK_LENGTH + 77, route)
+    is_ruled_out = route == "one pass" and shape[1] <= 1 << DIGIT_BITS
+    check_junk(stream, shape, ONE_BLOCK_LENGTH + 77, "sort" if is_ruled_out else route)
 
 
 @both_widths

@@ -11,7 +11,7 @@ from acl_cupy._ops.sparse.transposition import THREADS, Transposition
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.ops.sparse import DeviceCsr
-from tests.ops.transposes import ROUTES, banded, check, plan_of, scrambled, transpose
+from tests.ops.transposes import ROUTES, banded, check, scrambled, transpose
 from tests.patterns import junk_indices, unsorted
 from tests.properties import for_all
 
@@ -55,10 +55,13 @@ def test_one_pass_entries_that_end_at_a_boundary(stream, entries, offset):
 
 
 @pytest.mark.parametrize("extra", [0, 1])
-def test_a_bucket_takes_a_full_tile_and_no_more(stream, extra):
+@pytest.mark.parametrize("before", [1024, 1001], ids=["on a line", "within a line"])
+@pytest.mark.parametrize(("dtype", "items"), [("u4", 16), ("u8", 12)])
+def test_a_bucket_takes_a_full_tile_and_no_more(stream, dtype, items, before, extra):
     rng = np.random.default_rng(13)
-    columns = np.concatenate([rng.integers(0, 9, 16 * THREADS + extra), rng.integers(1024, 1100, 3000)])
-    check(stream, unsorted(rng, rng.integers(0, 50, len(columns)), columns, (50, 1100)), "one pass", refuses=extra)
+    columns = np.concatenate([rng.integers(0, 9, before), rng.integers(1024, 1033, items * THREADS + extra)])
+    a = unsorted(rng, np.arange(len(columns)) // 100, columns, (60, 4100))
+    check(stream, a, "one pass", dtype=dtype, refuses=extra)
 
 
 def probed(stream, a, value_bytes=4):
@@ -157,10 +160,20 @@ def test_one_pass_clamps_junk_columns_as_the_sort_does(stream, kind, every, base
         assert_same_bits(actual, expected)
 
 
-def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream):
-    rng, good = np.random.default_rng(16), LOCAL["empty rows"]()
-    plan = plan_of("one pass", Transposition(*good.shape, good.nnz, 0, 0))
-    for pointers in junk_indices(rng, good.indptr, good.nnz):
+def many_rows_in_the_last_span(rows, entries):
+    pointers = np.full(rows + 1, entries)
+    pointers[0], pointers[1:500] = 0, entries - 1100
+    pointers[500:7500] = entries - 1000 + np.arange(7000) % 2 * 5
+    pointers[3000] = pointers[2999]  # an empty row, so that the span lists its rows
+    return pointers
+
+
+@pytest.mark.parametrize("kind", ["empty rows", "diagonal"])
+def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream, kind):
+    """The route runs alone, so that the guard lies right behind its own workspace."""
+    rng, good = np.random.default_rng(16), LOCAL["empty rows"]() if kind == "empty rows" else banded(8192, 8192, [0])
+    plan = csr2csc_one_pass.plan(card(None, *ROUTES["one pass"]), Transposition(*good.shape, good.nnz, 0, 0))
+    for pointers in [*junk_indices(rng, good.indptr, good.nnz), many_rows_in_the_last_span(good.shape[0], good.nnz)]:
         source, results = DeviceCsr(stream, pointers, good.indices), []
         for byte in (0x00, 0xEE):
             out = junk(stream, good.shape[1] + 1, "i4"), junk(stream, good.nnz, "i4")
@@ -197,10 +210,24 @@ def test_a_slice_visits_every_zone_of_its_quads(stream, quads):
     check(stream, with_first_slice(columns, 1), "one pass", refuses=False)
 
 
-@pytest.mark.parametrize("per_column", [1, 5, 9, 20, 150])
-def test_buckets_wider_and_narrower_than_a_zone(stream, per_column):
-    columns = np.random.default_rng(per_column).integers(0, 1024, SLICE)
-    check(stream, with_first_slice(columns, per_column), "one pass", refuses=False)
+@pytest.mark.parametrize("per_column", [1, 5, 9, 20, 40, 80, 150, 300])
+def test_buckets_of_each_width(stream, per_column):
+    check(stream, with_first_slice((1 << np.arange(SLICE) % 11) // 2, per_column), "one pass", refuses=False)
+
+
+@pytest.mark.parametrize("place", range(8, 16))
+def test_one_stray_entry_in_a_slice_of_one_zone(stream, place):
+    check(stream, with_first_slice(2000 * (np.arange(SLICE) == place), 3), "one pass", refuses=False)
+
+
+def test_more_buckets_than_the_survey_sums_in_two_batches(stream):
+    check(stream, banded(4000, 4200 * 1024, range(300)), "one pass", refuses=False)
+
+
+@pytest.mark.parametrize(("densest", "is_halved"), [(15, False), (16, True)])
+def test_the_probe_halves_buckets_that_are_nearly_full(stream, densest, is_halved):
+    a = sp.block_diag([banded(1100, 1100, range(densest)), banded(2000, 2000, range(8))], format="csr")
+    assert probed(stream, a) == [False, is_halved]
 
 
 @pytest.mark.parametrize(("width", "step", "misalign"), [(4, 4, 4), (4, 12, 0), (8, 8, 0)])

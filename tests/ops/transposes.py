@@ -31,7 +31,7 @@ def plan_of(route, t, multiprocessors=None):
         return csr2csc_atomic.plan(imposed, t, csr2csc_atomic.stripe_count(t.entries, imposed.multiprocessors))
     assert (offset_dtype(imposed, t.entries) == INT64) == (route == "wide sort")
     assert bool(csr2csc_small.plan(imposed, t)) == (route == "small")
-    assert route == "one pass" or not csr2csc_one_pass.plan(imposed, t)
+    assert bool(csr2csc_one_pass.plan(imposed, t)) == (route == "one pass")
     return csr2csc.plan(imposed, t)
 
 
