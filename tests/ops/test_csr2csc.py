@@ -275,7 +275,8 @@ def test_the_workspace_of_any_shape_keeps_its_bound(value_bytes):
     sizes = (INT32_MAX ** np.random.default_rng(value_bytes).random((2000, 2))).astype(int).tolist()
     for columns, entries in sizes:
         nbytes = csr2csc.plan(card(132), Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
-        assert nbytes <= 25 * entries + columns // 250 + 2048, (columns, entries)
+        allowance = columns // 250 + 2048 if columns > 200 * entries else 0
+        assert nbytes <= 25 * entries + allowance, (columns, entries)
 
 
 @pytest.mark.portable
