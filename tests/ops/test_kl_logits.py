@@ -95,9 +95,9 @@ def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, kern
     ],
 )
 def test_the_shortest_tokens_have_a_bare_kernel(stream, kernels, dtype, entries, take, access):
-    """A thread takes two tokens or three."""
+    """A thread takes four tokens or five."""
     stream.card = card(1)
-    x, t = take(*logits((13 * TUNING.threads + 5, entries), dtype))
+    x, t = take(*logits((29 * TUNING.threads + 5, entries), dtype))
     exact = from_logits(x, t, 2.0).tokens
     for reduction, expected in ("none", exact), ("sum", exact.sum()), ("mean", exact.mean()):
         np.testing.assert_allclose(run(stream, x, t, reduction, 2.0), expected, 1e-10 if dtype == FLOAT64 else 1e-5)

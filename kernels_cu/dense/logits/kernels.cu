@@ -110,14 +110,16 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
 // Calls `take(token, divergence)` for this thread's tokens, which lie along one axis.
 template <class Reader, class Policy, class Take>
 DEVICE void for_each_divergence(const Policy& policy, const TokenLayout& layout, Take take) {
+  using Walk = typename Reader::Walk;
   i64 token = i64(blockIdx.x) * THREADS + threadIdx.x, step = i64(gridDim.x) * THREADS;
   TokenOffsets strides = layout.axis[0].strides;
   Reader reader(policy.call);
   reader.advance(token * strides.x, token * strides.t);
-  ROLLED for (; token < layout.tokens; token += step) {
+  constexpr int TOGETHER = Walk::ENTRIES <= 4 ? 4 : 1;  // so that a thread has more than a few bytes in flight
+  _Pragma("unroll TOGETHER") for (i64 left = ceil_div(layout.tokens - token, step); left > 0; left--, token += step) {
     typename Policy::State tally;
-    AddTile<Policy, Reader> add{policy, reader, tally};
-    Reader::Walk::for_each_tile(Reader::Walk::ENTRIES, reader.entries_before_pack(), Group(0), add);
+    AddTile<Policy, Reader, Walk::ENTRIES <= Walk::TILE> add{policy, reader, tally};
+    Walk::for_each_tile(Walk::ENTRIES, reader.entries_before_pack(), Group(0), add);
     typename Policy::Saved unused;
     take(token, policy.finish(tally, token, unused).divergence);
     reader.advance(step * strides.x, step * strides.t);

@@ -132,7 +132,8 @@ template <class Sums, class Real> DEVICE Sums minus_zeros() {
   return sums.whole;
 }
 
-template <class Policy, class Reader> struct AddTile {
+// IS_LONE says that the tile is its whole token. Its tops then need not be finite: if one is -inf, NaN is the result.
+template <class Policy, class Reader, bool IS_LONE = false> struct AddTile {
   using Real = typename Policy::Real;
   using Tops = typename Policy::Tops;
   using Sums = typename Policy::Sums;
@@ -148,7 +149,7 @@ template <class Policy, class Reader> struct AddTile {
   template <bool OPENS, class... Parts> DEVICE void take(Parts... parts) const {
     (hide(parts), ...);
     if constexpr (!Policy::KNOWS_TOPS) {
-      Tops tops = tally.tops;
+      Tops tops = IS_LONE ? first_entry(parts...) : tally.tops;
       (raise_tops(tops, parts), ...);
       if (!OPENS) tally.sums = policy.rebased(tally.sums, tally.tops, tops);
       tally.tops = tops;
@@ -160,6 +161,10 @@ template <class Policy, class Reader> struct AddTile {
 
   template <int N, int DEPTH> DEVICE void hide(LogitTile<Real, N, DEPTH>& tile) const {
     UNROLL for (int run = 0; run < DEPTH; run++) policy.hide(tile.run[run]);
+  }
+
+  template <class Part, class... Others> DEVICE static Tops first_entry(const Part& part, const Others&...) {
+    return Tops::of(part.run[0].x[0], part.run[0].t[0]);
   }
 
   template <int N, int DEPTH> DEVICE static void raise_tops(Tops& tops, const LogitTile<Real, N, DEPTH>& tile) {
