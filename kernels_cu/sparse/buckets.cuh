@@ -23,7 +23,7 @@ static_assert(PADDING == EntryTile::PAIR * WARP);
 // A run of records. Visits compare as their slices do, by `first_record`.
 struct alignas(8) Visit {
   u32 first_record;
-  u16 count, zone;  // within the bucket
+  u16 count, zone;  // the zone is numbered within its bucket
 };
 
 // The rows of 32 entries: the last one's, and a mark on each other entry that ends a row. In a span with empty rows,

@@ -1,11 +1,11 @@
 // The one-pass route's gather: a block sorts the entries of a bucket, and writes them. See buckets.cuh.
+#include "common/pack.cuh"
 #include "sparse/buckets.cuh"
 #include "sparse/ranking.cuh"
 
 static_assert(MOST_VISITS == THREADS);
 
 constexpr int FOUR = 4;
-struct alignas(16) FourWords { u32 of[FOUR]; };
 
 // Where a visit's entries come from.
 struct alignas(8) Origin {
@@ -25,7 +25,7 @@ template <class Value, int N> struct Gather {
     union {
       struct {
         DigitCounters counters;
-        alignas(FourWords) u32 first_records[MOST_VISITS], weights[MOST_VISITS];  // in the order of their arrival
+        alignas(PACK_BYTES) u32 first_records[MOST_VISITS], weights[MOST_VISITS];  // in the order of their arrival
         Origin origins[MOST_VISITS + 2];  // in order, from 1 on, with the padding's last
         VisitMarks marks[MARKS];
       } ranking;
@@ -47,8 +47,8 @@ template <class Value, int N> struct Gather {
     u32 earlier = 0;
     ROLLED for (int batch = 0; batch < visits; batch += 2 * FOUR) {
       UNROLL for (int four = batch; four < batch + 2 * FOUR; four += FOUR) {
-        const FourWords others = reinterpret_cast<const FourWords&>(shared.ranking.first_records[four]);
-        const FourWords weights = reinterpret_cast<const FourWords&>(shared.ranking.weights[four]);
+        const auto others = load_pack<FOUR, true>(shared.ranking.first_records + four);
+        const auto weights = load_pack<FOUR, true>(shared.ranking.weights + four);
         UNROLL for (int i = 0; i < FOUR; i++) earlier += others.of[i] < first_record ? weights.of[i] : 0;
       }
     }

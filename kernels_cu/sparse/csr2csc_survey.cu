@@ -15,13 +15,14 @@ struct SpanSurvey {
   u32 begin;
   int length;
 
+  DEVICE const u32* packed() const { return reinterpret_cast<const u32*>(source.second); }
+
   // Whether each lane can load its own entries. Otherwise the warp loads them together, and deals them out.
-  DEVICE bool has_packs() const { return t.column_step == 4 && u64(source.second) % PACK_BYTES == 0 && length == SPAN; }
+  DEVICE bool has_packs() const { return t.column_step == 4 && is_pack_aligned<4>(packed()) && length == SPAN; }
 
   // `first` counts from the span's beginning.
   DEVICE void load_slice(int first, LaneWords& column) const {
-    const u32* packed = reinterpret_cast<const u32*>(source.second);
-    if (has_packs()) return load_lane_words(packed + (begin + first + SliceSort::first_entry()), column);
+    if (has_packs()) return load_lane_words(packed() + (begin + first + SliceSort::first_entry()), column);
     const IndexReader columns = t.columns_of(source);
     const IndexReader mine{columns.address + i64(begin + first + lane_id()) * columns.step, WARP * columns.step};
     if (first + SLICE <= length) UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = mine.at(i);

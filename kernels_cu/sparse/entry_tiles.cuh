@@ -112,7 +112,7 @@ template <int N> struct RowExpansion {
     ROLLED for (int batch = threadIdx.x; batch < tile.count; batch += BATCH * THREADS) {
       u32 row[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) row[i] = first;
-      ROLLED for (u32 step = 1u << 31 - __clz(last - first); step > 0; step /= 2) {
+      ROLLED for (u32 step = 1u << highest_bit(last - first); step > 0; step /= 2) {
         UNROLL for (int i = 0; i < BATCH; i++) {
           u32 probe = min(row[i] + step, last);
           if (a.start(probe) - decltype(a.size())(tile.begin) <= batch + i * THREADS) row[i] = probe;
@@ -129,7 +129,7 @@ template <int N> struct RowExpansion {
     tile.for_each_item<N>([&](int i) {
       // No other lane needs the last lane's mark, so it offers its previous row to those with no mark before them.
       const Index mark = marks[tile.first + i * WARP];
-      const int source = 31 - __clz(__ballot_sync(ALL_LANES, mark != 0) & lanes_below());
+      const int source = highest_bit(__ballot_sync(ALL_LANES, mark != 0) & lanes_below());
       const Index earlier = __shfl_sync(ALL_LANES, lane_id() == WARP - 1 ? row : mark, source);
       rows[i] = row = mark ? mark : earlier;
     });

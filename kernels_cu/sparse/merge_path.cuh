@@ -222,7 +222,7 @@ DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const P
       end_b = end_in_b(*row);
     }
   }
-  merged.outputs = 31 - __clz(move) - __popc(merged.row_ends);  // so a kernel that only counts drops `output`
+  merged.outputs = highest_bit(move) - __popc(merged.row_ends);  // so a kernel that only counts drops `output`
   return merged;
 }
 

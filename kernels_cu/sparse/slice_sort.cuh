@@ -69,10 +69,10 @@ struct SliceSort {
       sum += counted[i];
     }
     const u32 neighbour = shuffle_xor(sum, 1), half = sum + neighbour, other_half = shuffle_xor(half, 2);
-    const u32 count = __byte_perm(half + other_half, 0, 0x4440 + part);  // no zone has the whole slice
+    const u32 total = half + other_half, count = __byte_perm(total, 0, 0x4440 + part);  // no zone has the whole slice
     const u32 end = begin + warp_inclusive_sum(count);
     const u32 quad_begin = __shfl_sync(ALL_LANES, end - count, lane_id() - part);
-    const u32 zone_begins = ((half + other_half << 8) + quad_begin) * EACH_BYTE;
+    const u32 zone_begins = ((total << 8) + quad_begin) * EACH_BYTE;
     const u32 part_begins = zone_begins + (part & 1 ? neighbour : 0) + (part & 2 ? other_half : 0);
     if (number < quads.count) UNROLL for (int first = 0; first < LANE_ENTRIES; first += 4) {
       FourCounters begins;

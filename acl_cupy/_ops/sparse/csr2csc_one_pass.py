@@ -78,7 +78,7 @@ def plan(card: Card, t: Transposition) -> Plan | None:
         bits,
         capacity,
         rows_each,
-        slice_visits=min(MOST_VISITS * count * SLICE // t.entries, MOST_QUADS),
+        slice_visits=MOST_VISITS * count * SLICE // t.entries,
         cached=min(tuning.cached_entries * card.multiprocessors * count // t.entries, count),
         sort_time=tuning.radix_pass_time * radix_passes,
         starts=workspace.reserve(4 * most_buckets),

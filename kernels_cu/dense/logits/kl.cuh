@@ -33,7 +33,7 @@ template <class Real> DEVICE Real log_shortfall(Real u) {
 // A number as 2^exponent (1 + rest), where 1 + rest is within a factor of sqrt(2) of 1. It must be positive and well
 // inside float32's range, or else NaN, which `rest` then is too.
 template <class Real> struct Octave {
-  Real scaled_exponent, rest;  // times 2^23, as it lies in a float32
+  Real scaled_exponent, rest;  // the exponent is times 2^23, as it lies in a float32
 
   DEVICE static Octave of(Real number) {
     constexpr u32 ONE = 0x3F800000, ROOT_OF_HALF = 0x3F3504F3, SIGN_AND_EXPONENT = 0xFF800000;
