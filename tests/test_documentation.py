@@ -1,4 +1,5 @@
 import doctest
+import importlib.util
 import inspect
 import re
 import shutil
@@ -12,6 +13,17 @@ from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FUNCTIONS = [getattr(acl_cupy, name) for name in acl_cupy.__all__ if inspect.isfunction(getattr(acl_cupy, name))]
+OPTIONAL = ("dask", "distributed", "liger_kernel", "matplotlib", "skfem", "torch", "transformers")
+
+
+def lacking(code):
+    """The optional packages that an example names and this Python lacks. Any other failed import is a failure."""
+    return [
+        name
+        for name in OPTIONAL
+        if re.search(rf"\bimport .*\b{name}\b|\bfrom (acl_cupy\.)?{name}\b", code)
+        and not importlib.util.find_spec(name)
+    ]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
@@ -19,6 +31,8 @@ def test_each_function_has_an_example_that_holds(function, device):
     if function is acl_cupy.patch_cupy and device.name != "cuda":
         pytest.skip("needs the cuda device")
     (example,) = doctest.DocTestFinder().find(function, globs={"acl_cupy": acl_cupy})
+    if absent := lacking("".join(step.source for step in example.examples)):
+        pytest.skip(f"needs {absent[0]}")
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted
     assert not failed
@@ -29,10 +43,12 @@ def test_a_page_has_examples_that_run_and_links_that_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists()
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        if "torch" in example:
-            pytest.importorskip("torch")
-        exec(example, {})
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    for example in examples:
+        if not lacking(example):
+            exec(example, {})
+    if absent := lacking("".join(examples)):
+        pytest.skip(f"an example needs {absent[0]}; the others ran")
 
 
 def test_the_guide_adds_an_operator_to_a_copy_of_the_project(tmp_path):

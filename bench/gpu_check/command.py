@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,8 +16,10 @@ from .runner import run_stages
 from .steps import ROOT, Setting, chosen, stages
 
 MINUTES = 9.0  # which leaves the last step time to stop within ten
-_NEEDED = {"cupy": "CuPy", "numpy": "NumPy", "scipy": "SciPy", "ml_dtypes": "ml_dtypes", "pytest": "pytest"}
+NEEDED = {"cupy": "CuPy", "numpy": "NumPy", "scipy": "SciPy", "ml_dtypes": "ml_dtypes", "pytest": "pytest"}
 _LIST_MODULES = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
+_FIND_GPU = "import cupy, sys; sys.exit(0 if cupy.cuda.runtime.getDeviceCount() else 'none is visible')"
+FINDING_SECONDS = 25
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             python, modules = _find_python(options.python)
             setting = Setting(python, "xdist" in modules, Path(scratch), options.rehearse)
             plan = chosen(stages(setting), options.steps)
+            _require_gpu(python)
             folder = new_folder(options.out, "gpu-check").resolve()
         except ValueError as error:
             print(f"gpu-check: {error}", file=sys.stderr)
@@ -53,18 +57,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1 if evidence.unmet() else 0
 
 
+def _require_gpu(python: str) -> None:
+    """Asks CuPy and not this library, whose failure on a working GPU is evidence."""
+    try:
+        asked = subprocess.run([python, "-c", _FIND_GPU], capture_output=True, timeout=FINDING_SECONDS)
+    except subprocess.TimeoutExpired:
+        return  # a first import can be slow, and the steps will tell
+    if asked.returncode:
+        lines = asked.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in reversed(lines) if any(map(str.isalpha, line))), "it gave no reason")
+        cause = re.sub(r"^[\w.]+Error: ", "", cause).strip(" .")
+        raise ValueError(f"CuPy finds no GPU on this machine ({cause}), so nothing was run.")
+
+
 def _find_python(named: str | None) -> tuple[str, list[str]]:
     """The first that has what the steps need, and the modules that it has."""
     own = ROOT / ".venv" / "bin" / "python"
     problems = []
     for python in dict.fromkeys([named] if named else [*([str(own)] if own.exists() else []), sys.executable]):
         try:
-            listing = subprocess.run([python, "-c", _LIST_MODULES, *_NEEDED, "xdist"], capture_output=True, text=True)
+            listing = subprocess.run([python, "-c", _LIST_MODULES, *NEEDED, "xdist"], capture_output=True, text=True)
         except OSError as error:
             problems.append(f"{python} does not run ({error.strerror})")
             continue
         modules = listing.stdout.split()
-        if not (lacking := [name for module, name in _NEEDED.items() if module not in modules]):
+        if not (lacking := [name for module, name in NEEDED.items() if module not in modules]):
             return python, modules
         problems.append(f"{python} lacks {', '.join(lacking)}")
     raise ValueError(f"{', and '.join(problems)}; run `make test` where there is a network, or name a --python.")

@@ -28,6 +28,7 @@ _SANITIZER_FOUND_NOTHING = r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazard
 _TESTS_RAN = r"\d+ passed"
 _USUAL_TOOLKIT = "/usr/local/cuda"
 _SAMPLING = ["-p", "bench.gpu_check.sampling"]
+_MOST_WORKERS = 3  # each holds a CUDA context, and so may the process that starts them
 _REHEARSED_TESTS = 2  # for each step
 _SMALLEST_GPU_PROGRAM = "import cupy; cupy.cuda.alloc(1).memset(0, 1); cupy.cuda.Device().synchronize()"
 
@@ -63,7 +64,8 @@ def stages(setting: Setting) -> list[Stage]:
     pytest.append("--continue-on-collection-errors")
     if setting.is_rehearsal:
         pytest += [*_SAMPLING, "--sample", str(_REHEARSED_TESTS)]
-    workers = (os.cpu_count() or 1) // (len(TEST_STEPS) - 1) if setting.has_xdist and not setting.is_rehearsal else 0
+    cores = (os.cpu_count() or 1) // (len(TEST_STEPS) - 1)
+    workers = min(cores, _MOST_WORKERS) if setting.has_xdist and not setting.is_rehearsal else 0
     ran = [] if setting.is_rehearsal else [_TESTS_RAN]  # without a physical GPU, some steps' tests are all skipped
 
     def tests(name: str, selection: list[str]) -> Step:
@@ -82,11 +84,11 @@ def stages(setting: Setting) -> list[Stage]:
     ]
     return [
         Stage("smoke", 30, smoke),
-        Stage("headline", 130, [benchmark("headline", "--only", "headline")]),
+        Stage("headline", 150, [benchmark("headline", "--only", "headline")]),
         Stage("tests", 150, [tests(name, selection) for name, selection in TEST_STEPS.items()]),
         Stage("large-tests", 60, [tests("large-tests", LARGE_TESTS)]),
         *_sanitizers(setting, python, [*pytest, *_SAMPLING, "--no-pool", "-m", _PLAIN, "tests/ops"]),
-        Stage("benchmark", 100, [benchmark("benchmark", "--only", "others")]),
+        Stage("benchmark", 80, [benchmark("benchmark", "--only", "others")]),
         Stage("sweep", 510, [benchmark("sweep", "--sweep")], by_default=setting.is_rehearsal),
     ]
 

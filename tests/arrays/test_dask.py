@@ -191,8 +191,7 @@ def test_bad_operands_are_refused_at_once(call, error, message):
 
 def send_cupy_arrays_as_pickles():
     """Dask's own way to send them needs RMM or Numba, which the tests do without."""
-    from distributed.protocol import dask_serialize
-
+    dask_serialize = pytest.importorskip("distributed.protocol").dask_serialize
     for package in ("cupy", "cupyx"):
         dask_serialize._lazy.pop(package, None)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -139,6 +140,16 @@ def test_a_python_that_lacks_packages_gets_a_sentence(tmp_path, arguments, cause
     assert not (tmp_path / "out").exists()
 
 
+def test_a_machine_with_no_gpu_gets_a_sentence_and_no_folder(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("cupy")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert main(["--python", sys.executable, "--out", str(tmp_path / "out")]) == 2
+    shown = capsys.readouterr()
+    assert re.fullmatch(r"gpu-check: CuPy finds no GPU on this machine \(.+\), so nothing was run.\n", shown.err)
+    assert not shown.out
+    assert not (tmp_path / "out").exists()
+
+
 def test_an_unknown_step_is_refused_with_the_known_ones(tmp_path, capsys):
     assert main(["test", "--python", script(tmp_path / "python", HAS_EVERYTHING), "--out", str(tmp_path / "out")]) == 2
     assert "no step 'test'; there are smoke, info," in capsys.readouterr().err
@@ -201,7 +212,7 @@ def test_a_long_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
 
 
 def test_a_run_ends_within_ten_minutes():
-    assert 60 * command.MINUTES + 2 * runner.GRACE_SECONDS < 590
+    assert 60 * command.MINUTES + 2 * runner.GRACE_SECONDS + command.FINDING_SECONDS < 590
 
 
 def test_every_test_that_asks_for_the_device_is_in_one_step():
@@ -219,6 +230,15 @@ def test_pytest_gets_workers_only_with_xdist(tmp_path, monkeypatch, has_xdist):
     plan = steps.stages(Setting("python", has_xdist, tmp_path, False))
     shared = [step.name for stage in plan for step in stage.steps if "-n" in step.command]
     assert shared == (["kernel-tests", "array-tests", "other-tests"] if has_xdist else [])
+
+
+@pytest.mark.parametrize(("cores", "workers"), [(6, "2"), (16, "3"), (256, "3")])
+def test_a_step_has_at_most_four_processes(tmp_path, monkeypatch, cores, workers):
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
+    commands = [
+        step.command for stage in steps.stages(Setting("python", True, tmp_path, False)) for step in stage.steps
+    ]
+    assert {words[words.index("-n") + 1] for words in commands if "-n" in words} == {workers}
 
 
 def test_the_sanitizer_gets_one_case_of_each_test_with_files_in_turns():
