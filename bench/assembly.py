@@ -50,7 +50,7 @@ class Triplets(SparseInput):
     def _case(self, index: int, contenders: Contenders, variant: str = "") -> Case:
         result = (index + 4) * self.expected.nnz + index * (self.a.shape[0] + 1)
         floor = (2 * index + 4) * self.a.nnz + result
-        return Case("tocsr", "call", self.a.nnz, floor, result, SUM_TOLERANCE, contenders, variant)
+        return Case("tocsr", "call", self.a.nnz, floor, result, SUM_TOLERANCE, contenders, variant, self.a.shape[0])
 
     def cases(self) -> Iterator[Case]:
         on_matrices: Contenders = {
@@ -97,4 +97,5 @@ class ThreeTerms(SparseInput):
             "CuPy": lambda: self.in_cupy(add, self.matrices),
             "SciPy": lambda: self.whole_call(add, self.terms, on_host=True),
         }
-        yield Case("plan_add", "plan", entries, 4 * (entries + self.expected.nnz), 0, SUM_TOLERANCE, contenders)
+        floor, rows = 4 * (entries + self.expected.nnz), self.terms[0].shape[0]
+        yield Case("plan_add", "plan", entries, floor, 0, SUM_TOLERANCE, contenders, matrix_rows=rows)

@@ -104,6 +104,8 @@ FAMILIES: dict[str, Callable[[int, Generator], Pattern]] = {
     "nearly empty": lambda size, random: _scattered(max(size // _ROWS_PER_ENTRY, 1), (size, size), random),
     "one giant row": lambda size, random: _scattered(size, (1, 4 * size), random),  # last: a peer may take long
 }
+LOCAL_FAMILIES = ("mesh", "banded")
+REGULAR_FAMILIES = (*LOCAL_FAMILIES, "uniform")  # the others are skewed
 
 
 @functools.lru_cache(maxsize=2)  # the transpose follows the sum, and takes its first operand

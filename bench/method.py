@@ -47,6 +47,7 @@ class Case:
     tolerance: float
     contenders: Contenders
     variant: str = ""  # how the input is held, if not in the usual way
+    matrix_rows: int = 0
 
     def name(self, input: str) -> str:
         return f"{input}, {self.variant}" if self.variant else input
@@ -69,6 +70,7 @@ def measure_all(machine: Machine, blank: Row, make_cases: Callable[[], Iterator[
 def measure(machine: Machine, case: Case, input: str, samples: int) -> list[Row]:
     machine.release_memory()
     blank = Row(case.operator, case.level, input, "", entries=case.entries, floor_bytes=case.floor_bytes)
+    blank.matrix_rows = case.matrix_rows
     rows: list[Row] = []
     timers: list[tuple[Row, Callable[[], float]]] = []
     contenders: Contenders = {**case.contenders, COPY: partial(_copy, machine, case.floor_bytes)}

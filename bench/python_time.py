@@ -1,11 +1,10 @@
-"""What a call costs in Python, with nothing sent to the device, beside `numpy.sum` of 8 elements."""
+"""What a call costs the calling thread, CuPy's work and the launches included, beside `numpy.sum` of 8 elements."""
 
 from __future__ import annotations
 
-import contextlib
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +19,7 @@ from .machine import Machine
 from .method import Job, recording_failure
 from .results import OURS, PYTHON_TIME, YARDSTICK, Row
 
-_SAMPLES, _CALLS_PER_SAMPLE = 51, 20
+_CALLS_PER_SAMPLE = 20  # few enough that their launches never fill the driver's queue
 # By level and name. A name with a comma is a variant of the plain call, which is named before the comma.
 Calls = dict[tuple[str, str], Callable[[], Job]]
 
@@ -102,20 +101,21 @@ GROUPS: dict[str, Callable[[Machine], Calls]] = {
 }
 
 
-def measure(machine: Machine, group: str) -> list[Row]:
+def measure(machine: Machine, group: str, samples: int) -> list[Row]:
     """A busy processor changes its pace, so each sample is taken as a multiple of the yardstick's just before it."""
-    rows, muted = [], []
+    rows, timed = [], []
     for (level, name), prepare in GROUPS[group](machine).items():
         rows.append(row := Row(PYTHON_TIME, level, name, OURS))
         with recording_failure(row):
-            muted.append((row, MutedCall(machine, prepare()), list[float]()))
+            timed.append((row, prepare(), list[float]()))
     yardstick, units = partial(np.sum, np.ones(8)), []
-    for _ in range(_SAMPLES):
-        for row, call, multiples in muted:
-            with recording_failure(row), call.device_left_out():
-                units.append(_seconds(yardstick))
-                multiples.append(_seconds(call.job.run) / units[-1])
-    for row, _, multiples in muted:
+    for _ in range(samples):
+        for row, job, multiples in timed:
+            if row.status == "ok":
+                with recording_failure(row):
+                    units.append(host_seconds(machine, yardstick))
+                    multiples.append(host_seconds(machine, job.run) / units[-1])
+    for row, _, multiples in timed:
         if row.status == "ok":
             rows.append(unit := replace(row, contender=YARDSTICK))
             unit.set_times(units)
@@ -123,52 +123,21 @@ def measure(machine: Machine, group: str) -> list[Row]:
     return rows
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def host_seconds(machine: Machine, call: Callable[[], object]) -> float:
+    """The thread's time for one call, which runs for real. CUDA spins while it waits, so waits are taken off."""
+    stream_type, waited = type(machine.stream), 0.0
+    synchronize = stream_type.synchronize
+
+    def timed_wait(stream: Any) -> None:
+        nonlocal waited
+        started = time.thread_time()
+        synchronize(stream)
+        waited += time.thread_time() - started
+
     timer = timeit.Timer(call, timer=time.thread_time)
-    timer.timeit(_CALLS_PER_SAMPLE // 4)  # the processor's caches hold the previous turn's code
-    return timer.timeit(_CALLS_PER_SAMPLE) / _CALLS_PER_SAMPLE
-
-
-def _nothing(*_: object, **__: object) -> None:
-    pass
-
-
-class MutedCall:
-    """A call that has run for real, to note its kernels and what it read back."""
-
-    def __init__(self, machine: Machine, job: Job) -> None:
-        self.machine, self.job = machine, job
-        self._kernels: set[Any] = set()
-        self._answers: dict[object, np.ndarray] = {}
-        stream_type = type(machine.stream)
-        launch, read_later = stream_type.launch, stream_type.read_later
-
-        def noting_launch(stream: Any, kernel: Any, /, *arguments: Any, **named: Any) -> None:
-            self._kernels.add(kernel)
-            launch(stream, kernel, *arguments, **named)
-
-        def noting_read(stream: Any, address: int, shape: Any, dtype: Any) -> Callable[[], np.ndarray]:
-            collect = read_later(stream, address, shape, dtype)
-            stream.synchronize()
-            answer = self._answers[shape, dtype] = collect()
-            return lambda: answer
-
-        with mock.patch.multiple(stream_type, launch=noting_launch, read_later=noting_read):
-            job.run()
-            job.run()  # a first call may take another route
-        machine.stream.synchronize()
-
-    @contextlib.contextmanager
-    def device_left_out(self) -> Iterator[None]:
-        """Launches, copies and waits do nothing, and reads repeat their answers."""
-        is_cuda, ordinal = self.machine.is_cuda, self.machine.stream.ordinal
-        names = ["fill", "copy", "synchronize"] + ([] if is_cuda else ["launch"])
-        silenced: dict[str, Any] = dict.fromkeys(names, _nothing)
-        silenced["read"] = lambda _stream, _address, shape, dtype: self._answers[shape, dtype]
-        silenced["read_later"] = lambda _stream, _address, shape, dtype: lambda: self._answers[shape, dtype]
-        with contextlib.ExitStack() as patches:
-            patches.enter_context(mock.patch.multiple(type(self.machine.stream), **silenced))
-            for kernel in self._kernels if is_cuda else ():  # only the RawKernel goes: packing its arguments counts
-                loaded = (_nothing, *kernel.loaded[ordinal][1:])
-                patches.enter_context(mock.patch.dict(kernel.loaded, {ordinal: loaded}))
-            yield
+    with mock.patch.object(stream_type, "synchronize", timed_wait):
+        timer.timeit(max(_CALLS_PER_SAMPLE // 4, 2))  # to compile, and to bring this call's code into the caches
+        waited = 0
+        seconds = timer.timeit(_CALLS_PER_SAMPLE) - waited
+    machine.stream.synchronize()
+    return seconds / _CALLS_PER_SAMPLE

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from acl_cupy._support.text import aligned
 
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row, distinct
-from .targets import TARGETS, over_plain_call, speedups
+from .targets import NEEDS_GPU, NOT_MEASURED, TARGETS, over_plain_call, speedups
 from .text import escaped, markdown_table, printable
 
 
@@ -98,9 +99,9 @@ def _python_time_table(results: Results) -> Table:
     untimed = (row for row in results.rows if row.operator == PYTHON_TIME and row.status != "ok")
     notes = [f"{row.input} ({row.level}) {_problem(row)}" for row in untimed]
     if not results.on_gpu:
-        notes.append("The call and plan rows include the uploads of NumPy and SciPy operands.")
+        notes.append("The launches are the emulator's, and the call and plan rows include the uploads of operands.")
     columns = ["function", "level", ">time", ">spread", f">{YARDSTICK}", ">ratio", ">over the plain call"]
-    title = f"Python time per call on {results.machine['processor']}, launches excluded"
+    title = f"Python time per call on {results.machine['processor']}, with launches and without waits"
     return Table(title, results.caption, columns, rows, notes)
 
 
@@ -119,14 +120,21 @@ def _speedup_table(results: Results) -> Table:
 
 
 def _target_table(results: Results) -> Table:
-    rows = []
-    for target in TARGETS:
-        spread = None if target.needs_gpu and not results.on_gpu else target.spread(results)
+    rows, unjudged = [], Counter[str]()
+    for target in (target.as_judged(results) for target in TARGETS):
+        if (verdict := target.verdict(results)) in (NEEDS_GPU, NOT_MEASURED):
+            unjudged[verdict] += 1
+            continue
+        spread = target.spread(results)
         figures = [figure(spread.mean), figure(spread.worst), spread.worst_input] if spread else ["", "", ""]
-        rows.append([target.name, target.statement, *figures, target.verdict(results)])
+        rows.append([target.name, target.statement, *figures, verdict])
     notes = [
         f"{row.operator}, {row.input}, {row.level or 'input'}: {_problem(row)}" for row in results.rows if row.is_fault
     ]
+    if unjudged:
+        reasons = {NEEDS_GPU: "for want of a GPU", NOT_MEASURED: "for want of their inputs or peers"}
+        counts = ", and ".join(f"{count} {reasons[verdict]}" for verdict, count in unjudged.items())
+        notes.append(f"Of {len(TARGETS)} targets, this run could not judge {counts}.")
     if not results.complete:
         notes.append("The run was stopped before its last input.")
     columns = ["target", "goal", ">geometric mean", ">worst", "worst input", "verdict"]

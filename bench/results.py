@@ -15,7 +15,7 @@ FORMAT, VERSION = "acl_cupy-bench", 1
 FILENAME = "results.json"
 OURS, COPY, YARDSTICK = "acl_cupy", "device copy", "numpy.sum"
 PYTHON_TIME = "python time"
-METHOD = 2  # raised when the same code would get other times; a file that names none has 1
+METHOD = 3  # raised when the same code would get other times; a file that names none has 1
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Row:
     error: float | None = None
     workspace_bytes: int | None = None
     peak_bytes: int | None = None
+    matrix_rows: int = 0
 
     def set_times(self, times: list[float]) -> None:
         self.samples = len(times)

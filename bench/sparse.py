@@ -109,7 +109,7 @@ class Sum(SparseInput):
         index = 8 if variant else 4
         floor, result = (2 * index + 4) * entries + (index + 4) * nnz + 5 * index * rows, (index + 4) * nnz
         floor, result = (4 * (entries + nnz), 0) if level == "plan" else (floor, result + index * (rows + 1))
-        return Case("csrgeam2", level, entries, floor, result, SUM_TOLERANCE, contenders, variant)
+        return Case("csrgeam2", level, entries, floor, result, SUM_TOLERANCE, contenders, variant, rows)
 
     def cases(self) -> Iterator[Case]:
         for level, captured in preallocated_levels(self.machine):
@@ -171,7 +171,7 @@ class Transpose(SparseInput):
         nnz, (m, n), index = self.a.nnz, self.a.shape, 8 if variant else 4
         floor, result = 2 * (index + 4) * nnz + index * (m + n), (index + 4) * nnz + index * (n + 1)
         floor, result = (12 * nnz, 0) if level == "plan" else (floor, result)
-        return Case("csr2csc", level, nnz, floor, result, 0, contenders, variant)
+        return Case("csr2csc", level, nnz, floor, result, 0, contenders, variant, m)
 
     def cases(self) -> Iterator[Case]:
         calls = {OURS: self.ours, "cuSPARSE": self.cusparse}

@@ -108,13 +108,19 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
     losses = [on_logits(*pair) for pair in itertools.product(size.vocabularies, size.types)]
     first_matrices, first_vectors = on_matrices(size.entries[0]), on_vectors(size.vector_bytes[0])
     first_losses = [w for w in losses[0] if w.operator in _HEADLINE_LOSSES]
-    headline = _each_operator_first([*first_matrices, *first_vectors, *first_losses])
-    others = [Workload(PYTHON_TIME, name, partial(python_time.measure, machine, name)) for name in python_time.GROUPS]
-    others += itertools.chain(*(on_matrices(count) for count in size.entries if count < size.entries[0]))
+    smaller = [w for count in size.entries if count < size.entries[0] for w in on_matrices(count)]
+    # A loss waits for torch.compile, which may take the rest of a run's time.
+    headline = _each_operator_first([*first_matrices, *first_vectors])
+    headline += [w for w in smaller if w.operator in _ON_MATRICES] + first_losses
+    others = [
+        Workload(PYTHON_TIME, name, partial(python_time.measure, machine, name, size.samples))
+        for name in python_time.GROUPS
+    ]
+    others += [w for w in smaller if w.operator not in _ON_MATRICES]
     others += itertools.chain(*map(on_vectors, size.vector_bytes[1:]))
+    others += itertools.chain(*(on_matrices(count) for count in size.entries if count > size.entries[0]))
     others += [w for w in itertools.chain(*losses) if w not in first_losses]
     others += [distilled(distillation.LINEAR, shape, "bf16") for shape in size.large_heads]
-    others += itertools.chain(*(on_matrices(count) for count in size.entries if count > size.entries[0]))
     return [*(w._replace(part=FILES) for w in own), *(w._replace(part=HEADLINE) for w in headline), *others]
 
 

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from . import distillation
+from .matrices import FAMILIES, LOCAL_FAMILIES, REGULAR_FAMILIES
 from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
 
 _MANY_ENTRIES = 100_000
-_LARGE_ENTRIES = 500_000  # parts the inputs of a million entries, which lose some to repeats, from the smaller
+_LARGE_SIZE = 500_000  # parts the inputs of a million entries or rows, which lose some to repeats, from the smaller
 _LARGE_VECTOR_BYTES = 16 << 20
 _LEAST_NOISE = 0.03
 _LOSS_PEERS = ("PyTorch", "torch.compile", "Liger-Kernel")
 MET, MISSED, TOO_CLOSE = "met", "MISSED", "within noise"
+NEEDS_GPU, NOT_MEASURED = "needs a GPU", "not measured"
+_ON_FAMILIES = ("csrgeam2", "csr2csc")
+_REGULAR, _SKEWED, _FILES = "regular", "skewed", "files"
 
 
 class Reading(NamedTuple):
@@ -45,6 +50,7 @@ class Target(NamedTuple):
     at_most: bool = False
     on_mean: bool = False  # otherwise every input has to reach the goal
     needs_gpu: bool = True
+    uncaptured: Target | None = None  # the same at the `buffers` level
 
     @property
     def statement(self) -> str:
@@ -58,6 +64,16 @@ class Target(NamedTuple):
         figures = [(reading.value * (1 + reading.noise) ** power, row) for reading, row in readings if reading]
         return _spread(figures, self.at_most) if figures else None
 
+    def as_judged(self, results: Results) -> Target:
+        """A peer that cannot be captured on one input moves all of them, so that a mean is of one level."""
+        if not self.uncaptured or self._has_fault(results):
+            return self
+        here, there = self.spread(results), self.uncaptured.spread(results)
+        return self.uncaptured if there and (not here or there.inputs > here.inputs) else self
+
+    def _has_fault(self, results: Results) -> bool:
+        return any(row.is_fault and self.selects(row) for row in results.rows)
+
     def _is_reached(self, spread: Spread) -> bool:
         figure = spread.mean if self.on_mean else spread.worst
         return figure <= self.goal if self.at_most else figure >= self.goal
@@ -65,11 +81,11 @@ class Target(NamedTuple):
     def verdict(self, results: Results) -> str:
         at_worst, at_best = self.spread(results, 1), self.spread(results, -1)
         if self.needs_gpu and not results.on_gpu:
-            return "needs a GPU"
-        if any(row.is_fault and self.selects(row) for row in results.rows):
+            return NEEDS_GPU
+        if self._has_fault(results):
             return f"{MISSED}: wrong or failed"
         if at_worst is None or at_best is None:
-            return "not measured"
+            return NOT_MEASURED
         return MET if self._is_reached(at_worst) else TOO_CLOSE if self._is_reached(at_best) else MISSED
 
 
@@ -97,12 +113,30 @@ class Inputs(NamedTuple):
     selects: Selection
 
 
+def _family(row: Row) -> str:
+    """Empty for a user's file, whose name ends in a suffix."""
+    generated = re.fullmatch(r"(.+) \d+[kM](, \w+)?", row.input)
+    return generated[1] if generated and generated[1] in FAMILIES else ""
+
+
+def _kind(row: Row) -> str:
+    """A peer may be a hundred times slower on one skewed input, so no mean mixes the kinds."""
+    family = _family(row)
+    return _REGULAR if family in REGULAR_FAMILIES else _SKEWED if family else _FILES
+
+
+def _is_large(row: Row) -> bool:
+    return row.entries + row.matrix_rows >= _LARGE_SIZE
+
+
+def _large(kind: str) -> Inputs:
+    return Inputs(f"large {kind}", lambda row: _is_large(row) and _kind(row) == kind)
+
+
 _ALL = Inputs("", lambda _: True)
-_LARGE = Inputs("from 1M entries", lambda row: row.entries >= _LARGE_ENTRIES)
-_SMALL = Inputs("under 1M entries", lambda row: row.entries < _LARGE_ENTRIES)
-_LOCAL = Inputs(
-    "banded and mesh from 1M", lambda row: _LARGE.selects(row) and row.input.startswith(("banded ", "mesh "))
-)
+_LARGE = Inputs("large", _is_large)
+_SMALL = Inputs("small", lambda row: not _is_large(row))
+_LOCAL = Inputs("large banded and mesh", lambda row: _is_large(row) and _family(row) in LOCAL_FAMILIES)
 _LONG_VECTORS = Inputs("from 16 MiB", lambda row: row.floor_bytes >= _LARGE_VECTOR_BYTES)
 _SHORT_VECTORS = Inputs("under 16 MiB", lambda row: row.floor_bytes < _LARGE_VECTOR_BYTES)
 
@@ -118,7 +152,8 @@ def _speed(operator: str, level: str, inputs: Inputs, goal: float, *peers: str, 
         return min(filter(None, (ratio(cases[row.case].get(peer), row) for peer in peers)), default=None)
 
     name = f"{' '.join(filter(None, (operator, inputs.name)))} ({level}): speed over {', '.join(peers)}"
-    return Target(name, _rows(operator, level, inputs.selects), figure, goal, on_mean=on_mean)
+    uncaptured = _speed(operator, "buffers", inputs, goal, *peers, on_mean=on_mean) if level == "device" else None
+    return Target(name, _rows(operator, level, inputs.selects), figure, goal, on_mean=on_mean, uncaptured=uncaptured)
 
 
 def _never_slower(operator: str, level: str, inputs: Inputs, *peers: str) -> Target:
@@ -127,8 +162,8 @@ def _never_slower(operator: str, level: str, inputs: Inputs, *peers: str) -> Tar
 
 def _sparse_speeds(operator: str) -> list[Target]:
     return [
-        _speed(operator, "device", _LARGE, 2, "cuSPARSE"),
-        _never_slower(operator, "device", _LARGE, "cuSPARSE"),
+        _speed(operator, "device", _large(_REGULAR), 2, "cuSPARSE"),
+        *(_never_slower(operator, "device", _large(kind), "cuSPARSE") for kind in (_REGULAR, _SKEWED, _FILES)),
         _never_slower(operator, "call", _LARGE, "cuSPARSE", "CuPy"),
         _never_slower(operator, "call", _SMALL, "cuSPARSE", "CuPy"),
     ]
@@ -139,8 +174,7 @@ def _python_time(name: str, level: str, functions: tuple[str, ...], goal: float)
         return Reading(row.seconds / cases[row.case][YARDSTICK].seconds, max(row.spread / 2, _LEAST_NOISE))
 
     selects = _rows(PYTHON_TIME, level, lambda row: row.input.startswith(functions) and row.case == row.plain_case)
-    # Without a GPU the array API is given host arrays, and uploads them.
-    return Target(f"{name}: Python time over {YARDSTICK}", selects, figure, goal, True, needs_gpu=level != "buffers")
+    return Target(f"{name}: Python time over {YARDSTICK}", selects, figure, goal, at_most=True)
 
 
 def _peak_over_gradient(operator: str) -> Target:
@@ -191,8 +225,8 @@ TARGETS = [
     _python_time("array transposes", "call", ("csr2csc",), 15),
     _python_time("plans", "plan", ("csr",), 20),
     Target(
-        "int64, PyTorch, NumPy scalars: Python time over the plain call",
-        lambda row: row.operator == PYTHON_TIME and row.case != row.plain_case,
+        "int64, NumPy scalars: Python time over the plain call",
+        lambda row: row.operator == PYTHON_TIME and row.input.endswith((", int64", ", NumPy scalars")),
         over_plain_call,
         1.3,
         at_most=True,
@@ -201,12 +235,13 @@ TARGETS = [
 
 
 def speedups(results: Results) -> Iterator[tuple[str, str, str, Spread]]:
-    """This library's speed over each peer's, for each operator and level."""
+    """This library's speed over each peer's, for each operator, level and kind of matrix."""
     figures: dict[tuple[str, str, str], list[tuple[float, Row]]] = {}
     for (operator, level, _), case in results.timed().items():
         for peer, row in case.items():
             if OURS in case and peer not in (OURS, COPY, YARDSTICK):
-                figures.setdefault((operator, level, peer), []).append((row.seconds / case[OURS].seconds, row))
+                name = f"{operator}, {_kind(row)}" if operator in _ON_FAMILIES else operator
+                figures.setdefault((name, level, peer), []).append((row.seconds / case[OURS].seconds, row))
     operators = [operator for operator, _, _ in figures]
     for key in sorted(figures, key=lambda key: operators.index(key[0])):
         yield *key, _spread(figures[key], lower_is_better=False)

@@ -15,7 +15,8 @@ from bench.targets import TARGETS
 pytestmark = pytest.mark.portable
 
 CARD = {"device": "cuda", "card": "Made-up card", "CUDA driver": "13.0", "processor": "Made-up processor"}
-SUMS = "csrgeam2 from 1M entries (device)"
+SUMS = "csrgeam2 large regular"
+MESH = "mesh 1M"
 EMULATOR = {"device": "emulator", "processor": "Made-up processor"}
 
 
@@ -25,23 +26,27 @@ def row(input, contender, milliseconds, operator="csrgeam2", level="device", **f
     return made
 
 
-def invented(machine=CARD, slow=4):
-    """We are 16 times as fast as cuSPARSE on one input, and take `slow` ms against its 2 on another."""
-    rows = [row("mesh", OURS, 1, workspace_bytes=4 << 20), row("mesh", "cuSPARSE", 16), row("mesh", COPY, 0.5)]
-    rows += [row("a|b $_{.mtx", OURS, slow), row("a|b $_{.mtx", "cuSPARSE", 2)]
-    rows += [Row("csrgeam2", "device", name, "SpGEAM", "missing", "needs CUDA 13.3") for name in ("mesh", "banded")]
+def invented(machine=CARD, slow=4, second="uniform 1M"):
+    """We are 16 times as fast as cuSPARSE on a mesh, and take `slow` ms against its 2 on a second input."""
+    rows = [row(MESH, OURS, 1, workspace_bytes=4 << 20), row(MESH, "cuSPARSE", 16), row(MESH, COPY, 0.5)]
+    rows += [row(second, OURS, slow), row(second, "cuSPARSE", 2)]
+    rows += [Row("csrgeam2", "device", name, "SpGEAM", "missing", "needs CUDA 13.3") for name in (MESH, second)]
     return Results(machine, "full", complete=True, rows=rows)
 
 
 def verdicts(run, words):
-    return [target.verdict(run) for target in TARGETS if words in target.name]
+    return [target.as_judged(run).verdict(run) for target in TARGETS if words in target.name]
+
+
+def cells(text):
+    return [re.split(r"\s{2,}", line.strip()) for line in text.splitlines()]
 
 
 def test_the_table_derives_its_figures():
-    shown = [re.split(r"\s{2,}", line.strip()) for line in report.text(invented()).splitlines()]
-    assert ["mesh", "1,000,000", "device", OURS, "1 ms", "10%", "100", "50%", "4 MiB", "4.19"] in shown
+    shown = cells(report.text(invented()))
+    assert [MESH, "1,000,000", "device", OURS, "1 ms", "10%", "100", "50%", "4 MiB", "4.19"] in shown
     assert ["cuSPARSE", "16 ms", "10%", "6.25", "3.12%", "16x"] in shown
-    assert ["csrgeam2", "device", "cuSPARSE", "2", "2.83x", "16x", "0.5x", "a|b $_{.mtx"] in shown
+    assert ["csrgeam2, regular", "device", "cuSPARSE", "2", "2.83x", "16x", "0.5x", "uniform 1M"] in shown
     assert shown.count(["SpGEAM is missing: needs CUDA 13.3"]) == 1
 
 
@@ -53,6 +58,51 @@ def test_targets_judge_the_mean_and_the_worst_input():
     assert verdicts(invented(EMULATOR), SUMS) == ["needs a GPU"] * 2
 
 
+@pytest.mark.parametrize(("second", "kind"), [("one giant row 10M", "skewed"), ("mesh 1M.mtx", "files")])
+def test_a_skewed_input_or_a_file_cannot_carry_the_mean(second, kind):
+    run = invented(slow=0.002, second=second)
+    run.rows[1] = row(MESH, "cuSPARSE", 1.5)
+    assert verdicts(run, SUMS) == ["MISSED", "met"]
+    assert verdicts(run, f"csrgeam2 large {kind}") == ["met"]
+    means = {line[0]: line[4] for line in cells(report.text(run)) if line[0].startswith("csrgeam2, ")}
+    assert means == {"csrgeam2, regular": "1.5x", f"csrgeam2, {kind}": "1,000x"}
+
+
+@pytest.mark.parametrize(("matrix_rows", "size"), [(10**5, "small"), (10**6, "large")])
+def test_an_inputs_rows_count_towards_its_size(matrix_rows, size):
+    sizes = {"level": "call", "entries": matrix_rows // 32, "matrix_rows": matrix_rows}
+    run = Results(CARD, "full", rows=[row("nearly empty 1M", name, 1, **sizes) for name in (OURS, "cuSPARSE")])
+    assert [t.name.split()[1] for t in TARGETS if t.verdict(run) != "not measured"] == [size]
+
+
+@pytest.mark.parametrize(
+    ("failed", "level", "verdict"),
+    [
+        ([], "device", "met"),
+        ([1, 4], "buffers", "MISSED"),
+        ([4], "buffers", "MISSED"),
+        ([0, 1, 4], "device", "MISSED: wrong or failed"),
+    ],
+    ids=["captured", "never captured", "captured on one input", "our own capture fails too"],
+)
+def test_a_peer_that_cannot_be_captured_is_judged_on_buffers(failed, level, verdict):
+    run = invented()
+    run.rows += [row(input, name, 1, level="buffers") for input in (MESH, "uniform 1M") for name in (OURS, "cuSPARSE")]
+    for index in failed:
+        run.rows[index].status = "failed"
+    (line,) = (line for line in cells(report.text(run)) if "mean >= 2" in line)
+    assert (line[0], line[-1]) == (f"{SUMS} ({level}): speed over cuSPARSE", verdict)
+
+
+@pytest.mark.parametrize(("machine", "judged", "reason"), [(CARD, 2, "inputs or peers"), (EMULATOR, 0, "a GPU")])
+def test_only_judged_targets_are_printed_and_one_line_counts_the_rest(machine, judged, reason):
+    _, *lines, rest = report.text(invented(machine)).partition("== Targets")[2].splitlines()
+    assert [line.startswith(SUMS) for line in lines[1:]] == [True] * judged
+    total, *counts = map(int, re.findall(r"\d+", rest))
+    assert total == len(TARGETS) == judged + sum(counts)
+    assert reason in rest
+
+
 @pytest.mark.parametrize("slow", [1.9, 2, 2.1])
 def test_a_difference_within_the_noise_decides_nothing(slow):
     assert verdicts(invented(slow=slow), SUMS) == ["met", "within noise"]
@@ -61,18 +111,18 @@ def test_a_difference_within_the_noise_decides_nothing(slow):
 def test_small_and_large_inputs_are_judged_apart():
     times = {(1000, OURS): 2, (1000, "cuSPARSE"): 1, (10**7, OURS): 10, (10**7, "cuSPARSE"): 25}
     rows = [
-        row(f"mesh {entries}", contender, milliseconds, "csr2csc", level, entries=entries)
+        row(f"mesh {entries // 1000}k", contender, milliseconds, "csr2csc", level, entries=entries)
         for (entries, contender), milliseconds in times.items()
         for level in ("device", "call")
     ]
     run = Results(CARD, "full", rows=rows)
-    assert verdicts(run, "csr2csc from 1M") == ["met"] * 3
-    assert verdicts(run, "csr2csc under 1M") == verdicts(run, "banded and mesh") == ["MISSED"]
+    assert verdicts(run, "csr2csc large regular") + verdicts(run, "csr2csc large (") == ["met"] * 3
+    assert verdicts(run, "csr2csc small") == verdicts(run, "banded and mesh") == ["MISSED"]
 
 
 @pytest.mark.parametrize(("milliseconds", "verdict"), [(1.1, "met"), (1.5, "MISSED")])
 def test_a_variants_python_time_is_judged_against_its_plain_call(milliseconds, verdict):
-    times = {"csr2csc": 1, "csr2csc, int64": milliseconds, "csrgeam2": 9}
+    times = {"csr2csc": 1, "csr2csc, int64": milliseconds, "csr2csc, PyTorch": 4, "csrgeam2": 9}
     rows = [row(name, OURS, time, "python time", "call") for name, time in times.items()]
     assert verdicts(Results(CARD, "full", rows=rows), "over the plain call") == [verdict]
 
@@ -110,7 +160,8 @@ def test_a_processor_name_with_markup_characters_reads_the_same():
 
 def test_plots_are_written_whatever_a_file_is_called(tmp_path):
     pytest.importorskip("matplotlib")
-    assert [(tmp_path / name).read_bytes()[1:4] for name in plots.draw(invented(), tmp_path)] == [b"PNG"] * 2
+    run = invented(second="a|b $_{.mtx")
+    assert [(tmp_path / name).read_bytes()[1:4] for name in plots.draw(run, tmp_path)] == [b"PNG"] * 2
 
 
 def saved(folder, run):

@@ -4,6 +4,7 @@ import html
 import os
 import re
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +14,6 @@ from acl_cupy import cli
 from bench import __main__ as command
 from bench import python_time, suite
 from bench.buffers import Buffer
-from bench.method import Job
 from bench.results import COPY, OURS, PYTHON_TIME, Results
 from bench.text import escaped
 
@@ -46,6 +46,7 @@ def test_sparse_operators_and_dots(run, machine, tmp_path, capsys):
     assert cases_of(results, OURS) == cases_of(results, COPY) == levels - {("dot", "plan")}
     assert cases_of(results, "SciPy") == {("csrgeam2", "call"), ("csr2csc", "call")}
     assert "cuSPARSE" in {row.contender for row in results.rows}
+    assert {row.matrix_rows for row in results.rows if row.operator != "dot"} == {64}
     assert results.complete
     assert escaped(results.caption) in (tmp_path / "out" / "results.md").read_text()
     assert "No plots" in capsys.readouterr().out
@@ -69,20 +70,28 @@ def test_assembly_and_many_dots(run):
     assert not [row for row in results.rows if row.contender == "PyTorch" and row.status not in ("ok", "missing")]
 
 
-def test_python_time_sends_nothing_to_the_device(machine):
-    dot = suite.dots.Dot(machine, "sdot", 64)
-    call = dot.ours(result := Buffer(machine, 1, "f4"))
-    fill = machine.stream.fill  # bound now, so that it stays real
-    with python_time.MutedCall(machine, Job(call, None)).device_left_out():
-        fill(result.address, 0, 4)
-        call()
-    assert result.get() == 0
-    call()
+def test_python_time_counts_the_launches_and_not_the_waits(machine, monkeypatch):
+    """On a clock that only launches and waits advance."""
+    dot, now = suite.dots.Dot(machine, "sdot", 64), [0]
+    call, stream_type = dot.ours(result := Buffer(machine, 1, "f4")), type(machine.stream)
+
+    def costing(seconds, function):
+        def slowly(*arguments, **named):
+            now[0] += seconds
+            return function(*arguments, **named)
+
+        return slowly
+
+    monkeypatch.setattr(python_time, "_CALLS_PER_SAMPLE", 3)
+    monkeypatch.setattr(python_time, "time", SimpleNamespace(thread_time=lambda: now[0]))
+    monkeypatch.setattr(stream_type, "launch", costing(1, stream_type.launch))
+    monkeypatch.setattr(stream_type, "synchronize", costing(100, stream_type.synchronize))
+    assert python_time.host_seconds(machine, lambda: (result.spoil(), call(), machine.stream.synchronize())) == 1
     assert result.get() == pytest.approx(dot.expected)
 
 
 def test_python_time_covers_both_apis(run, monkeypatch):
-    monkeypatch.setattr(python_time, "_SAMPLES", 1)
+    monkeypatch.setattr(python_time, "_CALLS_PER_SAMPLE", 1)
     results = run("--only", PYTHON_TIME)
     assert cases_of(results, OURS) == {(PYTHON_TIME, level) for level in ("buffers", "call", "plan")}
     names = {row.input for row in results.rows if row.is_ours and row.status in ("ok", "missing")}
@@ -132,10 +141,19 @@ def test_file_names_stay_plain_text_in_one_cell(run, tmp_path):
 @pytest.mark.parametrize("size", ["short", "full"])
 def test_every_operator_comes_first_at_ten_million_entries(machine, size):
     listed = suite.workloads(machine, suite.SIZES[size], {})
-    assert [w.operator for w in listed[:7]] == ["csrgeam2", "csr2csc", "tocsr", "plan_add", "dot", "vecdot", "kl_div"]
+    assert [w.operator for w in listed[:6]] == ["csrgeam2", "csr2csc", "tocsr", "plan_add", "dot", "vecdot"]
     headline, others = ([w for w in listed if w.matches(part)] for part in ("headline", "others"))
     assert headline + others == listed
     assert not any("10M" in w.input for w in others)
+    assert [w.operator for w in headline[-2:]] == ["kl_div", "from logits + backward"]
+
+
+@pytest.mark.portable
+def test_no_sum_or_transpose_of_gpu_check_waits_for_torch_compile(machine):
+    operators = [w.operator for w in suite.workloads(machine, suite.SIZES["short"], {})]
+    first_loss = min(map(operators.index, [*suite.kl.LOSSES, *suite.distillation.LOSSES]))
+    assert operators[:first_loss].count("csrgeam2") == operators[:first_loss].count("csr2csc") == 21
+    assert not {"csrgeam2", "csr2csc"} & set(operators[first_loss:])
 
 
 @pytest.mark.portable
