@@ -10,13 +10,14 @@ from pathlib import Path
 
 from acl_cupy._device import DeviceError
 
-from . import plots, report, vendor
-from .compare import compare
+from .cases import vendor
+from .cases.matrices import find_files
+from .cases.suite import REAL_SIZES, SIZES, Workload, workloads
 from .folders import new_folder
-from .machine import Machine, MissingError, require
-from .matrices import find_files
+from .method.machine import Machine, MissingError, require
+from .reports import plots, report
+from .reports.compare import compare
 from .results import Results
-from .suite import REAL_SIZES, SIZES, Workload, workloads
 from .sweep import Sweep
 from .text import printable
 

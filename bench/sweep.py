@@ -16,12 +16,12 @@ from unittest import mock
 from acl_cupy._device import Card
 from acl_cupy._ops.tuning import Tuning
 
-from .machine import Machine
-from .method import Case, Job, check, recording_failure, time_in_turns
-from .report import Table, figure
+from .cases.suite import Workload
+from .method.machine import Machine
+from .method.measuring import Case, Job, check, recording_failure, time_in_turns
+from .reports.report import Table, figure
+from .reports.targets import Reading, ratio
 from .results import OURS, Row
-from .suite import Workload
-from .targets import Reading, ratio
 
 SECONDS = 480.0  # which leaves a compilation that has begun the time to end within ten minutes
 _FIRST_ROUND_SHARE = 0.75

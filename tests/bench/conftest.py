@@ -1,8 +1,8 @@
 import pytest
 
 from acl_cupy import acl
-from bench.buffers import ok
-from bench.machine import Machine
+from bench.method.buffers import ok
+from bench.method.machine import Machine
 
 
 @pytest.fixture(scope="module", autouse=True)

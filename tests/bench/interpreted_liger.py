@@ -5,9 +5,9 @@ import importlib
 import numpy as np
 from triton.runtime import interpreter
 
-from bench import distillation, kl
-from bench.machine import Machine
-from bench.method import measure
+from bench.cases import distillation, kl
+from bench.method.machine import Machine
+from bench.method.measuring import measure
 
 
 def mend_interpreter():

@@ -3,12 +3,13 @@ import math
 import numpy as np
 import pytest
 
-from bench import dots, graphs, matrices, sparse
-from bench.buffers import Buffer
-from bench.expected import Expected
-from bench.machine import MissingError
-from bench.method import Case, Job, measure, measure_all
-from bench.operands import csr_tensor, matrix
+from bench.cases import dots, matrices, sparse
+from bench.cases.expected import Expected
+from bench.cases.operands import csr_tensor, matrix
+from bench.method import graphs
+from bench.method.buffers import Buffer
+from bench.method.machine import MissingError
+from bench.method.measuring import Case, Job, measure, measure_all
 from bench.results import COPY, OURS, Row
 
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from bench import assembly, basis, distillation, dots, kl, matrices, sparse, vendor
-from bench.buffers import Compressed
-from bench.method import measure
+from bench.cases import assembly, basis, distillation, dots, kl, matrices, sparse, vendor
+from bench.method.buffers import Compressed
+from bench.method.measuring import measure
 from tests.processes import run_python
 
 from . import stand_ins

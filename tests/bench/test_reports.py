@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from bench import folders, plots, report
+from bench import folders
 from bench.__main__ import main
 from bench.folders import new_folder
+from bench.reports import plots, report
+from bench.reports.targets import TARGETS
 from bench.results import COPY, OURS, Results, Row
-from bench.targets import TARGETS
 
 pytestmark = pytest.mark.portable
 

@@ -12,8 +12,8 @@ import pytest
 import acl_cupy
 from acl_cupy import cli
 from bench import __main__ as command
-from bench import python_time, suite
-from bench.buffers import Buffer
+from bench.cases import python_time, suite
+from bench.method.buffers import Buffer
 from bench.results import COPY, OURS, PYTHON_TIME, Results
 from bench.text import escaped
 

@@ -10,10 +10,11 @@ import acl_cupy._ops
 from acl_cupy._ops import tuning
 from acl_cupy._ops.tuning import Tuning, estimated
 from bench import __main__ as command
-from bench import suite, sweep
-from bench.method import Case, Job
+from bench import sweep
+from bench.cases import suite
+from bench.cases.suite import Workload
+from bench.method.measuring import Case, Job
 from bench.results import OURS
-from bench.suite import Workload
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def test_every_record_with_choices_is_read_by_some_input(machine):
     for case in (case for workload in reversed(firsts.values()) for case in workload.cases()):
         if unread and case.is_whole_call:
             unread -= set(sweep.records_read(machine, case))
-    assert not unread, "give bench/suite.py an input that uses these"
+    assert not unread, "give bench/cases/suite.py an input that uses these"
 
 
 def test_a_rehearsal_says_that_it_is_no_measurement(tmp_path, capsys):

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from bench import dots, matrices, sparse, vendor
-from bench.buffers import Buffer, Compressed
-from bench.machine import MissingError
-from bench.method import measure
+from bench.cases import dots, matrices, sparse, vendor
+from bench.method.buffers import Buffer, Compressed
+from bench.method.machine import MissingError
+from bench.method.measuring import measure
 from tests.memory import assert_same_bits
 
 pytestmark = pytest.mark.gpu

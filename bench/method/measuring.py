@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from acl_cupy._support.text import one_line
 
+from ..results import COPY, Row
 from .machine import Machine, MissingError
-from .results import COPY, Row
 
 # A peer's error is reported, not judged: it need only be computing the same thing.
 _PEER_TOLERANCE = 0.1

@@ -12,14 +12,14 @@ import numpy as np
 import acl_cupy
 from acl_cupy import acl
 
+from ..method.buffers import Buffer, Compressed, Scalars, bound, ok, query
+from ..method.graphs import preallocated_levels, replayed, sparse_handle
+from ..method.machine import Machine, MissingError
+from ..method.measuring import Case, Contenders, Job
+from ..results import OURS
 from . import vendor
-from .buffers import Buffer, Compressed, Scalars, bound, ok, query
 from .expected import Expected
-from .graphs import preallocated_levels, replayed, sparse_handle
-from .machine import Machine, MissingError
-from .method import Case, Contenders, Job
 from .operands import csr_tensor, matrix
-from .results import OURS
 
 # Estimates of what all the contenders and the reference hold at once, for an entry or a row of A.
 DEVICE_BYTES, HOST_BYTES = 170, 120

@@ -14,10 +14,10 @@ import numpy as np
 
 import acl_cupy
 
+from ..method.machine import Machine
+from ..method.measuring import Job, recording_failure
+from ..results import OURS, PYTHON_TIME, YARDSTICK, Row
 from . import dots, kl, matrices, operands, sparse
-from .machine import Machine
-from .method import Job, recording_failure
-from .results import OURS, PYTHON_TIME, YARDSTICK, Row
 
 _CALLS_PER_SAMPLE = 20  # few enough that their launches never fill the driver's queue
 # By level and name. A name with a comma is a variant of the plain call, which is named before the comma.

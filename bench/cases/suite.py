@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..method.machine import Machine
+from ..method.measuring import Case, measure_all
+from ..results import PYTHON_TIME, Row
 from . import assembly, basis, distillation, dots, kl, matrices, python_time, sparse
-from .machine import Machine
-from .method import Case, measure_all
-from .results import PYTHON_TIME, Row
 
 
 class Size(NamedTuple):

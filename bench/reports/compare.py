@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..results import Results, Row
 from .report import Table, duration, memory
-from .results import Results, Row
 
 
 def regression(old: Row, new: Row, threshold: float) -> str:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from acl_cupy._support.text import aligned
 
-from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row, distinct
+from ..results import COPY, OURS, PYTHON_TIME, YARDSTICK, Results, Row, distinct
+from ..text import escaped, markdown_table, printable
 from .targets import NEEDS_GPU, NOT_MEASURED, TARGETS, over_plain_call, speedups
-from .text import escaped, markdown_table, printable
 
 
 class Table(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .buffers import Compressed
-from .machine import Machine, optional_imports, require
+from ..method.buffers import Compressed
+from ..method.machine import Machine, optional_imports, require
 
 
 def matrix(machine: Machine, a: Any, index: type = np.int32) -> Any:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from . import distillation
-from .matrices import FAMILIES, LOCAL_FAMILIES, REGULAR_FAMILIES
-from .results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
+from ..cases import distillation
+from ..cases.matrices import FAMILIES, LOCAL_FAMILIES, REGULAR_FAMILIES
+from ..results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
 
 _MANY_ENTRIES = 100_000
 _LARGE_SIZE = 500_000  # parts the inputs of a million entries or rows, which lose some to repeats, from the smaller

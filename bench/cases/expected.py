@@ -9,7 +9,7 @@ import numpy as np
 
 from acl_cupy._support.references import relative_error
 
-from .machine import Machine
+from ..method.machine import Machine
 from .operands import in_place, to_host
 
 

@@ -17,10 +17,10 @@ import numpy as np
 
 import acl_cupy
 
+from ..method.machine import Machine, require
+from ..method.measuring import Case, Contenders, Job
+from ..results import OURS
 from .kl import BLOCK_TOKENS, TYPES, compiled
-from .machine import Machine, require
-from .method import Case, Contenders, Job
-from .results import OURS
 
 LOSSES = ("js_div_from_logits", "kl_div_topk", "distillation_terms", "linear_distillation_loss")
 JS, TOP_K, LABELS, LINEAR = LOSSES

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .buffers import Buffer, Compressed, Scalars, bound
-from .graphs import capturing_stream
-from .machine import Machine, MissingError, optional_imports, require
+from ..method.buffers import Buffer, Compressed, Scalars, bound
+from ..method.graphs import capturing_stream
+from ..method.machine import Machine, MissingError, optional_imports, require
 
 _CUDA_R_32F = 0
 _FIRST_WITH_SPGEAM = 12801

@@ -14,14 +14,14 @@ import scipy.sparse
 
 import acl_cupy
 
+from ..method.buffers import Compressed
+from ..method.machine import Machine
+from ..method.measuring import Case, Contenders, Job
+from ..results import OURS
 from . import vendor
-from .buffers import Compressed
 from .expected import Expected
-from .machine import Machine
 from .matrices import values_in_one_to_two
-from .method import Case, Contenders, Job
 from .operands import coo_matrix, coo_tensor, matrix
-from .results import OURS
 from .sparse import SUM_TOLERANCE, SparseInput
 
 _TRIPLETS_PER_SQUARE = 18

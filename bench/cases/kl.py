@@ -21,12 +21,12 @@ from acl_cupy import acl
 from acl_cupy._ops.plan import row_major_strides
 from acl_cupy._support.references import relative_error, widened
 
-from .buffers import Buffer, ok, write_repeated
-from .graphs import capturing_stream, preallocated_levels, replayed
-from .machine import Machine, MissingError, require
-from .method import Case, Contenders, Job
+from ..method.buffers import Buffer, ok, write_repeated
+from ..method.graphs import capturing_stream, preallocated_levels, replayed
+from ..method.machine import Machine, MissingError, require
+from ..method.measuring import Case, Contenders, Job
+from ..results import OURS
 from .operands import tensor, to_host
-from .results import OURS
 
 TYPES = {
     "fp32": (np.float32, "ACL_FLOAT"),

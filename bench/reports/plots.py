@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from .folders import slug
-from .machine import require
+from ..folders import slug
+from ..method.machine import require
+from ..results import COPY, OURS, PYTHON_TIME, Results, Row, distinct
 from .report import figure as spelled
-from .results import COPY, OURS, PYTHON_TIME, Results, Row, distinct
 from .targets import speedups
 
 _FASTER, _SLOWER = "#0072B2", "#D55E00"

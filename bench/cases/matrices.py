@@ -15,7 +15,7 @@ from numpy.random import Generator
 
 from acl_cupy._support.files import SUFFIXES, load_matrix
 
-from .text import printable
+from ..text import printable
 
 _ENTRIES_PER_ROW = 16
 _HALF_BAND = 32

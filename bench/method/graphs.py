@@ -12,7 +12,7 @@ from acl_cupy import acl
 
 from .buffers import Buffer, ok, query
 from .machine import Machine
-from .method import Job
+from .measuring import Job
 
 
 def preallocated_levels(machine: Machine) -> list[tuple[str, bool]]:

@@ -12,13 +12,13 @@ import acl_cupy
 from acl_cupy import acl
 from acl_cupy._support.references import relative_error, widened
 
+from ..method.buffers import Buffer, ok
+from ..method.graphs import blas_handle, capturing_stream, preallocated_levels, replayed
+from ..method.machine import Machine
+from ..method.measuring import Case, Contenders, Job
+from ..results import OURS
 from . import vendor
-from .buffers import Buffer, ok
-from .graphs import blas_handle, capturing_stream, preallocated_levels, replayed
-from .machine import Machine
-from .method import Case, Contenders, Job
 from .operands import to_host
-from .results import OURS
 
 _TOLERANCE = 1e-5
 _CHUNK = 1 << 22  # elements widened at a time for the reference

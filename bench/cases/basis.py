@@ -11,10 +11,10 @@ import numpy as np
 import acl_cupy
 from acl_cupy._support.references import relative_error, widened
 
-from .machine import Machine
-from .method import Case, Contenders, Job
+from ..method.machine import Machine
+from ..method.measuring import Case, Contenders, Job
+from ..results import OURS
 from .operands import tensor, to_host
-from .results import OURS
 
 VECTORS = 30
 LAYOUTS = ("rows", "columns")

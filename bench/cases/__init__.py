@@ -1,0 +1,1 @@
+"""What is measured: the inputs, each operator's contenders, and the order of a run."""

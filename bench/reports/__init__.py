@@ -1,0 +1,1 @@
+"""What a run's rows come to: tables, targets, plots and comparisons."""
