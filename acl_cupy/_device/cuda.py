@@ -6,6 +6,7 @@ import ctypes
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,10 @@ from cupy.cuda import runtime
 from . import cache, nvrtc
 from .declarations import Parameter
 from .kernel import Variant
+from .locking import LOCK
 from .protocol import Buffer, Card, Device, DeviceError, Event, Location, Stream
+from .selection import get_device
+from .tickets import recycle_slot
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _SMALL_READ_BYTES = 16384
@@ -56,6 +60,8 @@ def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *argumen
 
 
 def _release_unused() -> None:
+    device: Any = get_device()
+    device.free_unfreed()
     cupy.get_default_memory_pool().free_all_blocks()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
@@ -78,9 +84,24 @@ class CudaEvent(Event):
         return float(cupy.cuda.get_elapsed_time(start.native, self.native))
 
 
+class _Lease:
+    """Stands for unpooled memory. The memory is held elsewhere, or a collection would free it along with a cycle."""
+
+
+def _is_lasting(native: Any) -> bool:
+    """Whether holding this object keeps its handle from being reused. Another library's stream may be closed."""
+    if type(native) is cupy.cuda.Stream:
+        origin = getattr(native, "_foreign_stream_ref", None)
+        return native.ptr != runtime.streamPerThread and (origin is None or _is_lasting(origin))
+    # PyTorch never destroys its own streams. It numbers an external one by its handle.
+    return hasattr(native, "cuda_stream") and getattr(native, "stream_id", native.cuda_stream) != native.cuda_stream
+
+
 class CudaStream(Stream):
-    def __init__(self, device: Cuda, ordinal: int, ptr: int, owner: object = None) -> None:
-        self._device, self._owner = device, owner
+    device: Cuda
+
+    def __init__(self, device: Cuda, ordinal: int, ptr: int, owner: object = None, is_lasting: bool = True) -> None:
+        self.device, self.owner, self.is_lasting = device, owner, is_lasting
         self.ordinal, self.ptr, self.card = ordinal, ptr, device.cards[ordinal]
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -88,16 +109,16 @@ class CudaStream(Stream):
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The default stream is another one on each device, and kernels launch on the current device only."""
-        if self._device.is_alone or runtime.getDevice() == self.ordinal:
+        if self.device.is_alone or runtime.getDevice() == self.ordinal:
             return function(*arguments)
         with cupy.cuda.Device(self.ordinal):
             return function(*arguments)
 
     def launch(self, kernel: Variant, blocks: int, /, **arguments: Any) -> None:
-        if not self._device.is_alone and runtime.getDevice() != self.ordinal:
+        if not self.device.is_alone and runtime.getDevice() != self.ordinal:
             self._call(functools.partial(self.launch, kernel, blocks, **arguments))
             return
-        function, conversions = kernel.loaded.get(self.ordinal) or self._device.load(kernel, self.ordinal)
+        function, conversions = kernel.loaded.get(self.ordinal) or self.device.load(kernel, self.ordinal)
         converted = list(kernel.in_order(arguments))
         for index, convert in conversions:
             converted[index] = convert(converted[index])
@@ -127,14 +148,14 @@ class CudaStream(Stream):
         self._call(runtime.streamSynchronize, self.ptr)
 
     def read_later(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> Callable[[], np.ndarray]:
-        array, spare = np.empty(shape, dtype), self._device.staging
+        array, spare = np.empty(shape, dtype), self.device.staging
         if not 0 < array.nbytes <= _SMALL_READ_BYTES:
             return super().read_later(address, shape, dtype)
         # Straight into page-locked memory: the driver stages a pageable copy, and waits for it by itself.
         try:
             staging = spare.pop()
         except IndexError:
-            staging = self._device.allocate_host(_SMALL_READ_BYTES)
+            staging = self.device.allocate_host(_SMALL_READ_BYTES)
         self.copy(staging.address, address, array.nbytes)
 
         def collect() -> np.ndarray:
@@ -167,6 +188,11 @@ class Cuda(Device):
         ]
         self.is_alone = len(ordinals) == 1  # so it is always current, and no call need ask
         self._default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
+        # The driver reuses a destroyed stream's handle while its work is pending, and the tickets and CuPy's pool go by
+        # handle. So the caller's streams are held until they are idle.
+        self._borrowed: dict[tuple[int, int], CudaStream] = {}
+        self._created: weakref.WeakSet[CudaStream] = weakref.WeakSet()
+        self.unfreed: list[object] = []
         self.staging: list[Buffer] = []  # for small reads
         self._lock = threading.Lock()
         self._target(self.current())  # so that a missing or too new NVRTC shows now
@@ -226,13 +252,24 @@ class Cuda(Device):
         cupy.cuda.Device(ordinal).synchronize()
 
     def allocate(self, nbytes: int, ordinal: int) -> Buffer:
+        self.free_unfreed()
         memory = allocating(ordinal, f"{nbytes} bytes", cupy.cuda.Memory, max(nbytes, 1))
-        return Buffer(memory.ptr, nbytes, memory)
+        return self._leased(memory, nbytes)
 
     def allocate_host(self, nbytes: int) -> Buffer:
         arguments = max(nbytes, 1), runtime.hostAllocPortable
         memory = allocating(self.current(), f"{nbytes} bytes", cupy.cuda.PinnedMemory, *arguments)
-        return Buffer(memory.ptr, nbytes, memory)
+        return self._leased(memory, nbytes)
+
+    def _leased(self, memory: Any, nbytes: int) -> Buffer:
+        weakref.finalize(lease := _Lease(), self.free_unfreed, memory).atexit = False
+        return Buffer(memory.ptr, nbytes, lease)
+
+    def free_unfreed(self, *more: object) -> None:
+        """Freeing spoils a capture, and a collection can run in the middle of one. It is then put off."""
+        self.unfreed += more
+        if self.unfreed and not self.may_be_capturing():
+            self.unfreed.clear()
 
     def release_unused(self, ordinal: int) -> None:
         with cupy.cuda.Device(ordinal):
@@ -250,10 +287,43 @@ class Cuda(Device):
     def create_stream(self, ordinal: int) -> Stream:
         with cupy.cuda.Device(ordinal):
             native = cupy.cuda.Stream(non_blocking=True)
-        return CudaStream(self, ordinal, native.ptr, native)
+        self._created.add(stream := CudaStream(self, ordinal, native.ptr, native))
+        return stream
 
-    def stream(self, ordinal: int, ptr: int = 0) -> Stream:
-        return CudaStream(self, ordinal, ptr) if ptr else self._default_streams[ordinal]
+    def stream(self, ordinal: int, ptr: int = 0, native: Callable[[int], object] | None = None) -> Stream:
+        if not ptr:
+            return self._default_streams[ordinal]
+        if known := self._borrowed.get((ordinal, ptr)):
+            known.card = self.cards[ordinal]
+            return known
+        owner = native and native(ordinal)
+        if not _is_lasting(owner):
+            return CudaStream(self, ordinal, ptr, is_lasting=False)
+        self._return_abandoned_streams()
+        return self._borrowed.setdefault((ordinal, ptr), CudaStream(self, ordinal, ptr, owner))
+
+    def _return_abandoned_streams(self) -> None:
+        """Lets go of CuPy's streams that are idle, and on which nobody can queue more because nobody else has them."""
+        with LOCK:
+            candidates = [each for each in self._borrowed.copy().values() if type(each.owner) is cupy.cuda.Stream]
+            abandoned = [each for each in candidates if sys.getrefcount(each.owner) <= 2]  # `each` and the argument
+            if not abandoned or self.may_be_capturing():
+                return
+            for stream in abandoned:
+                if getattr(stream.owner, "_foreign_stream_ref", None) is None and runtime.streamQuery(stream.ptr) == 0:
+                    recycle_slot(stream)
+                    del self._borrowed[stream.ordinal, stream.ptr]
+                    stream.owner, stream.is_lasting = None, False
+
+    def may_be_capturing(self) -> bool:
+        torch = sys.modules.get("torch")
+        try:
+            if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return True
+            known, current = [*self._borrowed.values(), *self._created], cupy.cuda.get_current_stream().ptr
+            return bool(current and runtime.streamIsCapturing(current)) or any(s.is_capturing() for s in known)
+        except RuntimeError:  # a spoiled capture, a forked child, or another thread that is making a stream
+            return True
 
     def create_event(self, ordinal: int) -> Event:
         return CudaEvent(ordinal)

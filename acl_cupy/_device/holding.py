@@ -6,6 +6,7 @@ from collections import deque
 
 from .locking import LOCK
 from .protocol import Event, Stream
+from .selection import get_device
 
 held: dict[tuple[int, int], deque[tuple[Event, object]]] = {}  # by device and stream, oldest first
 
@@ -19,7 +20,9 @@ def hold(stream: Stream, owners: object) -> None:
 
 
 def release_finished() -> None:
-    """Never waits. A capture forbids even asking about an event."""
+    """Never waits. It does nothing during a capture, which forbids even asking about an event."""
+    if not held or get_device().may_be_capturing():
+        return
     finished = []  # dropped outside the lock, since freeing may wait for the device
     with LOCK:
         for key, waiting in list(held.items()):

@@ -6,14 +6,19 @@ A fork waits for it, so a child inherits neither a held lock nor a half-made cha
 import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
 
 LOCK = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+_at_fork = getattr(os, "register_at_fork", lambda **_: None)  # Windows cannot fork
+_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+def in_forked_child(function: Callable[[], object]) -> None:
+    _at_fork(after_in_child=function)
 
 
 class cached_property(functools.cached_property[_Value]):

@@ -57,12 +57,17 @@ class Event(ABC):
         """Both events must have been recorded and waited for."""
 
 
+_kept_for_graphs: dict[int, object] = {}
+
+
 class Stream(ABC):
     """An ordered queue of work on one device. Only `synchronize`, `read` and `write` wait."""
 
+    device: Device
     ordinal: int
     card: Card
     ptr: int  # the cudaStream_t; 0 is the default stream
+    is_lasting = True  # whether the handle is sure to name no other stream while this one has work pending
 
     @abstractmethod
     def launch(self, kernel: Variant, blocks: int, /, **arguments: Any) -> None:
@@ -94,6 +99,11 @@ class Stream(ABC):
     @abstractmethod
     def temporary(self, nbytes: int) -> Buffer:
         """Pooled, uninitialised device memory for work on this stream alone."""
+
+    def keep_if_captured(self, owner: object) -> None:
+        """Call it for memory that queued work uses. Nothing tells when a graph is destroyed, so it stays for good."""
+        if self.is_capturing():
+            _kept_for_graphs[id(owner)] = owner
 
     def write(self, address: int, array: np.ndarray) -> None:
         packed = np.ascontiguousarray(array)
@@ -157,8 +167,12 @@ class Device(ABC):
         """A stream that orders itself against no other."""
 
     @abstractmethod
-    def stream(self, ordinal: int, ptr: int = 0) -> Stream:
-        """The default stream, or the caller's own cudaStream_t, which the caller keeps alive."""
+    def stream(self, ordinal: int, ptr: int = 0, native: Callable[[int], object] | None = None) -> Stream:
+        """The default stream, or the caller's own cudaStream_t. `native(ordinal)` gives its library's object for it."""
+
+    @abstractmethod
+    def may_be_capturing(self) -> bool:
+        """Whether a capture is known to be under way. Freeing memory or asking about an event could spoil it."""
 
     @abstractmethod
     def create_event(self, ordinal: int) -> Event: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 
-from .locking import LOCK
+from .locking import LOCK, in_forked_child
 from .protocol import Device, DeviceError
 
 INSTALL_CUDA = "install the extra that matches your NVIDIA driver, acl_cupy[cuda12] or acl_cupy[cuda13]"
@@ -35,8 +35,7 @@ def _disown_gpu() -> None:
         _chosen = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_gpu)
+in_forked_child(_disown_gpu)
 
 
 def _choose(wanted: str) -> Device:

@@ -1,18 +1,17 @@
 """Memory that each stream keeps: tickets that are already zero, and room for calls that have no allocator.
 
 A stream's launches run one after another, so they can share it, provided that each launch leaves the tickets zero.
-Streams are told apart by their handles, as in CuPy's and PyTorch's allocators. Nothing here takes a lock, so neither a
-fork nor an interrupt can leave one held.
+Streams are told apart by their handles, so only one that `is_lasting` keeps any. A call takes no lock here, so neither
+a fork nor an interrupt can leave one held.
 """
 
 from __future__ import annotations
 
-import os
-import threading
 from collections import defaultdict
+from collections.abc import Iterator
 
+from .locking import in_forked_child
 from .protocol import Buffer, Stream
-from .selection import get_device
 
 TICKET_BYTES = 4
 KEPT_TICKETS = 1024
@@ -20,41 +19,45 @@ KEPT_WORKSPACE_BYTES = 28 << 10
 
 _SLOT_BYTES = KEPT_TICKETS * TICKET_BYTES + KEPT_WORKSPACE_BYTES
 _SLOTS_PER_SLAB = 64
-_SPARED_FOR_CAPTURES = 32  # a capture may forbid allocation, so other calls refill before these are gone
-_PER_THREAD_STREAM = 2  # cudaStreamPerThread, which is another stream in each thread
+_SPARED_FOR_CAPTURES = 128  # a capture may forbid allocation, so other calls refill before these are gone
+_PART_BYTES = 128
 
 _slabs: list[Buffer] = []  # never freed: a graph may outlive its stream
 _free: defaultdict[int, list[int]] = defaultdict(list)  # by device
-_slots: dict[tuple[int, ...], int] = {}  # by device and stream, and by more where those are not enough
+_slots: dict[tuple[int, int], int] = {}  # by device and stream
+_parts: dict[tuple[int, int], Iterator[int]] = {}  # by device and size, what is left of the slot that captures divide
 
-os.register_at_fork(after_in_child=_slots.clear)  # the fork may have cut an emulated launch short
+in_forked_child(_slots.clear)  # the fork may have cut an emulated launch short
 
 
 def zeroed_tickets(stream: Stream, spare: int, count: int = 1) -> int:
     """The address of `count` zero words, for a launch on `stream` that leaves them zero.
 
-    Usually they are the stream's own, at no cost. A graph may be replayed beside any other work, and a thread's stream
-    may outlive the thread, so there they are `spare`: room for them in the call's workspace, which a memset clears.
+    Usually they are the stream's own, at no cost. A graph may be replayed beside any other work, and a handle that does
+    not last may pass to another stream, so there they are `spare`: room in the call's workspace, which a memset clears.
     """
-    if count > KEPT_TICKETS or stream.ptr == _PER_THREAD_STREAM or stream.is_capturing():
+    if count > KEPT_TICKETS or not stream.is_lasting or stream.is_capturing():
         stream.fill(spare, 0, count * TICKET_BYTES)
         return spare
-    return _slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream, (stream.ordinal, stream.ptr), False)
+    return _slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream)
 
 
-def kept_workspace(stream: Stream, nbytes: int) -> int:
-    """The address of up to KEPT_WORKSPACE_BYTES that one launch may use. All graphs captured on a stream share another.
+def kept_workspace(stream: Stream, nbytes: int) -> int | None:
+    """The address of up to KEPT_WORKSPACE_BYTES that one launch may use, or None if the stream can keep none.
 
-    The first call allocates even for 0 bytes, so that a later one, which may be captured, need not.
+    A captured launch gets memory of its own, for good. Other calls set that aside, even if they need 0 bytes.
     """
-    if not nbytes and _free[stream.ordinal]:
+    is_stocked = len(_free[stream.ordinal]) >= _SPARED_FOR_CAPTURES
+    if not nbytes and is_stocked:
         return 0
     assert nbytes <= KEPT_WORKSPACE_BYTES
-    key: tuple[int, ...] = stream.ordinal, stream.ptr
-    is_captured = stream.is_capturing()
-    if is_captured or stream.ptr == _PER_THREAD_STREAM:
-        key += is_captured, stream.ptr == _PER_THREAD_STREAM and threading.get_ident()
-    return (_slots.get(key) or _new_slot(stream, key, is_captured)) + KEPT_TICKETS * TICKET_BYTES
+    if stream.is_capturing():
+        return nbytes and _part_for_good(stream, nbytes + -nbytes % _PART_BYTES)
+    while len(_free[stream.ordinal]) <= _SPARED_FOR_CAPTURES:
+        _add_slab(stream)
+    if not stream.is_lasting:
+        return None
+    return (_slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream)) + KEPT_TICKETS * TICKET_BYTES
 
 
 def recycle_slot(stream: Stream) -> None:
@@ -63,13 +66,28 @@ def recycle_slot(stream: Stream) -> None:
         _free[stream.ordinal].append(slot)
 
 
-def _new_slot(stream: Stream, key: tuple[int, ...], is_captured: bool) -> int:
-    free = _free[stream.ordinal]
-    if len(free) <= (0 if is_captured else _SPARED_FOR_CAPTURES):
-        slab = get_device().allocate(_SLOTS_PER_SLAB * _SLOT_BYTES, stream.ordinal)
-        _slabs.append(slab)
-        free += range(slab.address, slab.address + slab.nbytes, _SLOT_BYTES)
-    slot = free.pop()
-    if not is_captured:
-        stream.fill(slot, 0, KEPT_TICKETS * TICKET_BYTES)  # before another thread can find the slot
-    return _slots.setdefault(key, slot)
+def _add_slab(stream: Stream) -> None:
+    _slabs.append(slab := stream.device.allocate(_SLOTS_PER_SLAB * _SLOT_BYTES, stream.ordinal))
+    _free[stream.ordinal] += range(slab.address, slab.address + slab.nbytes, _SLOT_BYTES)
+
+
+def _free_slot(stream: Stream) -> int:
+    while True:
+        try:
+            return _free[stream.ordinal].pop()
+        except IndexError:
+            _add_slab(stream)
+
+
+def _new_slot(stream: Stream) -> int:
+    slot = _free_slot(stream)
+    stream.fill(slot, 0, KEPT_TICKETS * TICKET_BYTES)  # before another thread can find the slot
+    return _slots.setdefault((stream.ordinal, stream.ptr), slot)
+
+
+def _part_for_good(stream: Stream, nbytes: int) -> int:
+    key = stream.ordinal, nbytes
+    while not (part := next(_parts.get(key, iter(())), 0)):
+        slot = _free_slot(stream)
+        _parts[key] = iter(range(slot, slot + _SLOT_BYTES - nbytes + 1, nbytes))
+    return part

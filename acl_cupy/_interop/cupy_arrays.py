@@ -58,7 +58,7 @@ class CupyContext(Context):
     def __init__(self, ordinal: int) -> None:
         device: Any = get_device()
         ptr = _current_stream(ordinal).ptr
-        self.stream = device.stream(ordinal, ptr)
+        self.stream = device.stream(ordinal, ptr, _current_stream)
         self._is_capturing = ptr and self.stream.is_capturing()
         self._is_elsewhere = not device.is_alone and ordinal != _current_device()
         self._temporaries: list[object] = []

@@ -159,8 +159,10 @@ class CudaTensorContext(TensorContext):
 
     def __init__(self, ordinal: int) -> None:
         device: Any = get_device()
-        self.device, self.stream = _gpu(ordinal), device.stream(ordinal, current_stream(ordinal))
-        self._is_elsewhere = not device.is_alone and ordinal != device.current()
+        self.device = _gpu(ordinal)
+        self.stream = device.stream(ordinal, current_stream(ordinal), torch.cuda.current_stream)
+        # PyTorch's own answer, since it allocates. While GPU 0 has no context, the runtime's may be another.
+        self._is_elsewhere = not device.is_alone and ordinal != torch.cuda.current_device()
         self._scratch: list[Any] = []
 
     def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:

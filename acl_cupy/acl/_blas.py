@@ -17,7 +17,7 @@ from ._constants import BlasStatus
 from ._handle import Handle
 from ._memory import FLOAT
 from ._operands import Pointers
-from ._streams import queue_for
+from ._streams import Queue, queue_for
 from ._values import INT64_MAX, INT64_MIN, integer
 
 
@@ -98,13 +98,22 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
     result = operands.writes("result", result, 4, FLOAT)
 
     queue = context.queue()
-    _, nbytes, run = _plan(queue.stream.card, FLOAT32, n, incx, incy, False)
+    _, nbytes, run = plan = _plan(queue.stream.card, FLOAT32, n, incx, incy, False)
     if nbytes and context.workspace_bytes >= nbytes + PACK_BYTES:
-        workspace = round_up(context.use_workspace(operands, nbytes + PACK_BYTES), PACK_BYTES)
+        run(queue.stream, x, y, result, round_up(context.use_workspace(operands, nbytes + PACK_BYTES), PACK_BYTES))
     else:
-        workspace = kept_workspace(queue.stream, nbytes)
-    run(queue.stream, x, y, result, workspace)
+        _run_in_own_workspace(queue, plan, x, y, result)
     operands.keep_alive(queue)
+
+
+def _run_in_own_workspace(queue: Queue, plan: Plan, *addresses: int) -> None:
+    stream, (_, nbytes, run) = queue.stream, plan
+    if (workspace := kept_workspace(stream, nbytes)) is not None:
+        run(stream, *addresses, workspace)
+    else:
+        buffer = stream.temporary(nbytes)
+        run(stream, *addresses, buffer.address)
+        queue.hold([(buffer, nbytes)])
 
 
 def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, conjugates: bool) -> None:
@@ -115,8 +124,7 @@ def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, conjugates: b
     y = operands.reads("y", y, 8 * n, FLOAT, nullable=not n)
     result = operands.writes("result", result, 8, FLOAT)
 
-    _, nbytes, run = _plan(queue.stream.card, COMPLEX64, n, 1, 1, conjugates)
-    run(queue.stream, x, y, result, kept_workspace(queue.stream, nbytes))
+    _run_in_own_workspace(queue, _plan(queue.stream.card, COMPLEX64, n, 1, 1, conjugates), x, y, result)
     operands.keep_alive(queue)
 
 

@@ -119,7 +119,11 @@ def _foreign_queue(name: str, stream: Any, usual_ordinal: int) -> Queue:
     ordinal = stream.device_id if hasattr(stream, "device_id") else getattr(stream, "device_index", -1)
     if ordinal < 0:
         ordinal = usual_ordinal
-    return default_queue(ordinal) if ptr <= _LEGACY_STREAM else _queue_at(ordinal, ptr)
+    if ptr <= _LEGACY_STREAM:
+        return default_queue(ordinal)
+    queue = _queue_at(ordinal, ptr)
+    queue.stream = get_device().stream(ordinal, ptr, lambda _: stream)  # the handle may have passed to a new stream
+    return queue
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import acl_cupy
 from tests.arrays.libraries import Torch, library_fixture
+from tests.arrays.test_dot import ThroughDlpack
 
 library = library_fixture()
 
@@ -143,3 +145,32 @@ def test_calls_give_their_memory_back(cupy):
     for call in CALLS.values():
         call(*both)
     assert pool.used_bytes() == before
+
+
+@pytest.mark.cuda_tensors
+def test_a_collection_in_a_capture_frees_nothing_until_afterwards(device):
+    library = Torch("cuda")
+    torch, x = library.module, library.put(np.ones(3, "f4"))
+    acl_cupy.dot(x, x)
+    cycle = [acl_cupy.plan_add(sp.eye_array(3, format="csr")), device.allocate_host(8)]
+    cycle.append(cycle)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del cycle
+        gc.collect()
+        total = acl_cupy.dot(x, x)
+    assert device.unfreed
+    graph.replay()
+    assert total.item() == 3
+    device.allocate(8, device.current())
+    assert not device.unfreed
+
+
+@pytest.mark.cuda
+def test_a_call_beside_a_capture_asks_about_no_event(cupy):
+    x, captured = cupy.ones(3, "f4"), cupy.cuda.Stream(non_blocking=True)
+    with captured:
+        acl_cupy.dot(ThroughDlpack(x), x)  # which is held until an event has passed
+    captured.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    total = acl_cupy.dot(x, x)
+    captured.end_capture()
+    assert total.get() == 3

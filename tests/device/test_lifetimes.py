@@ -123,3 +123,22 @@ assert not os.listdir(os.environ["TMPDIR"])
 """
     unusable = "/dev/null/cache"
     run_python(script, ACL_CUPY_DEVICE="emulator", TMPDIR=str(tmp_path), ACL_CUPY_CACHE_DIR=unusable)
+
+
+@pytest.mark.portable
+def test_the_import_needs_no_fork():
+    run_python("import os, numpy, scipy.sparse; del os.register_at_fork, os.fork; import acl_cupy, acl_cupy.acl")
+
+
+@pytest.mark.cuda_tensors
+def test_the_first_tensor_may_lie_on_the_second_gpu(device):
+    if device.count() < 2:
+        pytest.skip("needs two GPUs")
+    run_python("""
+import torch, acl_cupy
+x = torch.ones(3).to("cuda:1")
+total = acl_cupy.dot(x, x)
+assert (total.item(), total.device) == (3, x.device)
+a = torch.eye(3).to_sparse_csr().to("cuda:1")
+assert acl_cupy.add(a, a).values().tolist() == [2, 2, 2]
+""")

@@ -54,9 +54,11 @@ class EmulatorEvent(Event):
 
 
 class EmulatorStream(Stream):
+    device: Emulator
+
     def __init__(self, device: Emulator, ptr: int) -> None:
         self.ordinal, self.ptr, self.card = 0, ptr, device.cards[0]
-        self._device = device
+        self.device = device
         self._work: deque[_Work] = deque()
         # Takes the next work and runs it with no Python in between, where an interrupt could lose it or repeat it.
         self._steps = map(operator.call, iter(self._work.popleft, None))
@@ -67,7 +69,7 @@ class EmulatorStream(Stream):
             if len(self._work) >= _MOST_QUEUED:
                 self.synchronize()
             work.position, work.after, work.owner = next(_positions), after, owner
-            self._device.busy[self] = None
+            self.device.busy[self] = None
             self._work.append(work)
         return work.position
 
@@ -82,13 +84,13 @@ class EmulatorStream(Stream):
                     after[0].run_until(after[1])
                 next(self._steps)
             if not self._work:
-                self._device.busy.pop(self, None)
-            self._device.reclaim_if_idle()
+                self.device.busy.pop(self, None)
+            self.device.reclaim_if_idle()
 
     def launch(self, kernel: Variant, blocks: int, /, **arguments: Any) -> None:
         if not (0 < blocks <= _MOST_BLOCKS and 0 < kernel.threads <= _MOST_THREADS and kernel.threads % _WARP == 0):
             raise DeviceError(f"{kernel} cannot launch {blocks} blocks of {kernel.threads} threads")
-        program = kernel.loaded.get(self._device.name) or self._device.load(kernel)
+        program = kernel.loaded.get(self.device.name) or self.device.load(kernel)
         self._enqueue(program.function, *program.arguments(blocks, kernel.in_order(arguments)))
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
@@ -121,7 +123,7 @@ class EmulatorStream(Stream):
         return False
 
     def temporary(self, nbytes: int) -> Buffer:
-        return self._device.allocate(nbytes, 0)
+        return self.device.allocate(nbytes, 0)
 
 
 class Emulator(Device):
@@ -187,10 +189,13 @@ class Emulator(Device):
     def create_stream(self, ordinal: int) -> Stream:
         return EmulatorStream(self, next(self._stream_numbers))
 
-    def stream(self, ordinal: int, ptr: int = 0) -> Stream:
+    def stream(self, ordinal: int, ptr: int = 0, native: Callable[[int], object] | None = None) -> Stream:
         if ptr:
             raise DeviceError("the emulator cannot use a CUDA stream")
         return self._default_stream
+
+    def may_be_capturing(self) -> bool:
+        return False
 
     def create_event(self, ordinal: int) -> Event:
         return EmulatorEvent()
