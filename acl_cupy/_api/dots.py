@@ -20,8 +20,8 @@ def dot(x: Dense, y: Dense, *, out: Dense | None = None, dtype: Any = None) -> D
             strides, and hold any mix of 16 to 64-bit floats, complex numbers, integers and booleans. Dask arrays
             give a lazy result.
         out: an array of rank 0 for the result, such as `h[i, j]` (in NumPy, `h[i, j, ...]`).
-        dtype: the result's type. By default it is `out`'s, or else that of `x * y * 1.0`. With an integer type,
-            integers are summed exactly, and wrap.
+        dtype: the result's type. By default it is `out`'s, or else that of `x * y`, but integers and booleans give
+            int64, or uint64 if both are unsigned. An integer result is exact, and wraps.
 
     Returns:
         `out`, or a new array of rank 0, which for NumPy is a scalar. Without `out`, PyTorch can differentiate it.
@@ -33,7 +33,7 @@ def dot(x: Dense, y: Dense, *, out: Dense | None = None, dtype: Any = None) -> D
     >>> import acl_cupy, numpy as np
     >>> float(acl_cupy.dot(np.float32([1, 2, 3]), np.float32([1, 10, 100])))
     321.0
-    >>> int(acl_cupy.dot(np.array([2**60 + 1, 7]), np.array([3, -1]), dtype=np.int64)) - 3 * 2**60
+    >>> int(acl_cupy.dot(np.array([2**60 + 1, 7]), np.array([3, -1]))) - 3 * 2**60
     -4
     """
     return _dot(x, y, False, None, dtype, out)

@@ -58,8 +58,10 @@ def _result_type(context: Context, x: Any, y: Any, axis: int | None, dtype: Any,
         name, chosen = "dtype", _named(context, dtype)
     elif out is not None:
         name, chosen = "out's type", _held_by(context, "out", context.accept("out", out))
-    elif axis is not None and x_type.kind in "biu" and y_type.kind in "biu":
-        return np.promote_types(x_type, y_type)  # PyTorch's rule is the same, where it has one
+    elif x_type.kind in "biu" and y_type.kind in "biu":
+        if axis is not None:
+            return np.promote_types(x_type, y_type)  # PyTorch's rule is the same, where it has one
+        return np.dtype(np.uint64 if x_type.kind == y_type.kind == "u" else np.int64)
     else:
         return context.promote(x, y)
     check_result_type(x_type, y_type, chosen, name)

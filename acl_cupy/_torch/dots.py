@@ -17,11 +17,13 @@ from .derivatives import save_tensors
 from .operands import promoted_type
 from .registry import Operator, check_tensor, may_write_out, register
 
+_UNSIGNED = torch.uint8, torch.uint16, torch.uint32, torch.uint64
+
 
 def result_type(x: Any, y: Any, axis: int | None, dtype: Any) -> torch.dtype:
-    common = dtype or promoted_type(x, y)
-    is_kept = dtype or axis is not None or common.is_floating_point or common.is_complex
-    return common if is_kept else torch.get_default_dtype()
+    if dtype or axis is not None or any(of.is_floating_point() or of.is_complex() for of in (x, y)):
+        return dtype or promoted_type(x, y)
+    return torch.uint64 if x.dtype in _UNSIGNED and y.dtype in _UNSIGNED else torch.int64
 
 
 def _fake(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None) -> Any:
@@ -108,13 +110,14 @@ def _on_shards(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: 
 
 
 _RULES = compute, _fake, _save, _backward, _tangent, _batch, _on_shards
-_DOT = register(Operator("dot(Tensor x, Tensor y, bool conjugate) -> Tensor", *_RULES))
+_DOT = register(Operator("dot(Tensor x, Tensor y, bool conjugate) -> Tensor", *_RULES, saves_operands=True))
 _VECDOT = register(
-    Operator("vecdot(Tensor x, Tensor y, bool conjugate, int? axis, ScalarType? dtype) -> Tensor", *_RULES)
+    Operator("vecdot(Tensor x, Tensor y, bool conjugate, int? axis, ScalarType? dtype) -> Tensor", *_RULES, saves_operands=True)
 )
 
 
 def dot(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
+    check_tensor("x", x)
     check_tensor("y", y)
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be one of PyTorch's types of {TYPE_NAMES}, but is {dtype!r}")

@@ -43,8 +43,24 @@ def test_every_type_is_summed_wide_and_rounded_once(library, dtype):
         assert result.astype("c16") == pytest.approx(exact, rel=max(float(ml_dtypes.finfo(dtype).eps) / 2, 1e-12))
 
 
-@pytest.mark.parametrize(("x_type", "y_type"), [("f2", "f4"), ("f8", "c8"), ("i8", "f4"), ("i1", "i1"), ("?", "?")])
-def test_mixed_and_integer_types_promote(library, x_type, y_type):
+@pytest.mark.parametrize(
+    ("x", "y", "expected"),
+    [
+        (np.int64([4097]), np.int64([4097]), np.int64(16785409)),
+        (np.int64([2**53 + 1]), np.int64([1]), np.int64(2**53 + 1)),
+        (np.int8([100, 0, 100]), np.int8([100, 7, 3]), np.int64(10300)),
+        (np.ones(3, "?"), np.ones(3, "?"), np.int64(3)),
+        (np.uint8([255]), np.uint64([2**56 + 1]), np.uint64(255 * (2**56 + 1))),
+        (np.uint64([2**53 + 1]), np.int8([-1]), np.int64(-(2**53) - 1)),
+    ],
+)
+def test_integers_give_an_exact_integer(library, x, y, expected):
+    for function in (acl_cupy.dot, acl_cupy.vdot):
+        assert_same_bits(library.get(function(library.put(x), library.put(y))), expected)
+
+
+@pytest.mark.parametrize(("x_type", "y_type"), [("f2", "f4"), ("f8", "c8"), ("i8", "f4")])
+def test_mixed_types_promote(library, x_type, y_type):
     hosts = np.array([100, 0, 100], x_type), np.array([100, 7, 3], y_type)
     x, y = map(library.put, hosts)
     result = library.get(acl_cupy.dot(x, y))
@@ -62,7 +78,11 @@ def test_mixed_and_integer_types_promote(library, x_type, y_type):
 )
 def test_no_operand_is_rounded_before_it_is_multiplied(library, x, y, expected):
     x, y = library.put(x), library.put(y)
-    assert_same_bits(library.get(acl_cupy.dot(x, y)), np.array(expected, library.get((x + y) * 1.0).dtype))
+    floating = ((x + y) * 1.0).dtype
+    assert library.get(acl_cupy.dot(x, y)) == expected
+    assert_same_bits(
+        library.get(acl_cupy.dot(x, y, dtype=floating)), np.array(expected, library.get((x + y) * 1.0).dtype)
+    )
 
 
 def test_dtype_chooses_the_results_type(library):
