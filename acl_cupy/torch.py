@@ -70,6 +70,9 @@ def linear_distillation_loss(
     The terms are those of `acl_cupy.distillation_terms`, with no T² factor. The logits exist a chunk of tokens at a
     time, in float32 or float64, and the gradients are made in the same visit.
 
+    Plain `hidden` beside a DTensor `weight` means data parallelism, as under `fully_shard`. The loss is this rank's,
+    the weight is gathered in `hidden`'s type, and its gradient is averaged over the ranks.
+
     Args:
         hidden: the student's hidden states. The last axis holds the features, and the others are tokens.
         weight, bias: the student's last layer, with a row per vocabulary entry, as in `torch.nn.Linear`.
@@ -87,8 +90,9 @@ def linear_distillation_loss(
         `bias` and `temperature`.
 
     Raises:
-        TypeError: an argument is of another library or type, or `hidden` is plain beside a DTensor.
-        ValueError: the shapes do not fit, or an option is out of range.
+        TypeError: an argument is of another library or type, or `hidden` is plain and another tensor of tokens is not.
+        ValueError: the shapes do not fit, an option is out of range, or `hidden` is sharded while `weight` is
+            sharded over the same ranks, or is plain and needs a gradient.
 
     >>> import acl_cupy.torch, torch
     >>> hidden, student, teacher = torch.ones(1, 1), torch.tensor([0.0, 0, 1, 3]), torch.tensor([2.0, 1, 0, -1])

@@ -19,6 +19,7 @@ from .registry import Operator, check_tensor, is_sharded, register
 
 _REAL_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FIRST_DERIVATIVE = "linear_distillation_loss makes its gradients in the forward pass"
+_DATA_PARALLEL = "Under FSDP or DDP, pass this rank's hidden, target_hidden, labels and mask as plain tensors"
 
 
 def _job(arguments: Any) -> LinearJob:
@@ -89,8 +90,7 @@ _SUMMED_LOSS = register(
 )
 
 
-def _check_layer(prefix: str, layer: Projection) -> torch.dtype:
-    """The type in which `torch.nn.functional.linear` would multiply."""
+def _check_layer(prefix: str, layer: Projection) -> None:
     hidden, weight, bias = layer
     for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", weight if bias is None else bias)):
         check_tensor(prefix + name, tensor)
@@ -103,6 +103,11 @@ def _check_layer(prefix: str, layer: Projection) -> torch.dtype:
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"{prefix}bias must have shape {(weight.shape[0],)}, but has shape {(*bias.shape,)}")
+
+
+def _product_type(prefix: str, layer: Projection) -> torch.dtype:
+    """The type in which `torch.nn.functional.linear` would multiply."""
+    hidden, weight, _ = layer
     kind = "cuda" if hidden.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind) and real_type(hidden, weight) is torch.float32:
         return torch.get_autocast_dtype(kind)
@@ -127,13 +132,35 @@ def _check_tokens(student: Projection, teacher: Projection, labels: Any, mask: A
                 raise ValueError(f"{name} must have one value per token, in the shape {tokens}, not {(*tensor.shape,)}")
 
 
-def _line_up(student: Projection, teacher: Projection, temperature: Any, labels: Any, mask: Any) -> Any:
-    from .sharding import Shards
+def _whole(name: str, parameter: Any, dtype: torch.dtype | None = None) -> Any:
+    if not is_sharded(parameter):
+        return parameter
+    from .sharding import gathered
 
-    if not is_sharded(student.hidden):  # FSDP and tensor parallelism shard a weight alike, and leave it plain
-        raise TypeError(
-            "hidden must be a DTensor if another operand is, to say whether the ranks hold the same tokens or each its "
-            "own; wrap it with DTensor.from_local, as Replicate() or Shard(0)"
+    return gathered(name, parameter, dtype or parameter.dtype)
+
+
+def _whole_layer(prefix: str, layer: Projection) -> Projection:
+    """Under mixed precision, FSDP's sharded weight is the master copy, and the hidden states have the working type."""
+    hidden, weight, bias = layer
+    return Projection(hidden, _whole(f"{prefix}weight", weight, hidden.dtype), _whole(f"{prefix}bias", bias))
+
+
+def _line_up(student: Projection, teacher: Projection, temperature: Any, labels: Any, mask: Any) -> Any:
+    from .sharding import Shards, splits_alike
+
+    # FSDP and DDP would average the body's gradients, which the global loss has divided already, and not the head's.
+    hidden, weight, _ = student
+    if is_sharded(weight) and splits_alike(hidden, weight):
+        raise ValueError(
+            f"hidden and weight must not be sharded over one dimension of the mesh. {_DATA_PARALLEL}; under tensor "
+            "parallelism, redistribute hidden to Replicate() there"
+        )
+    is_trained = weight.requires_grad and torch.is_grad_enabled()
+    if is_trained and not is_sharded(weight) and not all([each.is_replicate() for each in hidden.placements]):  # noqa: C419
+        raise ValueError(
+            f"a plain weight that needs a gradient cannot go with a sharded hidden. {_DATA_PARALLEL}; otherwise make "
+            "weight a DTensor with Replicate()"
         )
     tokens = (*student.hidden.shape[:-1],)
     return Shards(
@@ -163,15 +190,26 @@ def linear_loss(
     loss: Loss,
     chunk_tokens: int | None,
 ) -> Any:
-    types = _check_layer("", student), _check_layer("target_", teacher)
+    _check_layer("", student)
+    _check_layer("target_", teacher)
     _check_tokens(student, teacher, labels, mask)
-    device, real, width = student.hidden.device, real_type(*student[:2], *teacher[:2]), student.weight.shape[0]
+    device, width = student.hidden.device, student.weight.shape[0]
     heat, number = accept_temperature(student.hidden, temperature)
     heat = scalar_on(device, number) if heat is None else heat
     teacher = Projection(*[None if each is None else each.detach() for each in teacher])
+    if not is_sharded(student.hidden):  # data parallelism, if a parameter is a DTensor: the loss is this rank's own
+        for name, tensor in (("target_hidden", teacher.hidden), ("labels", labels), ("mask", mask)):
+            if is_sharded(tensor):
+                raise TypeError(f"{name} must be a plain tensor of this rank's tokens, as hidden is, but is a DTensor")
+        student, teacher, heat = (
+            _whole_layer("", student),
+            _whole_layer("target_", teacher),
+            _whole("temperature", heat),
+        )
+    types, real = (_product_type("", student), _product_type("target_", teacher)), real_type(*student[:2], *teacher[:2])
 
     tensors, shards, groups, bounds = [*student, heat, *teacher, labels, mask], None, [], None
-    if any([is_sharded(each) for each in tensors]):  # noqa: C419
+    if is_sharded(student.hidden):
         shards = _line_up(student, teacher, heat, labels, mask)
         tensors, groups, (first, widest) = shards.local, shards.groups(VOCABULARY), shards.extent(VOCABULARY, width)
         bounds, width = vocabulary_shards.known_bounds(device, first, width) if groups else None, widest

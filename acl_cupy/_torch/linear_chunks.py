@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,10 @@ def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
         _multiply(operand, operand, out, accumulate=True)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:
+    except RuntimeError as error:
+        if device.type == "cuda":
+            message = f"linear_distillation_loss multiplies {dtype} in float32 on {device}, which is slower and copies"
+            warnings.warn(f"{message} the weights. PyTorch's 16-bit product failed: {error}", RuntimeWarning, 1)
         return False
     return True
 

@@ -1,4 +1,6 @@
+import functools
 import math
+import warnings
 
 import pytest
 
@@ -58,6 +60,31 @@ def test_masked_tokens_may_hold_nan_or_be_all_there_is():
     spoilt = linear_distillation_loss(hidden, weight, *teacher, labels + 7 * (labels >= 0), label_weight=1)
     assert spoilt.isnan()
     assert not any(each.any() for each in torch.autograd.grad(spoilt.nan_to_num(), leaves))
+
+
+def test_a_term_of_weight_zero_may_be_nan():
+    hidden, weight, *teacher, _, labels = linear_operands()
+    leaves, outside = (hidden.requires_grad_(), weight.requires_grad_()), labels + 7 * (labels >= 0)
+    ours = linear_distillation_loss(*leaves, *teacher, outside, label_weight=0)
+    assert_close(with_gradients(ours, leaves), with_gradients(linear_loss(*leaves, *teacher, labels), leaves))
+
+
+def test_a_gpu_without_the_sixteen_bit_product_warns_once(place, monkeypatch, recwarn):
+    multiply = linear_chunks._multiply
+
+    def narrow_only(a, b, out, **options):
+        if a.dtype is not out.dtype:
+            raise RuntimeError("no such product")
+        return multiply(a, b, out, **options)
+
+    monkeypatch.setattr(linear_chunks, "_multiply", narrow_only)
+    trial = functools.cache(linear_chunks._has_wide_products.__wrapped__)
+    monkeypatch.setattr(linear_chunks, "_has_wide_products", trial)
+    warnings.simplefilter("always")
+    for _ in range(2):
+        linear_distillation_loss(*linear_operands(dtype=torch.bfloat16, device=place)[:4])
+    said = [str(each.message) for each in recwarn if "in float32" in str(each.message)]
+    assert ["no such product" in each for each in said] == ([True] if place == "cuda" else [])
 
 
 @pytest.fixture

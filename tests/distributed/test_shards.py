@@ -1,11 +1,14 @@
 """Each `check_` function runs on four ranks, and compares their results with one process's in float64."""
 
+import copy
 import functools
 import math
+import re
 
 import pytest
 
 import acl_cupy
+from tests.processes import ROOT
 
 from .ranks import Ranks
 
@@ -13,13 +16,14 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.portable
 
 import torch.distributed as dist  # noqa: E402
-from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh  # noqa: E402
+from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from acl_cupy._interop import torch_compat  # noqa: E402
 from acl_cupy.torch import linear_distillation_loss  # noqa: E402
-from tests.torch_losses import Case, divergence, linear_loss, linear_operands, with_gradients  # noqa: E402
+from tests.torch_losses import IGNORED, Case, divergence, linear_loss, linear_operands, with_gradients  # noqa: E402
 
 each_loss = pytest.mark.parametrize("name", ["kl", "js_terms", "bucket"])
 SHAPE = 2, 5, 9  # four ranks get 1, 1, 0 and 0 sequences; 2, 2, 1 and 0 tokens; 3, 3, 3 and 0 entries
@@ -141,7 +145,8 @@ def check_collectives(name):
     case = Case(name, SHAPE)
     exchanges, most = 2 if case.beta else 1, 64 * math.prod(SHAPE[:2])
     x, t, _ = sharded_leaves(case, [2])
-    sizes = count_collectives(lambda x: case.ours(x, t.detach(), 2), x)
+    check, *sizes = count_collectives(lambda x: case.ours(x, t.detach(), 2), x)
+    assert check == 8
     assert len(sizes) == exchanges
     assert max(sizes) <= most
 
@@ -150,7 +155,7 @@ def check_collectives(name):
     assert count_collectives(lambda x: case.ours(x, t.detach(), 2, group=dist.group.WORLD), x) == widths + sizes
 
     x, t, _ = sharded_leaves(case, [1])
-    assert count_collectives(lambda x: case.ours(x, t.detach(), 2), x) == [24 if "terms" in name else 16]
+    assert count_collectives(lambda x: case.ours(x, t.detach(), 2), x) == [8, 24 if "terms" in name else 16]
 
 
 @pytest.mark.parametrize("name", ["kl", "js", "js_terms", "bucket"])
@@ -311,7 +316,7 @@ def check_linear(*axes):
     assert_agree(linear_step(linear_distillation_loss, *axes), linear_step(linear_loss))
 
 
-@pytest.mark.parametrize("axes", [([1], [None]), ([None], [0]), ([1], [0]), ([1, None], [None, 0])], ids=str)
+@pytest.mark.parametrize("axes", [([1], [None]), ([None], [0]), ([1, None], [None, 0])], ids=str)
 def test_from_hidden_states(ranks, axes):
     ranks.run(check_linear, *axes)
 
@@ -319,8 +324,6 @@ def test_from_hidden_states(ranks, axes):
 def check_linear_collectives():
     hidden, weight, target_hidden, target_weight, _, labels = linear_operands(SHAPE[:2], SHAPE[2])
     weight, target_weight, sizes = spread(weight, [0]), spread(target_weight, [0]), []
-    with pytest.raises(TypeError, match="hidden must be a DTensor"):  # under FSDP, each rank has its own
-        linear_distillation_loss(hidden, weight, target_hidden, target_weight)
     hidden = spread(hidden, [None])
     with pytest.MonkeyPatch.context() as patch:
         gather = torch_compat.all_gather
@@ -328,13 +331,143 @@ def check_linear_collectives():
         others = count_collectives(
             lambda of: linear_distillation_loss(hidden, of, target_hidden, target_weight, labels), weight
         )
-    assert others == []
-    assert len(sizes) == 1
-    assert sizes[0] <= 64 * labels.numel()
+    check, states = sizes
+    assert others == [check] == [8]
+    assert states <= 64 * labels.numel()
 
 
 def test_a_chunk_of_hidden_states_makes_one_collective(ranks):
     ranks.run(check_linear_collectives)
+
+
+def recipe():
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/scale.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec(code, scope := {"__name__": "recipe"})
+    return scope
+
+
+def check_data_parallelism(engine, dtype):
+    """The ranks keep different numbers of tokens, and the head's nine rows split unevenly."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+    mesh, group = (mesh, dist.group.WORLD) if engine == "hsdp" else (mesh["shards"], mesh.get_group("shards"))
+    inputs, _, target_hidden, target_weight, _, labels = linear_operands((4, 5), 9, dtype or torch.float64)
+    labels[0, 2:] = IGNORED
+    torch.manual_seed(0)
+    page, layers = recipe(), (torch.nn.Linear(3, 6), torch.nn.Linear(6, 9))
+    model = page["Student"](*layers).to(torch.float32 if dtype else torch.float64)
+    alone = copy.deepcopy(model).to(inputs.dtype).double()
+    hidden, teacher = alone.body(inputs.double()), (target_hidden.double(), target_weight.double())
+    linear_loss(hidden, alone.head.weight, *teacher, labels, bias=alone.head.bias, label_weight=0.5).backward()
+
+    if engine == "ddp":
+        model = page["with_ddp"](model, group)
+    elif engine == "root":
+        for module in (model.body, model):
+            fully_shard(module, mesh=mesh)
+    else:
+        model = page["with_fsdp"](model, mesh, dtype)
+        master = target_weight.to(model.head.weight.dtype)
+        target_weight = distribute_tensor(master, mesh, model.head.weight.placements, src_data_rank=None)
+    inputs, target_hidden, labels = (of.chunk(group.size())[group.rank()] for of in (inputs, target_hidden, labels))
+    for steps in (1, 2):  # the second adds to the first
+        page["backward"](model, inputs, target_hidden, target_weight, labels, group)
+        for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
+            assert getattr(ours.grad, "placements", None) == getattr(ours, "placements", None)
+            assert (whole(ours.grad) / steps - theirs.grad).norm() < (2e-2 if dtype else 1e-12) * theirs.grad.norm()
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype"), [("fsdp", None), ("fsdp", torch.bfloat16), ("root", None), ("hsdp", None), ("ddp", None)]
+)
+def test_the_recipes_for_data_parallelism_give_one_process_its_gradients(ranks, engine, dtype):
+    ranks.run(check_data_parallelism, engine, dtype)
+
+
+def check_plain_hidden(axes, prepare=lambda loss: loss):
+    hidden, weight, target_hidden, target_weight, bias, _ = linear_operands((4, 5), 9)
+    theirs = [each.requires_grad_() for each in (weight, bias, torch.tensor(1.5, dtype=torch.float64))]
+    ours = spread(weight, axes), spread(bias, axes), spread(theirs[2], [None] * len(axes))
+
+    def of_rank(loss, rank, weight, bias, temperature):
+        return loss(hidden[rank], weight, target_hidden[rank], target_weight, bias=bias, temperature=temperature)
+
+    losses = torch.stack([of_rank(linear_loss, rank, *theirs) for rank in range(4)])
+    found = of_rank(prepare(linear_distillation_loss), dist.get_rank(), *ours)
+    assert type(found) is torch.Tensor
+    expected = losses[dist.get_rank()], *torch.autograd.grad(losses.mean(), theirs)
+    assert_agree([found, *torch.autograd.grad(found, ours)], expected)
+
+
+@pytest.mark.parametrize("axes", [(None,), (0,), (0, 0)], ids=str)
+def test_plain_hidden_states_average_the_gradients_of_dtensors(ranks, axes):
+    ranks.run(check_plain_hidden, axes)
+
+
+def check_linear_refusals():
+    hidden, weight, *teacher, _, labels = linear_operands(SHAPE[:2], SHAPE[2])
+    with pytest.raises(ValueError, match=r"sharded over one dimension of the mesh.*as plain tensors"):
+        linear_distillation_loss(spread(hidden, [0]), spread(weight, [0]), *teacher)
+    with pytest.raises(ValueError, match=r"a plain weight that needs a gradient.*as plain tensors"):
+        linear_distillation_loss(spread(hidden, [0]), weight.requires_grad_(), *teacher)
+    with pytest.raises(TypeError, match="labels must be a plain tensor"):
+        linear_distillation_loss(hidden, weight, *teacher, spread(labels, [0]))
+
+
+def test_hidden_states_whose_gradient_would_be_scaled_twice_are_refused(ranks):
+    ranks.run(check_linear_refusals)
+
+
+def misplaced(fault, tensor, axis):
+    """Nine entries along the axis. Some ranks see nothing wrong in their own shard."""
+    if fault == "mesh":
+        return distribute_tensor(tensor, DeviceMesh("cpu", [0, 2, 1, 3]), [Shard(axis)], src_data_rank=None)
+    own = tensor.split((3, 2, 2, 2) if fault == "shape" else (3, 3, 2, 1), axis)[dist.get_rank()]
+    known = {} if fault == "shape" else {"shape": tensor.shape, "stride": tensor.stride()}
+    return DTensor.from_local(own, mesh_of(1), [Shard(axis)], **known)
+
+
+def check_misplaced(fault):
+    square, labels = torch.arange(81.0).view(9, 9).sin(), torch.full((9,), 3)
+    rows, columns = (misplaced(fault, square, axis) for axis in (0, 1))
+    replicated = DTensor.from_local(square, rows.device_mesh, [Replicate()])
+    for call in (
+        lambda: acl_cupy.distillation_terms(columns, columns, labels),
+        lambda: acl_cupy.kl_div_topk(columns, -square[:, :1].abs(), labels[:, None], tail="drop"),
+        lambda: acl_cupy.js_div_from_logits(rows, rows),
+        lambda: acl_cupy.kl_div(rows, rows, "batchmean"),
+        lambda: acl_cupy.kl_div_backward(1, rows, rows, "mean"),
+        lambda: acl_cupy.vdot(rows, rows),
+        lambda: acl_cupy.vecdot(columns, columns),
+        lambda: linear_distillation_loss(replicated, rows, replicated, rows, labels),
+        lambda: linear_distillation_loss(square, rows, square, rows, labels),
+    ):
+        with pytest.raises(ValueError, match=r"one shape on all ranks, shards as torch\.chunk cuts them"):
+            call()
+
+
+@pytest.mark.parametrize("fault", ["shape", "cuts", "mesh"])
+def test_misplaced_shards_are_refused_on_every_rank(ranks, fault):
+    ranks.run(check_misplaced, fault)
+
+
+def check_flattened_mesh():
+    """PyTorch merges the collectives of a mesh that has been flattened. Five rows lie there as 2, 1, 1 and 1."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    mesh._flatten()
+    hidden, weight, target_hidden, target_weight, _, _ = linear_operands(width=5)
+    nested = distribute_tensor(weight, mesh, [Shard(0), Shard(0)], src_data_rank=None).requires_grad_()
+    for loss in (
+        lambda of: whole(acl_cupy.vdot(of, target_weight[:, :3].flatten())),
+        lambda of: linear_distillation_loss(hidden, of, target_hidden, target_weight),
+    ):
+        found, slope = with_gradients(loss(nested), [nested])
+        expected, slopes = with_gradients(loss(weight.requires_grad_()), [weight])
+        own = slopes.split((2, 1, 1, 1))[dist.get_rank()]
+        assert_agree([found, slope.to_local()], [expected, own])
+
+
+def test_an_uneven_axis_of_a_flattened_mesh_is_gathered_in_order(ranks):
+    ranks.run(check_flattened_mesh)
 
 
 def compiled(function):
@@ -359,11 +492,25 @@ def check_compiled_linear():
     assert_agree(linear_step(compiled(linear_distillation_loss), [1, None], [None, 0]), linear_step(linear_loss))
 
 
+def check_compiled_plain_hidden():
+    check_plain_hidden((0,), compiled)
+
+
+def check_compiled_misplaced():
+    rows = misplaced("shape", torch.ones(9, 2), 0)
+    with pytest.raises(RuntimeError, match="one shape on all ranks"):
+        compiled(acl_cupy.kl_div)(rows, rows, "batchmean")
+
+
 @pytest.mark.parametrize(
     "check",
     [
         check_compiled_dtensors,
-        *[pytest.param(each, marks=pytest.mark.slow) for each in (check_compiled_group, check_compiled_linear)],
+        check_compiled_misplaced,
+        *[
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (check_compiled_group, check_compiled_linear, check_compiled_plain_hidden)
+        ],
     ],
 )
 def test_shards_compile_whole(ranks, check):
