@@ -66,6 +66,10 @@ def cross_entropy(x, labels, mask=None):
 def top_k(x, logprobs, indices, tail, temperature=1, mask=None):
     log_q = log_softmax(x, temperature)
     log_p = np.where(indices == -1, -np.inf, _wide(logprobs))
+    earlier = np.tri(indices.shape[-1], k=-1, dtype=bool)
+    own, other = log_p[..., :, None], log_p[..., None, :]
+    beats = (indices[..., :, None] == indices[..., None, :]) & ((other > own) | ((other == own) & earlier))
+    log_p = np.where(beats.any(-1), -np.inf, log_p)
     spread = (indices[..., None] == np.arange(x.shape[-1])) & (log_p[..., None] != -np.inf)  # from pairs to entries
     in_set, q, mass = spread.any(-2), np.exp(log_q), _total(np.exp(log_p))
     log_w = log_p - np.log(mass) if tail == "renormalize" else log_p

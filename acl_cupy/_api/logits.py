@@ -122,7 +122,7 @@ def kl_div_topk(
         input, reduction, temperature, mask, vocab_size, group: as for `kl_div_from_logits`.
         target_logprobs: k per token, on the last axis, already at the temperature. -inf is padding.
         target_indices: integers of the same shape. -1 is padding, and any other outside the vocabulary gives NaN for
-            its token. The result is unspecified if a token repeats one; `ACL_CUPY_CHECK=1` refuses that.
+            its token. One that a token repeats counts once, with its largest log-probability.
         tail: what to do about the entries outside S. "drop" is Σ_S p log(p / q), which may be negative. "bucket" adds
             (1 - P) log((1 - P) / (1 - Q)), with P at most 1. "renormalize" is Σ_S (p / P) log(p / (P q)).
 

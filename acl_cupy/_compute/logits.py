@@ -29,7 +29,6 @@ from .._ops.dense.logits.losses import (
 )
 from .._ops.dense.reduce import REAL_TYPES
 from .._ops.plan import Array, Shape, Spec, planner
-from .._ops.sparse.contents import checks_apply
 from .._ops.types import FLOAT64
 from .call import execute
 from .kl_checks import accept_real
@@ -57,8 +56,6 @@ def forward(
     context = context_for("input", input)
     specs, inputs, _held = _describe(context, input, target, indices, mask, temperature, loss, None)
     plan = plans.plan_forward(context.stream.card, loss, specs, reduction, saves)
-    if loss.tail and checks_apply(context.stream):
-        _refuse_repeats(context, target, indices, mask)
     return _delivered(context, execute(context, plan, *inputs))
 
 
@@ -70,8 +67,6 @@ def shard_states(
     shard = "unplaced" if shard is None else shard
     specs, inputs, _held = _describe(context, input, target, indices, mask, temperature, loss, shard)
     plan = plans.plan_states(context.stream.card, loss, specs, earlier is not None)
-    if loss.tail and checks_apply(context.stream):
-        _refuse_repeats(context, target, indices, mask)
     witness: Any = plan.outputs[1]
     saved = None if earlier is None else _view_saved(context, earlier, loss, witness.shape[:-1], witness.dtype)
     return _delivered(context, execute(context, plan, *inputs, saved.address if saved else 0))
@@ -105,10 +100,12 @@ def backward(
     wants: tuple[bool, bool, bool],
     shard: Any = None,
     overwrite: bool = False,
+    may_be_rounded: bool = False,
 ) -> tuple[Any, ...]:
     """The gradients of `input`, `target` and `temperature`, at the broadcast token shape; None for one not wanted.
 
     An upstream gradient of None is 0. Where `witness` shows that a token's logits have changed, its gradients are NaN.
+    If they `may_be_rounded` since the forward pass, or recomputed, only a change far beyond a rounding counts.
     With `overwrite`, the first gradient takes the place of `input`.
     """
     context = context_for("input", input)
@@ -121,7 +118,7 @@ def backward(
         for given in (grad_divergence, grad_cross_entropy)
     )
     upstreams = of_divergence and of_divergence.spec, of_cross_entropy and of_cross_entropy.spec
-    plan = plans.plan_backward(context.stream.card, loss, specs, upstreams, (*wants,))
+    plan = plans.plan_backward(context.stream.card, loss, specs, upstreams, (*wants,), may_be_rounded)
     tokens = _token_shape(specs[0].shape, specs[1].shape)
     numbers, seen = _view_saved(context, saved, loss, tokens, real), None
     if witness is not None and not overwrite:
@@ -228,24 +225,3 @@ def _is_laid_out_as(spec: Spec, packed: Spec | None) -> bool:
         and (spec.shape, spec.misalignment) == (packed.shape, 0)
         and (0 in spec.shape or broadcast_strides(spec, rank) == broadcast_strides(packed, rank))
     )
-
-
-def _refuse_repeats(context: Context, logprobs: Any, indices: Any, mask: Any) -> None:
-    """It waits for the stream, and reads the teacher on the host."""
-
-    def download(array: Any) -> np.ndarray:
-        packed = context.view(context.accept("target_indices", array), packed=True)
-        return context.stream.read(packed.address, packed.shape, packed.dtype)
-
-    places = download(indices).astype(np.int64)
-    places[download(logprobs) == -np.inf] = -1
-    places.sort()
-    repeats = (places[..., 1:] == places[..., :-1]) & (places[..., 1:] != -1)
-    places, repeats = np.broadcast_arrays(
-        places[..., 1:], repeats if mask is None else repeats & (download(mask) != 0)[..., None]
-    )
-    if repeats.any():
-        first = (*map(int, np.argwhere(repeats)[0]),)
-        raise ValueError(
-            f"target_indices must not repeat within a token, but token {first[:-1]} lists {places[first]} twice"
-        )

@@ -40,6 +40,7 @@ _allow_single_level = _private("_functorch.utils.enable_single_level_autograd_fu
 _SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
 _compiled_autograd_key = _private("autograd.Function._compiled_autograd_key")
 _storage_users = _private("_C._storage_Use_Count", lambda address: 2)
+_is_alias = _private("_C._is_alias_of", lambda a, b: a is b)
 _AUTOGRAD = _private("_C.DispatchKey.AutogradFunctionality")
 
 is_transforming = _private("_C._are_functorch_transforms_active", _perhaps)  # inside torch.func.grad, vmap or jvp
@@ -120,9 +121,24 @@ def differentiating(reverse: bool, forward: bool) -> Iterator[None]:
         yield
 
 
-def save_without_version(tensor: torch.Tensor) -> None:
-    """Has the graph that is being compiled keep this tensor unchecked. Otherwise it refuses an inference tensor."""
-    from torch.fx.experimental import proxy_tensor
+def is_traced_from_inference(tensor: torch.Tensor) -> bool:
+    """While Dynamo traces: whether the tensor is an input of the graph that was made in inference mode, or its view.
 
-    for proxy in getattr(proxy_tensor, "_get_proxies", lambda tensor: ())(tensor):
-        proxy.node.meta["saved_tensor_with_no_vc_check"] = True
+    Dynamo's own tensors do not show that, but it compiles anew when an input changes kind. So the answer is a constant.
+    """
+    return _answer_for_caller()
+
+
+def _answer_for_caller() -> bool:
+    """It takes no argument, because Dynamo would compute a tensor's real value to pass it."""
+    try:
+        graph = _private("_dynamo.symbolic_convert.InstructionTranslator").current_tx().output
+        traced = graph.current_tx.symbolic_locals["tensor"].as_proxy().node.meta["example_value"]
+        inputs = [each for each in graph.graphargs if type(each.example) is torch.Tensor]
+        return any(each.example.is_inference() and _is_alias(each.fake_tensor, traced) for each in inputs)
+    except (AttributeError, KeyError):  # PyTorch then refuses to save an inference tensor, and says to clone it
+        return False
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of Dynamo.
+_answer_for_caller._dynamo_marked_constant = True  # type: ignore[attr-defined]

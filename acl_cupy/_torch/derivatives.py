@@ -13,20 +13,12 @@ import torch
 from torch.autograd import forward_ad
 
 from .._interop import torch_compat
+from .saving import checked, save_tensors
+
+__all__ = ["autograd_node", "formula_gradients", "formula_tangent", "save_tensors"]
 
 Function = Callable[..., Any]
 Lengths = Sequence[int | None]  # of the leading arguments that are lists
-
-
-def save_tensors(ctx: Any, *tensors: Any) -> None:
-    """`ctx.save_for_backward`, which also takes tensors made under `torch.inference_mode`."""
-    ctx.save_for_backward(*[_ordinary(each) if each is not None and each.is_inference() else each for each in tensors])
-
-
-def _ordinary(tensor: Any) -> Any:
-    if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg() or torch_compat.is_watched():
-        return tensor.clone()
-    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _flatten(values: Sequence[Any], lengths: Lengths) -> list[Any]:
@@ -41,6 +33,8 @@ def _regroup(values: Iterable[Any], lengths: Lengths) -> tuple[Any, ...]:
 
 class _Grouped:
     """A `ctx` whose `needs_input_grad` follows the operator's lists."""
+
+    saved_tensors: tuple[Any, ...]  # the `ctx`'s own, unless they have been checked
 
     def __init__(self, ctx: Any) -> None:
         self._ctx, self.needs_input_grad = ctx, _regroup(ctx.needs_input_grad[1:], ctx.lengths)
@@ -66,7 +60,7 @@ def autograd_node(
     """
 
     def forward(ctx: Any, call: tuple[Lengths, Any], *flat: Any) -> Any:
-        ctx.lengths, ctx.modes = call
+        (ctx.lengths, ctx.modes), ctx.checksums = call, ()
         arguments = _regroup(flat, ctx.lengths) if may_be_lists else flat
         if is_dispatched:
             with torch_compat.differentiating(*ctx.modes), torch_compat.below_autograd():
@@ -83,7 +77,10 @@ def autograd_node(
     def reverse(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if backward is None:
             raise NotImplementedError(f"acl_cupy::{name} has no derivative")
-        found = () if all(each is None for each in gradients) else backward(_Grouped(ctx), *gradients)
+        grouped, upstream = _Grouped(ctx), [*gradients]
+        if ctx.checksums:
+            grouped.saved_tensors, upstream = checked(ctx.saved_tensors, ctx.checksums, gradients)
+        found = () if all(each is None for each in upstream) else backward(grouped, *upstream)
         pairs = itertools.zip_longest(_flatten(found, ctx.lengths), ctx.needs_input_grad[1:])
         return None, *[gradient if is_wanted else None for gradient, is_wanted in pairs]
 

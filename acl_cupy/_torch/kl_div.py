@@ -97,6 +97,7 @@ _BACKWARD = register(
         _second_backward,
         _backward_tangent,
         shard=_backward_on_shards,
+        saves_operands=True,
     )
 )
 
@@ -147,11 +148,13 @@ _KL_DIV = register(
         _backward,
         _tangent,
         shard=_on_shards,
+        saves_operands=True,
     )
 )
 
 
 def _on_one_device(input: Any, target: Any) -> tuple[Any, Any]:
+    check_tensor("input", input)
     check_tensor("target", target)
     return (input, target) if input.is_cpu == target.is_cpu else (beside(target, input), beside(input, target))
 

@@ -85,6 +85,7 @@ _LOSS = register(
         lambda arguments, tangents: (*logits_rules.tangent(LossCall.of(arguments), tangents), None, None),
         shard=_on_shards,
         without_derivative=lambda *arguments: _compute(*arguments, saves=False),
+        saves_operands=True,
     )
 )
 
@@ -110,6 +111,7 @@ def from_logits(
 ) -> tuple[Any, Any]:
     """The divergence, and the cross-entropy if there are labels."""
     beta, tail, ignore_index, vocab_size, _, _ = loss
+    check_tensor("input", input)
     check_tensor("target_logprobs" if tail else "target", target)
     if tail or ignore_index is not None:
         check_tensor("target_indices" if tail else "labels", indices)

@@ -55,8 +55,16 @@ def _divergence(log_p: Any, log_q: Any, beta: float) -> Any:
     return beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
 
 
+def _is_outranked(logprobs: Any, indices: Any) -> Any:
+    """Of the pairs that share an index, all but the first with the largest log-probability."""
+    by_value = logprobs.detach().argsort(dim=-1, descending=True, stable=True)
+    in_order, by_index = indices.gather(-1, by_value).sort(dim=-1, stable=True)
+    follows = torch.cat([torch.zeros_like(in_order[..., :1], dtype=torch.bool), in_order.diff() == 0], -1)
+    return follows.gather(-1, by_value.gather(-1, by_index).argsort(dim=-1))
+
+
 def _from_top_k(log_q: Any, logprobs: Any, indices: Any, tail: str) -> Any:
-    is_padding, width = (indices == -1) | (logprobs <= _ABSENT), log_q.shape[-1]
+    is_padding, width = (indices == -1) | (logprobs <= _ABSENT) | _is_outranked(logprobs, indices), log_q.shape[-1]
     places, log_p = indices.clamp(0, width - 1), logprobs.masked_fill(is_padding, _ABSENT)
     if tail == "renormalize":
         log_p = log_p.log_softmax(-1).masked_fill(is_padding, _ABSENT)

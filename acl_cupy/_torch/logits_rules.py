@@ -15,6 +15,7 @@ from .derivatives import formula_gradients, formula_tangent, save_tensors
 from .logits_formulas import kept_tokens, terms
 from .operands import real_type
 from .registry import Operator, register
+from .saving import lies_in, memory_of
 
 TENSORS = "Tensor input, Tensor target, Tensor? temperature, Tensor? indices, Tensor? mask"
 OPTIONS = "float number, str reduction, float beta, str? tail, int? ignore_index, int? vocab_size"
@@ -64,10 +65,7 @@ def fake_results(call: LossCall, is_shard: bool = False) -> tuple[Any, ...]:
 
 def save(ctx: Any, call: LossCall, saved: Any, witness: Any, bounds: Any = None, is_shard: bool = False) -> None:
     save_tensors(ctx, *call[:5], saved, witness, bounds)
-    if type(call.target) is not torch.Tensor and witness is not None and not call.target.requires_grad:
-        # A tracer cannot tell whether the teacher is from inference mode. The witness still shows a change.
-        for teacher in (call.target, call.indices) if call.loss.tail else (call.target,):
-            torch_compat.save_without_version(teacher)
+    ctx.memory = memory_of(call.input), memory_of(call.target), memory_of(witness)
     ctx.options = is_shard, call.number, call.reduction, *call.loss[:4]
 
 
@@ -79,6 +77,9 @@ def backward(ctx: Any, of_divergence: Any, of_cross_entropy: Any = None, *_: Any
     of_cross_entropy = of_cross_entropy if call.loss.has_labels else None
     if torch_compat.may_have_tangents() and not is_shard:  # the kernel's gradients would have no tangents
         return _gradient_formula(call, wants, *call[:3], of_divergence, of_cross_entropy)
+    witness = tensors[6]
+    if witness is not None and not all(map(lies_in, (call.input, call.target, witness), ctx.memory)):
+        tensors = *tensors[:6], witness.unsqueeze(-1), tensors[7]
     return _GRADIENTS(*tensors, of_divergence, of_cross_entropy, *wants, is_shard, *options)
 
 
@@ -103,11 +104,15 @@ def _gradient_formula(call: LossCall, wants: Any, input: Any, target: Any, tempe
 
 
 def _compute_gradients(*arguments: Any) -> tuple[Any, ...]:
+    """A witness with a further axis of 1 says that a hook or a compiler may have rounded the logits anew."""
     input, target, temperature, indices, _, saved, witness, bounds, of_divergence, of_cross_entropy = arguments[:10]
     heat, loss = arguments[-6] if temperature is None else temperature, Loss(*arguments[-4:])
+    may_be_rounded = witness is not None and witness.shape[-2:] == (2, 1)
+    witness = witness.squeeze(-1) if may_be_rounded else witness
     return logits.backward(
-        of_divergence, of_cross_entropy, input, target, indices, heat, saved, witness, loss, arguments[10:13], bounds
-    )
+        of_divergence, of_cross_entropy, input, target, indices, heat, saved, witness, loss, arguments[10:13], bounds,
+        may_be_rounded=may_be_rounded,
+    )  # fmt: skip
 
 
 def _fake_gradients(*arguments: Any) -> tuple[Any, ...]:

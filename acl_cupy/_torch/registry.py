@@ -34,11 +34,17 @@ class Operator(NamedTuple):
     batch: Function | None = None  # as for `torch.library.register_vmap`; by default, a loop over the samples
     shard: Function | None = None  # (*arguments), in place of the operator when one of them is a DTensor
     without_derivative: Function | None = None  # a cheaper `compute`, for an eager call that nothing differentiates
+    saves_operands: bool = False  # if so, a compiled graph copies those from inference mode, which it could not save
 
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a PyTorch tensor like the other operands, but is a {type(value).__name__}")
+    if value.is_nested:
+        raise TypeError(
+            f"{name} must be a dense tensor, but is nested; pass the values() of a jagged tensor, which are its "
+            "sequences end to end, or pad it with torch.nested.to_padded_tensor"
+        )
 
 
 def is_sharded(value: object) -> bool:
@@ -83,6 +89,9 @@ def register(record: Operator) -> Function:
 
     def dispatch(*arguments: Any) -> Any:
         if not any([is_sharded(tensor) for tensor in tensors_of(arguments)]):  # noqa: C419
+            may_save = record.saves_operands and torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()
+            if may_save and any([tensor.requires_grad for tensor in tensors_of(arguments)]):  # noqa: C419
+                return operator(*[_savable(each) for each in arguments[:leading]], *arguments[leading:])
             return operator(*arguments)
         if shard is None:
             raise TypeError(f"{name} takes no DTensor; pass its full_tensor()")
@@ -125,3 +134,15 @@ def _sample_by_sample(operator: Function) -> Function:
         return torch.stack(results), 0
 
     return batch
+
+
+# A compiler would drop a `clone`, and save its source.
+_COPY = register(
+    Operator("copy_operand(Tensor operand) -> Tensor", torch.Tensor.clone, lambda operand: torch.empty_like(operand))
+)
+
+
+def _savable(operand: Any) -> Any:
+    if isinstance(operand, (list, tuple)):
+        return [_savable(each) for each in operand]
+    return _COPY(operand) if operand is not None and torch_compat.is_traced_from_inference(operand) else operand

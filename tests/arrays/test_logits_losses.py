@@ -110,16 +110,14 @@ def test_a_group_needs_tensors():
         acl_cupy.kl_div_from_logits(STUDENT, TEACHER, group=object())
 
 
-def test_checking_refuses_repeats_but_not_padding_or_masked_tokens(library, monkeypatch):
-    monkeypatch.setenv("ACL_CUPY_CHECK", "1")
-    indices, logprobs = np.array([[-1, 0, -1], [2, 2, 1], [3, 1, 3]]), np.full((3, 3), -2, "f4")
-    logprobs[1, 0] = -np.inf
-    teacher = {"target_logprobs": logprobs, "target_indices": indices}
-    assert np.isfinite(call(library, "drop", mask=np.array([1, 1, 0]), **teacher))
-    with pytest.raises(
-        ValueError, match=r"target_indices must not repeat within a token, but token \(2,\) lists 3 twice"
-    ):
-        call(library, "drop", **teacher)
+@pytest.mark.parametrize("checks", ["0", "1"])
+def test_a_repeated_index_counts_once(library, checks, monkeypatch):
+    monkeypatch.setenv("ACL_CUPY_CHECK", checks)
+    sampled = {"target_logprobs": np.log([[0.6, 0.6, 0.3]]).astype("f4"), "target_indices": np.array([[0, 0, 1]])}
+    assert call(library, "bucket", input=np.array([[1, 0, 0, 0]], "f4"), **sampled) == pytest.approx(0.1764, abs=1e-4)
+    logprobs = np.array([[np.log(0.6), np.log(0.3), -1e4]], "f4")
+    padded = {"target_logprobs": logprobs, "target_indices": np.array([[0, 1, 0]])}
+    assert call(library, "drop", **padded) == pytest.approx(2.2222, abs=1e-4)
 
 
 @pytest.mark.parametrize("loss", [Loss(), Loss(beta=0.5), Loss(ignore_index=-100), Loss(tail="drop")], ids=str)

@@ -61,6 +61,16 @@ def test_uneven_empty_infinite_and_padded_shards_agree_with_the_whole(loss, plac
             np.testing.assert_allclose(part, expected, 1e-5, 1e-6, equal_nan=False)
 
 
+def test_a_repeated_index_counts_once_on_shards():
+    (x, _), indices = logits((1, 200)), np.array([[3, 170, 3, 45, 170]])
+    logprobs = np.log([[0.1, 0.2, 0.3, 0.1, 0.2]]).astype("f4")
+    sharded = in_shards(x, logprobs, indices, None, "none", BUCKET, [0, 40, 160, 200])
+    for found, expected in zip(
+        sharded[:1] + sharded[2:4], reference.top_k(x, logprobs, indices, "bucket", 2), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, 1e-5, 1e-7)
+
+
 @pytest.mark.parametrize("loss", LOSSES[:2], ids=name)
 @pytest.mark.parametrize("dtype", ["f4", slow("f8")])
 def test_nearly_equal_logits_keep_their_digits_across_shards_of_several_stripes(device, loss, dtype):

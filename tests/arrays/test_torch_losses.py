@@ -9,7 +9,7 @@ import acl_cupy
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
 
-from tests.torch_losses import Case, with_gradients  # noqa: E402
+from tests.torch_losses import Case, top_k, with_gradients  # noqa: E402
 
 func, assert_close = torch.func, torch.testing.assert_close
 each_loss = pytest.mark.parametrize("name", ["kl", "js", "js_terms", "drop", "bucket", "renormalize"])
@@ -49,6 +49,21 @@ def test_second_and_forward_derivatives(name):
         )
 
     assert_close(derivatives(case.ours), derivatives(case.theirs))
+
+
+@pytest.mark.parametrize("tail", ["drop", "bucket", "renormalize"])
+def test_a_repeated_index_counts_once_in_every_derivative(tail):
+    x, indices = torch.tensor([0, 0.5, 1, 3], dtype=torch.float64), torch.tensor([2, 0, 1, 0, 1, 2])
+    logprobs, counted = torch.tensor([0.1, 0.2, 0.25, 0.3, 0.25, 0], dtype=torch.float64).log(), [0, 2, 3]
+
+    def derivatives(loss):
+        both = func.grad(loss, (0, 1))
+        return both(x, logprobs), func.jacfwd(loss, (0, 1))(x, logprobs), func.jacrev(both, (0, 1))(x, logprobs)
+
+    assert_close(
+        derivatives(lambda x, t: acl_cupy.kl_div_topk(x, t, indices, tail=tail)),
+        derivatives(lambda x, t: top_k(x, t[counted], indices[counted], tail)),
+    )
 
 
 def test_the_hessian_where_the_student_is_the_teacher(place):
@@ -91,18 +106,6 @@ def test_logits_overwritten_unseen_give_nan():
     assert x.grad.isnan().all()
 
 
-def test_a_teacher_from_inference_mode_is_not_copied(place):
-    x, t = pair(place)
-    with torch.inference_mode():
-        teacher, log_p = t.clone(), t.log_softmax(-1)
-    x.requires_grad_()
-    from_logits = acl_cupy.kl_div_from_logits(x, teacher)
-    pointwise = acl_cupy.kl_div(x.log_softmax(-1), log_p, "sum", log_target=True)
-    for loss, target in ((from_logits, teacher), (pointwise, log_p)):
-        assert loss.grad_fn.saved_tensors[1].data_ptr() == target.data_ptr()
-        assert torch.autograd.grad(loss, x)[0].tolist() == pytest.approx([-0.462117, 0.462117], abs=1e-6)
-
-
 def test_autocast_reads_the_logits_as_they_are(place):
     case = Case("kl", device=place)
     x, t = case.student.bfloat16().requires_grad_(), case.teacher.bfloat16()
@@ -125,6 +128,15 @@ def test_autocast_reads_the_logits_as_they_are(place):
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         acl_cupy.kl_div_from_logits(*pair(), **options)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("function", [acl_cupy.kl_div_from_logits, acl_cupy.kl_div, acl_cupy.vecdot])
+def test_a_jagged_tensor_is_refused_with_what_to_pass(function):
+    jagged = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+    for operands in ((jagged, jagged), (jagged, torch.ones(4)), (torch.ones(4), jagged)):
+        with pytest.raises(TypeError, match=r"must be a dense tensor, but is nested; pass the values\(\)"):
+            function(*operands)
 
 
 def compile_counting(function):
@@ -171,18 +183,6 @@ def test_every_loss_compiles_whole():
         return cases[0].ours(*leaves[:3]) + cases[1].ours(*leaves[3:], "none")
 
     assert_close(*[with_gradients(each(*leaves), leaves) for each in (compile_counting(loss)[0], loss)])
-
-
-@pytest.mark.portable
-def test_a_compiled_loss_takes_a_teacher_from_inference_mode():
-    (x, t), compiled = pair(), compile_counting(acl_cupy.kl_div_from_logits)[0]
-    with torch.inference_mode():
-        teacher = t.clone()
-    losses = [compiled(x.requires_grad_(), teacher) for _ in range(2)]
-    assert torch.autograd.grad(losses[0], x)[0].tolist() == pytest.approx([-0.462117, 0.462117], abs=1e-6)
-    with torch.inference_mode():
-        teacher += 1
-    assert torch.autograd.grad(losses[1], x)[0].isnan().all()
 
 
 @pytest.mark.portable

@@ -90,10 +90,11 @@ def test_transforms_compile_whole(name):
     torch.testing.assert_close(compiled(X), TRANSFORMS[name](theirs)(X))
 
 
-def test_an_inference_tensor_is_saved_without_a_copy():
+def test_a_small_inference_tensor_is_saved_as_it_was():
     with torch.inference_mode():
         values = X.clone()
     factor = X[0].clone().requires_grad_()
     (result,) = powers([values], factor, 2)
-    assert result.grad_fn.saved_tensors[1].data_ptr() == values.data_ptr()
+    with torch.inference_mode():
+        values.zero_()
     torch.testing.assert_close(torch.autograd.grad(result.sum(), factor)[0], (X**2).sum())

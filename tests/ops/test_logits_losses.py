@@ -250,6 +250,28 @@ def test_a_bad_index_gives_nan_for_its_token_alone(stream, tail):
     np.testing.assert_array_equal(np.isnan(gradient[:, :50]).all(-1), np.isnan(result))
 
 
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize(
+    ("shape", "k", "step"),
+    [((300, 9), 12, 1), ((5, 700), 40, 1), ((2, 2100), 600, 7), ((2, 20000), 30, 256)],
+    ids=["one thread", "a warp", "long lists", "one contest in stripes"],
+)
+def test_a_repeated_index_counts_by_its_first_largest_log_probability(stream, tail, shape, k, step):
+    rng, (x, _) = np.random.default_rng(k), logits(shape)
+    indices = step * rng.integers(0, k // 2, (shape[0], k))
+    logprobs = np.log(rng.integers(1, 4, indices.shape) / (4 * k)).astype("f4")
+    indices[0, :3], indices[0, 3:] = [0, 1, 2], -1  # a token with no repeat, beside those that take several rounds
+    check(stream, x, logprobs, wanted=ALL, loss=Loss(tail=tail), indices=indices)
+
+
+def test_a_repeat_hides_no_nan_and_is_ranked_across_zero(stream):
+    logprobs = np.array([[-1, np.nan, -2], [-np.nan, -1, -2], [-1, 0.5, 0.25], [-0.0, 0, -1]], "f4")
+    x, options = logits((4, 9))[0], {"loss": Loss(tail="drop"), "indices": np.full((4, 3), 2)}
+    result, _, by_teacher, _ = run(stream, x, logprobs, upstream=1, wanted=ALL, **options)
+    assert np.isnan(result).tolist() == [True, True, False, False]
+    assert (by_teacher[2:] != 0).tolist() == [[False, True, False], [True, False, False]]
+
+
 def test_the_students_tail_is_summed_and_not_subtracted(stream):
     x, t = logits((3, 300))
     logprobs, indices = reference.best(t, 4)

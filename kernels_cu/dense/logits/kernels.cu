@@ -250,9 +250,12 @@ DEVICE LossTerms<typename Policy::Real> load_upstream(const GradientArrays& arra
           Policy::TERMS > 1 ? load(arrays.of_cross_entropy, stripe.offsets.label_gate) : Real(0)};
 }
 
-template <class Real, class Reader> DEVICE bool was_overwritten(const Reader& reader, const TokenStripe& stripe) {
+template <class Real, class Reader>
+DEVICE bool was_overwritten(const Reader& reader, const TokenStripe& stripe, PairTops<Real> tops, bool may_be_rounded) {
   auto* witnesses = static_cast<const Witness<Real>*>(reader.call.inputs.witness);
-  return witnesses && stripe.length && !(reader.template witness<Real>(stripe) == witnesses[stripe.token]);
+  if (!witnesses || !stripe.length) return false;
+  Witness<Real> now = reader.template witness<Real>(stripe), then = witnesses[stripe.token];
+  return !now.agree(now.x, then.x, tops.x, may_be_rounded) || !now.agree(now.t, then.t, tops.t, may_be_rounded);
 }
 
 // A top-k teacher's gradient is not a stripe's: it is cleared beforehand, and `arrays.t` says whether it is wanted.
@@ -279,7 +282,8 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
       stripe.open(call.counted_entries(), IS_WHOLE);
     Reader reader(call, stripe);
     upstream = {upstream.divergence * cooled_weight, upstream.cross_entropy * weight};
-    if (was_overwritten<Real>(reader, stripe)) upstream.divergence = not_a_number<Real>();
+    if (was_overwritten(reader, stripe, policy.tops(saved), arrays.may_be_rounded))
+      upstream.divergence = not_a_number<Real>();
 
     if constexpr (Reader::HAS_TEACHER) policy.begin(stripe);
     else policy.mark(stripe, group, storage);
@@ -289,7 +293,7 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
     Reader::Walk::for_each_tile(stripe.length, head, group, differentiate);
     if (exists && stripe.length < stripe.width) out.after(stripe.length).clear(stripe.width - stripe.length, group);
     if constexpr (!Reader::HAS_TEACHER)
-      stretch += policy.differentiate_head(reader, stripe, group, upstream.divergence, out.of_x, arrays.t);
+      stretch += policy.differentiate_head(reader, stripe, group, storage, upstream.divergence, out.of_x, arrays.t);
   });
   if constexpr (WANTS_TEMPERATURE) {
     bool has_total = grid_sum(stretch, arrays.ticket, arrays.partials, grid);

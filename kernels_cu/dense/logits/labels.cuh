@@ -51,6 +51,7 @@ template <class Divergence> struct Labelled {
     return tally;
   }
 
+  DEVICE Tops tops(Saved saved) const { return saved.divergence.tops; }
   template <class Run> DEVICE void hide(Run&) const {}
 
   template <int N> DEVICE void add(Sums& sums, Tops tops, const LogitRun<Real, N>& run) const {

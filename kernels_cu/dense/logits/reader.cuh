@@ -20,8 +20,12 @@ template <class Real, int N, int DEPTH> struct LogitTile {
 template <class Real> struct Witness {
   Real x, t;
 
-  DEVICE static bool same(Real a, Real b) { return a == b || (a != a && b != b); }
-  DEVICE bool operator==(Witness other) const { return same(x, other.x) && same(t, other.t); }
+  // A logit that was recomputed errs in proportion to the token's largest, however small it is itself. The slack is
+  // dozens of bfloat16's roundings, since a single false alarm ends a training run.
+  DEVICE static bool agree(Real a, Real b, Real top, bool may_be_rounded) {
+    if (a == b || (a != a && b != b)) return true;
+    return may_be_rounded && fabs(a - b) <= Real(0.5) + max(max(fabs(a), fabs(b)), fabs(top)) / 8;
+  }
 };
 
 // A cap of 0 is none.

@@ -9,6 +9,7 @@
 //     add(sums, tops, run)            adds a run of entries
 //     rebased(sums, from, to)         the same entries' sums under higher tops, which is how tallies merge
 //     finish(tally, token, saved)     the token's TERMS results
+//     tops(saved)                     the token's largest logits
 //     slopes(saved, upstream)         an object whose `at(x, t, entry)` gives the gradients of one entry
 #pragma once
 
@@ -98,6 +99,7 @@ template <class Wide, class OwnTops, class OwnSums> struct TallyPolicy {
   DEVICE TallyPolicy(LossCall call, double inverse_temperature) : call(call), temperature(inverse_temperature) {}
   DEVICE bool keeps(const TokenStripe& stripe) const { return call.mask_keeps(stripe); }
   DEVICE State begin(const TokenStripe&) { return {}; }
+  template <class Saved> DEVICE Tops tops(Saved saved) const { return saved.tops; }
   template <class Run> DEVICE void hide(Run&) const {}  // may set entries that the sums must leave out to -inf
 };
 

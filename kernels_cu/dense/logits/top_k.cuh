@@ -5,6 +5,8 @@
 // 1 - Q is summed and not subtracted. With P and Q the teacher's and the student's mass on S, the three losses are
 //
 //     drop:  P (K + log P - log Q)        renormalize:  K - log Q        bucket:  P K + KL((P, 1 - P) || (Q, 1 - Q)).
+//
+// An index that is listed twice counts once, by the first of its pairs with the largest log-probability.
 #pragma once
 
 #include "dense/logits/kl.cuh"
@@ -53,6 +55,24 @@ struct TeacherPair {
   }
 
   DEVICE bool is_in(const TokenStripe& stripe) const { return place < u64(stripe.length); }
+
+  // In the order of the log-probabilities. NaN is the highest, so that no other pair hides it.
+  DEVICE u64 rank() const {
+    u64 bits = Numbers<double, u64>{logprob}.numbers[0];
+    return logprob != logprob ? ~0ull : logprob < 0 ? ~bits : bits | 1ull << 63;
+  }
+};
+
+// Chooses among the pairs that share a place. Each thread of a group hosts the places that leave its number as their
+// remainder, and settles them in rising order: in a round, those up to the next that is repeated.
+struct Contest {
+  static constexpr int VACANT = 0x7FFFFFFF;
+
+  u64 best;           // the highest rank at `place`
+  int place, winner;  // the repeated place, and the first pair of that rank
+  int settled;        // earlier rounds took the places up to here
+
+  DEVICE bool admits(int own, int j) const { return own > settled && (own < place || (own == place && j == winner)); }
 };
 
 template <class Wide> struct TopK {
@@ -72,6 +92,8 @@ template <class Wide> struct TopK {
       Tail<double>::State::Storage tail;
       typename Tail<Real>::State::Storage tiles;
       u32 marks[THREADS * MARK_WORDS];
+      Contest contests[THREADS];
+      u32 has_repeats;  // whether any contest of the block is open
     };
   };
 
@@ -101,16 +123,56 @@ template <class Wide> struct TopK {
       visit(TeacherPair(call, stripe, j), j);
   }
 
+  DEVICE static Contest& contest_of(TeacherPair pair, Group group, typename State::Storage& storage) {
+    return storage.contests[threadIdx.x - group.member + (u32(pair.place) & (group.size - 1))];
+  }
+
+  // Marks the places that are not settled, and opens each contest on the lowest of them that is listed twice.
   // All threads call it. It has its own barriers, before and after.
-  DEVICE void mark(const TokenStripe& stripe, Group group, typename State::Storage& storage) {
+  DEVICE void mark(const TokenStripe& stripe, Group group, typename State::Storage& storage, int settled = -1) {
     u32* marks = tiles.marks = storage.marks + (threadIdx.x - group.member) * MARK_WORDS;
     __syncthreads();
     for (int word = group.member; word < stripe.length / 32 + 2; word += group.size) marks[word] = 0;
+    storage.contests[threadIdx.x] = {0, Contest::VACANT, Contest::VACANT, settled};
+    if (threadIdx.x == 0) storage.has_repeats = 0;
     __syncthreads();
     for_each_pair(stripe, group, [&](TeacherPair pair, int) {
-      if (pair.is_in(stripe)) atomicOr(marks + pair.place / 32, 1u << pair.place % 32);
+      Contest& contest = contest_of(pair, group, storage);
+      if (!pair.is_in(stripe) || int(pair.place) <= contest.settled) return;
+      u32 bit = 1u << pair.place % 32;
+      if (!(atomicOr(marks + pair.place / 32, bit) & bit)) return;
+      atomicMin(&contest.place, int(pair.place));
+      atomicOr(&storage.has_repeats, 1u);
     });
     __syncthreads();
+  }
+
+  // Finds each open contest's winner. All threads call it, and it ends in a barrier.
+  DEVICE void decide(const TokenStripe& stripe, Group group, typename State::Storage& storage) const {
+    ROLLED for (int step = 0; step < 2; step++) {
+      for_each_pair(stripe, group, [&](TeacherPair pair, int j) {
+        Contest& contest = contest_of(pair, group, storage);
+        if (!pair.is_in(stripe) || int(pair.place) != contest.place) return;
+        if (step == 0) atomicMax(&contest.best, pair.rank());
+        else if (pair.rank() == contest.best) atomicMin(&contest.winner, j);
+      });
+      __syncthreads();
+    }
+  }
+
+  // Visits one pair for each place of S in the stripe. Without repeats, that is one round with nothing to decide.
+  // All threads call it, after `mark` and the tiles. It spoils the marks.
+  template <class Visit>
+  DEVICE void for_each_place(const TokenStripe& stripe, Group group, typename State::Storage& storage, Visit visit) {
+    while (true) {
+      bool has_repeats = storage.has_repeats;
+      if (has_repeats) decide(stripe, group, storage);
+      for_each_pair(stripe, group, [&](TeacherPair pair, int j) {
+        if (pair.is_in(stripe) && contest_of(pair, group, storage).admits(int(pair.place), j)) visit(pair, j);
+      });
+      if (!has_repeats) return;
+      mark(stripe, group, storage, storage.contests[threadIdx.x].place);
+    }
   }
 
   template <class Reader> DEVICE double scaled_logit(const Reader& reader, TeacherPair pair) const {
@@ -120,20 +182,19 @@ template <class Wide> struct TopK {
   // All threads call it. The tops come first, so that a thread with no pair takes no exponential in fp64.
   template <class Reader>
   DEVICE Head::State tally_head(const Reader& reader, const TokenStripe& stripe, Group group,
-                                Head::State::Storage& storage) const {
+                                typename State::Storage& storage) {
     Head::State tally;
     for_each_pair(stripe, group, [&](TeacherPair pair, int) {
+      if (pair.is_bad) tally.sums.b = not_a_number<double>();
       if (pair.is_in(stripe)) tally.tops = tally.tops.higher({scaled_logit(reader, pair), pair.logprob});
     });
     __syncwarp();
-    tally.tops = group.reduce(tally.tops, storage.tops, Higher{});
-    for_each_pair(stripe, group, [&](TeacherPair pair, int) {
-      if (pair.is_bad) tally.sums.b = not_a_number<double>();
-      if (!pair.is_in(stripe)) return;
+    tally.tops = group.reduce(tally.tops, storage.head.tops, Higher{});
+    for_each_place(stripe, group, storage, [&](TeacherPair pair, int) {
       head().add(tally.sums, tally.tops, LogitRun<double, 1>{{scaled_logit(reader, pair)}, {pair.logprob}});
     });
     __syncwarp();
-    tally.sums = group.reduce(tally.sums, storage.sums, Plus{});
+    tally.sums = group.reduce(tally.sums, storage.head.sums, Plus{});
     return tally;
   }
 
@@ -185,20 +246,21 @@ template <class Wide> struct TopK {
     }
   };
 
+  DEVICE PairTops<Real> tops(Saved saved) const { return {Real(saved.top / inverse), 0}; }
+
   DEVICE Slopes slopes(Saved saved, LossTerms<Real> upstream) const {
     Real per_weight = saved.per_tail_weight * upstream.divergence;
-    return {tiles.temperature, Real(saved.tail_top), per_weight, Real(saved.top / inverse)};
+    return {tiles.temperature, Real(saved.tail_top), per_weight, tops(saved).x};
   }
 
   // All threads call it; its barrier puts these writes after the tiles'. It returns this thread's part of the stretch.
   // Either gradient may be null: `of_x` is the stripe's, and `of_t` the whole array.
   template <class Reader, class X>
-  DEVICE double differentiate_head(const Reader& reader, const TokenStripe& stripe, Group group, double scale, X* of_x,
-                                   void* of_t) const {
+  DEVICE double differentiate_head(const Reader& reader, const TokenStripe& stripe, Group group,
+                                   typename State::Storage& storage, double scale, X* of_x, void* of_t) {
     __syncthreads();
     double stretch = 0;
-    for_each_pair(stripe, group, [&](TeacherPair pair, int j) {
-      if (!pair.is_in(stripe)) return;
+    for_each_place(stripe, group, storage, [&](TeacherPair pair, int j) {
       Saved saved = call.saved<TopK>(stripe.token);
       double below_top = scaled_logit(reader, pair) - saved.top, log_q = below_top - saved.log_total;
       double log_w = pair.logprob + saved.log_scale, w = exp(log_w);
@@ -231,5 +293,5 @@ DEVICE typename TopK<Real>::State tally_stripe(TopK<Real>& policy, const Reader&
                                                Group group, typename TopK<Real>::State::Storage& storage) {
   policy.mark(stripe, group, storage);
   auto tail = tally_stripe(policy.tiles, reader, stripe, group, storage.tiles);
-  return {policy.tally_head(reader, stripe, group, storage.head), {{tail.tops.x}, tail.sums}};
+  return {policy.tally_head(reader, stripe, group, storage), {{tail.tops.x}, tail.sums}};
 }

@@ -88,6 +88,7 @@ class GradientArrays(NamedTuple):
     temperature: Address
     ticket: Ticket
     partials: Address
+    may_be_rounded: Int  # whether the logits may differ from the witness by a rounding
 
 
 def reader(

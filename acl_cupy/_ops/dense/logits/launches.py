@@ -215,7 +215,13 @@ class Traversal:
         return launch_in_stripes
 
     def differentiate(
-        self, upstreams: _Gates, of_x: Spec | None, of_t: Spec | None, wants_temperature: bool, workspace: Workspace
+        self,
+        upstreams: _Gates,
+        of_x: Spec | None,
+        of_t: Spec | None,
+        wants_temperature: bool,
+        workspace: Workspace,
+        may_be_rounded: bool,
     ) -> Launch:
         """Writes the gradients that are given: `launch(stream, inputs, the arrays of GradientArrays, workspace)`."""
         anchor = of_x or of_t or self.specs.x
@@ -225,7 +231,7 @@ class Traversal:
         grid_sum, options, packed = _grid_sum(blocks, wants_temperature, workspace), self.options, pack(layout)
 
         def launch(stream: Stream, inputs: LossInputs, arrays: list[int], work: int) -> None:
-            given = GradientArrays._make((*arrays, *grid_sum(stream, work)))
+            given = GradientArrays._make((*arrays, *grid_sum(stream, work), may_be_rounded))
             stream.launch(kernel, blocks, inputs=inputs, options=options, layout=packed, arrays=given)
 
         return launch

@@ -108,7 +108,12 @@ def plan_merge(
 
 @planner
 def plan_backward(
-    card: Card, loss: Loss, specs: LossSpecs, upstreams: tuple[Spec | None, Spec | None], wants: tuple[bool, bool, bool]
+    card: Card,
+    loss: Loss,
+    specs: LossSpecs,
+    upstreams: tuple[Spec | None, Spec | None],
+    wants: tuple[bool, bool, bool],
+    may_be_rounded: bool = False,
 ) -> Plan:
     """The outputs are the wanted gradients of `x`, `t` and the temperature. The saved numbers tell the mask.
 
@@ -127,7 +132,7 @@ def plan_backward(
         parts = []
     elif tiled_x and tiled_t and x.shape[-1] != t.shape[-1]:  # their runs are not aligned alike
         parts = [(tiled_x, None, wants_temperature), (None, tiled_t, False)]
-    launches = [call.differentiate(upstreams, *part, workspace) for part in parts]
+    launches = [call.differentiate(upstreams, *part, workspace, may_be_rounded) for part in parts]
 
     def run(stream: Stream, *places: Any) -> None:
         inputs, (*arrays, work) = _inputs(places[: len(LossInputs._fields)]), places[len(LossInputs._fields) :]
