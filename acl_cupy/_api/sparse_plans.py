@@ -6,24 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from .._compute.sparse import conversions, pickles
-from .._compute.sparse.copies import Copies
 from .._compute.sparse.operands import Operands, describe, numbered
 from .._compute.sparse.permutation import Permutation
 from .._compute.sparse.summation import Summation
 from .._interop import is_tensor, untraced
+from .._interop.sparse import with_every_place
 from .sparse import checked_factors, count_terms
-
-
-def _index_array(name: str, doc: str) -> Any:
-    """An attribute that gives a copy at each use, until the caller assigns an array of their own to it."""
-
-    def get(plan: Any) -> Any:
-        return plan._arrays[name]() if name in plan._arrays else plan._first_permutation()
-
-    def assign(plan: Any, array: Any) -> None:
-        plan._arrays = plan._arrays | {name: lambda: array}
-
-    return property(get, assign, doc=doc)
 
 
 class _SparsePlan:
@@ -34,15 +22,14 @@ class _SparsePlan:
     @untraced
     def _make(self, *matrices: Any) -> None:
         names = self._operand_names(len(matrices))
-        matrices = tuple(map(conversions.in_coo_order, names, matrices))
+        matrices = tuple(map(conversions.in_coo_order, names, map(with_every_place, matrices)))
         self._adopt(self._structure_of(describe(names, matrices, reads_values=False)))
 
     def _adopt(self, structure: Any) -> None:
         self._structure = structure
-        self._arrays = {
-            "indptr": Copies(structure, structure.pointers),
-            "indices": Copies(structure, structure.indices),
-        }
+        self._pointers, self._empty_tensor = structure.pointers.shape[0], structure.empty_gpu_tensor()
+        on_host = ("pointers", "indices") if structure.home.on_host else ()
+        self._on_host = {name: structure.copy_of(name) for name in on_host}  # so that reading them need not wait
 
     @staticmethod
     def _operand_names(count: int) -> tuple[str, ...]:
@@ -62,23 +49,50 @@ class _SparsePlan:
         """The result's number of entries."""
         return self._structure.entries
 
-    indptr = _index_array("indptr", "A copy of the result's pointers, in the operands' library, with no wait.")
-    indices = _index_array("indices", "A copy of the result's indices, in the operands' library, with no wait.")
+    @property
+    def indptr(self) -> Any:
+        """A new copy of the result's pointers, in the operands' library, with no wait."""
+        return self._index_array("pointers")
+
+    @property
+    def indices(self) -> Any:
+        """A new copy of the result's indices, in the operands' library, with no wait."""
+        return self._index_array("indices")
+
+    def _index_array(self, name: str) -> Any:
+        """`torch.compile` traces the routes that end in a tensor or a NumPy array."""
+        if self._empty_tensor is not None:
+            import acl_cupy._torch.sparse_plans as of_tensors
+
+            length = self._pointers if name == "pointers" else self._structure.entries
+            return of_tensors.planned_indices(self._empty_tensor, self._structure.key, name, length)
+        original = self._on_host.get(name)
+        if original is None:
+            return self._fetch(name)
+        return original.clone() if is_tensor(original) else original.copy()
+
+    @untraced
+    def _fetch(self, name: str) -> Any:
+        if not self._structure.home.on_host:
+            return self._structure.copy_of(name)
+        self._on_host[name] = self._structure.copy_of(name)
+        return self._index_array(name)
 
     @untraced
     def matrix(self, values: Any) -> Any:
         """The result as a sparse matrix. Device data is not waited for, and PyTorch can differentiate it.
 
         Args:
-            values: The `nnz` values that the plan gives, or any others. A tensor may have features.
+            values: The `nnz` values that the plan gives, or any others. A tensor is contiguous, and may have features.
 
         Returns:
             A matrix of the values' library: SciPy for NumPy's. It shares `values` and has index arrays of its own. It
-            is flagged canonical if it is. For PyTorch, a transpose's duplicates are summed.
+            is flagged canonical if it is. For PyTorch, a transpose with duplicates or unsorted indices is made
+            canonical, in values of its own.
 
         Raises:
             TypeError: `values` is not a NumPy, CuPy or PyTorch array.
-            ValueError: It has another length, or is on another GPU.
+            ValueError: It has another length, is on another GPU, or is a tensor that a matrix cannot share.
         """
         if is_tensor(values):
             import acl_cupy._torch.sparse_matrices as of_tensors
@@ -181,7 +195,6 @@ class Csr2cscPlan(_SparsePlan):
     """Made by `plan_csr2csc`. `indptr`, `indices`, `shape` and `nnz` describe the CSC matrix, with any duplicates."""
 
     __module__ = "acl_cupy"
-    _captured: tuple[Any, ...] = ()  # the permutations that a graph writes at each replay
 
     def __init__(self, a: Any) -> None:
         self._make(a)
@@ -194,23 +207,13 @@ class Csr2cscPlan(_SparsePlan):
     def _structure_of(operands: Operands) -> Permutation:
         return Permutation(operands)
 
-    permutation = _index_array(
-        "permutation",
+    @property
+    def permutation(self) -> Any:
         """For each entry of the result, its place among the operand's: `plan(values)` is `values[permutation]`.
 
-        It is a copy, like `indices`. Outside a graph capture, its first use waits.
-        """,
-    )
-
-    @untraced
-    def _first_permutation(self) -> Any:
-        structure = self._structure
-        array = structure.sources, structure.indices.dtype
-        if structure.home(structure.ordinal).stream.is_capturing():
-            copy = structure.shown(*array)
-            self._captured += (copy,)
-            return copy
-        return self._arrays.setdefault("permutation", Copies(structure, *array))()
+        It is a copy, like `indices`. For operands on the host, its first use waits.
+        """
+        return self._index_array("sources")
 
     def __call__(self, values: Any, out: Any = None) -> Any:
         """The values in the CSC matrix's order. One launch, and no wait.
@@ -247,7 +250,7 @@ def plan_add(*matrices: Any) -> AddPlan:
 
     Args:
         matrices: As for `add`. Only their patterns are read, so tensors may require gradients. The stored order of a
-            matrix that is not CSR, CSC or COO is that of its COO form.
+            matrix that is not CSR, CSC or COO is that of its COO form, but with a DIA matrix's zeros.
 
     Returns:
         A plan. `plan(*values)` gives the sum's values, and `plan.matrix` makes them a matrix. It can be copied and

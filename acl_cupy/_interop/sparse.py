@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from .context import type_name
 from .promotion import NUMPY_PROMOTION, Promotion
@@ -73,8 +76,22 @@ def family_named(library: str, flavour: str) -> Family:
     return Matrices(library, flavour)
 
 
+def with_every_place(matrix: Any) -> Any:
+    """A matrix with the same stored places, none of which a conversion drops, as it would DIA's zeros."""
+    if getattr(matrix, "format", None) != "dia":
+        return matrix
+    pattern = copy.copy(matrix)
+    pattern.data = np.ones_like(matrix.data, dtype=np.float32)  # CuPy's arrays give one of their own
+    return pattern
+
+
 def promotion_for(array: Any) -> Promotion:
     return family_named("PyTorch", "array").promotion() if is_tensor(array) else NUMPY_PROMOTION
+
+
+def is_edge_shaped(shape: tuple[int, ...]) -> bool:
+    """Whether it may be a row of sources above a row of targets, as PyTorch Geometric's `edge_index` is."""
+    return len(shape) == 2 and shape[0] == 2
 
 
 def _find_family(name: str, matrix: Any) -> Family:
@@ -84,4 +101,9 @@ def _find_family(name: str, matrix: Any) -> Family:
         module = sys.modules.get(module_name)
         if module is not None and module.issparse(matrix):
             return family_named(library, "matrix" if isinstance(matrix, module.spmatrix) else "array")
-    raise TypeError(f"{name} must be a SciPy, CuPy or PyTorch sparse matrix, but its type is {type_name(matrix)}")
+    dtype = getattr(matrix, "dtype", None)
+    is_edge_list = is_edge_shaped(getattr(matrix, "shape", ())) and getattr(dtype, "kind", "") in ("i", "u")
+    advice = f"; if it lists edges, pass coo_array((values, ({name}[0], {name}[1])), shape)" if is_edge_list else ""
+    raise TypeError(
+        f"{name} must be a SciPy, CuPy or PyTorch sparse matrix, but its type is {type_name(matrix)}{advice}"
+    )

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .promotion import FactorKind, Promotion
-from .sparse import Family, Order, Parts
+from .sparse import Family, Order, Parts, is_edge_shaped
 from .tensors import NUMPY_TYPES, TORCH_TYPES
 from .torch_compat import coo_indices, coo_values, is_recorded
 
@@ -44,7 +44,11 @@ class Tensors(Family):
                 return "coo", shape, rows, columns, coo_values(matrix)
             return self.take_apart(name, matrix.to_sparse_coo())
         if "sparse" not in str(layout):
-            raise TypeError(f"{name} must be a sparse tensor, but is {layout}; convert it with {name}.to_sparse_csr()")
+            advice = f"convert it with {name}.to_sparse_csr()"
+            if is_edge_shaped(shape) and matrix.dtype in (torch.int32, torch.int64):
+                advice = f"if it is an edge_index, pass torch.sparse_coo_tensor({name}, values, (nodes, nodes))"
+                advice += f", and if it is a dense matrix, {name}.to_sparse_csr()"
+            raise TypeError(f"{name} must be a sparse tensor, but is {layout}; {advice}")
         if len(shape) != 2:
             raise ValueError(f"{name} must have 2 dimensions, but has shape {tuple(shape)}")
         raise ValueError(f"{name} must be sparse in both dimensions, but has {matrix.dense_dim()} dense")

@@ -6,6 +6,7 @@ the process that has the plan. The backward pass of each operator is another of 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,28 @@ def _keep_plan(ctx: Any, holder: Any, key: int) -> None:
     ctx.key, ctx.structure = key, structure_by_key(key) if holder is None else None
 
 
+planned_indices = register(
+    Operator(
+        "planned_indices(Tensor like, SymInt key, str name, SymInt length) -> Tensor",
+        compute=lambda like, key, name, length: structure_by_key(key).copy_of(name),
+        fake=lambda like, key, name, length: like.new_empty(length),
+    )
+)
+
+
+def note_sharing(matrix: Any, values: Any) -> None:
+    """A sparse tensor counts its versions apart from the values that it is made on, so `out` has to find it."""
+    matrices = vars(values.untyped_storage()).setdefault("matrices", weakref.WeakValueDictionary())
+    matrices[id(matrix)] = matrix
+
+
+def _written(out: Any) -> Any:
+    """Tells autograd that the matrices on this storage have changed, as PyTorch does for every view of one."""
+    if matrices := getattr(out.untyped_storage(), "matrices", None):
+        torch.autograd.graph.increment_version(list(matrices.values()))
+    return out
+
+
 def _check_out(out: Any, operands: Sequence[Any]) -> None:
     check_tensor("out", out)
     for each in (out, *operands) if torch.is_grad_enabled() else ():
@@ -89,7 +112,7 @@ def planned_permute(structure: Permutation, values: Any, out: Any) -> Any:
     if out is not None:
         _check_out(out, [values])
         if may_write_out(values, out):
-            return structure.apply_untraced(values, out)
+            return _written(structure.apply_untraced(values, out))
     result = _PERMUTE(values, _holder(structure.key, [values]), structure.key, False)
     return result if out is None else _copy_to(out, result)
 
@@ -197,7 +220,7 @@ def planned_sum(structure: Summation, values: Sequence[Any], factors: Sequence[A
     if out is not None:
         _check_out(out, [*values, *(factors or ())])
         if may_write_out(*values, *(factors or ()), out):
-            return structure.apply_untraced(values, factors, out)
+            return _written(structure.apply_untraced(values, factors, out))
     for name, each in zip(outline.value_names, values, strict=True):
         check_tensor(name, each)
     tensors, numbers = [], []

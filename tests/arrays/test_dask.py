@@ -103,6 +103,19 @@ def test_row_blocks_become_column_blocks(put, monkeypatch, function, fan, width)
     assert_same_arrays(sp.hstack(blocks_of(result), format="csc"), expected)
 
 
+@pytest.mark.parametrize("wide", [(), (2,), (0, 1, 2)])
+def test_one_block_with_wide_indices_makes_the_column_blocks_wide(wide):
+    a = canonical(counts(0))
+    blocks = {(row, 0): a[15 * row : 15 * row + 15] for row in range(3)}
+    for row in wide:
+        block = blocks[row, 0]
+        block.indptr, block.indices = block.indptr.astype("i8"), block.indices.astype("i8")
+    rows = lazy(blocks, sp.csr_array((0, 0), dtype=a.dtype), ((15, 15, 15), (COLUMNS,)))
+    columns = blocks_of(acl_cupy.tocsc(rows))
+    assert {each.itemsize for block in columns for each in (block.indptr, block.indices)} == {8 if wide else 4}
+    assert_same_arrays(sp.hstack(columns, format="csc"), a.tocsc())
+
+
 def test_blocks_that_hold_parts_of_rows_keep_their_column_bounds():
     a = canonical(counts(0))
     result = acl_cupy.tocsc(da.from_array(a, chunks=(20, 12), asarray=False), columns_per_block=5)

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import runpy
+import weakref
 
 import numpy as np
 import pytest
@@ -105,6 +106,88 @@ def test_a_leaf_of_any_layout_accumulates_its_gradient(library, layout):
     a = dense.to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=(1, 1) if layout == "bsr" else None)
     acl_cupy.add(a.requires_grad_(), a, factors=(2, 3)).values().sum().backward()
     assert a.grad.to_dense().equal(5.0 * (dense != 0).double())
+
+
+INVALID = {
+    "repeated CSR": lambda t, v: t.sparse_csr_tensor([0, 2, 3], [1, 1, 0], v, (2, 2), **unchecked(v)),
+    "unsorted CSC": lambda t, v: t.sparse_csc_tensor([0, 2, 3], [1, 0, 0], v, (2, 2), **unchecked(v)),
+    "repeated COO": lambda t, v: t.sparse_coo_tensor([[0, 0, 1], [1, 1, 0]], v, is_coalesced=True, **unchecked(v)),
+    "unsorted COO": lambda t, v: t.sparse_coo_tensor([[0, 0, 1], [1, 0, 0]], v, is_coalesced=True, **unchecked(v)),
+}
+
+
+def unchecked(values):
+    return {"device": values.device, "check_invariants": False}
+
+
+@pytest.mark.parametrize("function", [acl_cupy.transpose, acl_cupy.tocsr, lambda a: acl_cupy.add(a, a)])
+@pytest.mark.parametrize("kind", INVALID)
+def test_no_layout_or_flag_is_believed_for_a_gradient(library, kind, function):
+    values = library.dense.put(np.float64([1, 2, 3]))
+    assert function(INVALID[kind](torch, values)).values().sum().item() in (6, 12)
+    for a in (INVALID[kind](torch, values).requires_grad_(), INVALID[kind](torch, values.clone().requires_grad_())):
+        with pytest.raises(ValueError, match=r"needs a gradient and .* must have sorted indices and no duplicates"):
+            function(a)
+
+
+@pytest.mark.parametrize("kind", ["repeated CSR", "repeated COO"])
+def test_a_factors_gradient_believes_no_layout_or_flag(library, kind):
+    a, factor = INVALID[kind](torch, library.dense.put(np.ones(3, bool))), leaf(library, ())
+    acl_cupy.add(a, factors=[factor]).values().sum().backward()
+    assert factor.grad.item() == 2
+
+
+def test_a_csc_result_may_be_used_twice(library):
+    weights, places = leaf(library, (2,)), library.dense.put(np.array([[0, 1], [1, 1]]))
+    c = acl_cupy.tocsc(torch.sparse_coo_tensor(places, weights, (2, 2), check_invariants=True))
+    acl_cupy.add(c, acl_cupy.transpose(c)).values().sum().backward()
+    assert weights.grad.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda a: (a, a.t()),
+        lambda a: (a.t(),),
+        lambda a: (a, *[a.mT] * 2, a.t().t()),
+    ],
+)
+def test_a_tensor_may_be_used_beside_its_transposes(library, layout, terms):
+    host = messy(3, "coo", (3, 3), 5).asformat(layout)
+    a, dense = library.put(host).requires_grad_(), library.dense.put(host.toarray()).requires_grad_()
+    weights = library.dense.put(np.arange(9, dtype="f4").reshape(3, 3))
+    (acl_cupy.add(*terms(a)).to_dense() * weights).sum().backward()
+    (sum(terms(dense)) * weights).sum().backward()
+    assert a.grad.layout is (torch.sparse_csr if layout == "csr" else torch.sparse_coo)
+    assert a.grad.to_dense()[host.tocoo().coords].equal(dense.grad[host.tocoo().coords])
+
+
+def test_a_csc_tensor_of_pytorchs_making_may_be_used_again(library):
+    a = library.put(M).requires_grad_()
+    flipped = a.t()
+    for step in (1, 2):
+        wide = flipped.double()
+        (acl_cupy.add(wide, wide).values().sum() + acl_cupy.tocsr(wide).values().sum()).backward()
+        acl_cupy.add(flipped, flipped).values().sum().backward()
+        assert a.grad.values().tolist() == [5 * step] * 3
+    used = weakref.ref(wide)
+    del wide
+    assert used() is None
+
+    dense = library.dense.put(np.float32([[1, 2], [0, 3]])).requires_grad_()
+    for c in (dense.to_sparse_csc(), dense.to_sparse(layout=torch.sparse_csc)):
+        assert torch.autograd.grad(acl_cupy.add(c, c.t()).values().sum(), dense)[0].tolist() == [[2, 2], [0, 2]]
+
+
+def test_second_derivatives_through_a_csc_tensor_and_its_transposes(library):
+    move = acl_cupy.plan_csr2csc(messy(3, "coo", (3, 3), 5).tocsr())
+
+    def loss(values):
+        c = move.matrix(values * values)
+        return acl_cupy.add(c, c.t(), c.t().t()).to_dense().square().sum()
+
+    assert torch.autograd.gradgradcheck(loss, leaf(library, (move.nnz,)), fast_mode=True)
 
 
 def test_a_constant_made_for_inference_beside_a_factor_on_the_host(library):

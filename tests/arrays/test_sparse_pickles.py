@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import acl_cupy
 from acl_cupy._compute.sparse import pickles
@@ -111,6 +112,12 @@ def test_a_plan_from_a_gpu_loads_where_there_is_none(device):
     plan = reloaded(acl_cupy.AddPlan, sealed(acl_cupy.plan_add(M).__getstate__(), home="cupy"))
     assert isinstance(plan.indices, np.ndarray) == (device.name == "emulator")
     assert plan.indices.tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize("kind", [sp.csr_matrix, sp.csr_array])
+def test_a_pickle_remembers_the_class_of_its_matrices(kind):
+    plan = pickle.loads(pickle.dumps(acl_cupy.plan_add(kind(M))))
+    assert type(plan.matrix(M.data)) is kind
 
 
 def test_wide_indices_stay_wide():

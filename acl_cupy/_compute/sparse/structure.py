@@ -50,20 +50,35 @@ class Structure(ABC):
         self.pointers, self.indices = keep(context, pointers, dtype), keep(context, indices, dtype, entries)
 
     def context_for(self, name: str, values: Any) -> Context:
+        """For work that reads the structure, which a graph that captures that work keeps alive."""
         context = context_for(name, values)
-        if context.stream.ordinal == self.ordinal:
-            return context
-        if context.on_host:
-            return type(context)(self.ordinal)
-        raise ValueError(f"{name} must be on GPU {self.ordinal} like the plan, not GPU {context.stream.ordinal}")
+        if context.stream.ordinal != self.ordinal:
+            if not context.on_host:
+                found = context.stream.ordinal
+                raise ValueError(f"{name} must be on GPU {self.ordinal} like the plan, not GPU {found}")
+            context = type(context)(self.ordinal)
+        context.stream.keep_if_captured(self)
+        return context
 
-    def shown(self, array: Array, dtype: np.dtype | None = None) -> Any:
-        """A new copy in the operands' library, which any stream may read."""
+    def empty_gpu_tensor(self) -> Any:
+        """One with the index arrays' type and device, if the operands were PyTorch's on a GPU. Otherwise None."""
+        if self.home.on_host:
+            return None
         context = self.home(self.ordinal)
-        copy = copy_of(context, array, dtype)
-        if not context.stream.is_capturing():
-            context.stream.synchronize()
-        return context.deliver(copy)
+        empty = context.deliver(context.empty(packed_spec((0,), self.indices.dtype)))
+        return empty if is_tensor(empty) else None
+
+    def copy_of(self, name: str) -> Any:
+        """The index array of that name in the operands' library, in the order of its current stream."""
+        context = self.home(self.ordinal)
+        context.stream.keep_if_captured(self)
+        return self._copy(context, getattr(self, name))
+
+    def _copy(self, context: Context, array: Array) -> Any:
+        copy = context.deliver(copy_of(context, array, self.indices.dtype))
+        if not is_tensor(copy):  # each replay writes it, and only PyTorch's pool keeps a graph's memory for it
+            context.stream.keep_if_captured(copy)
+        return copy
 
     def matrix(self, values: Any) -> Any:
         """A matrix of the values' library, on those very values and on new index arrays."""
@@ -71,10 +86,10 @@ class Structure(ABC):
         values, library = context.accept("values", values), _library_of(values)
         features = tuple(values.shape[1:]) if library == "PyTorch" else ()
         if tuple(values.shape) != (self.entries, *features):
-            raise ValueError(
-                f"values must have shape ({self.entries},), the plan's nnz, but has shape {(*values.shape,)}"
-            )
-        arrays = *(context.deliver(copy_of(context, each)) for each in (self.pointers, self.indices)), values
+            shape = (*values.shape,)
+            advice = _axis_advice(shape, self.entries) if features else ""
+            raise ValueError(f"values must have shape ({self.entries},), the plan's nnz, but has shape {shape}{advice}")
+        arrays = self._copy(context, self.pointers), self._copy(context, self.indices), values
         return family_named(library, self.flavour).build(self.layout, (*self.shape, *features), arrays, self.order)
 
     def read(self, array: Array) -> np.ndarray:
@@ -117,10 +132,17 @@ def as_table(name: str, spec: Spec) -> Spec:
 
 def check_length(name: str, spec: Spec, stored: int, operand: str) -> None:
     if spec.shape[:1] != (stored,):
+        shapes = f"({stored},) or ({stored}, *features)" if len(spec.shape) > 1 else f"({stored},)"
         raise ValueError(
-            f"{name} must have shape {(stored, *spec.shape[1:])}, one value for each stored entry of {operand}, "
-            f"but has shape {spec.shape}"
+            f"{name} must have shape {shapes}, one value for each stored entry of {operand}, "
+            f"but has shape {spec.shape}{_axis_advice(spec.shape, stored)}"
         )
+
+
+def _axis_advice(shape: tuple[int, ...], entries: int) -> str:
+    if entries not in shape[1:]:
+        return ""
+    return f"; the entries come first, so pass moveaxis(values, {shape.index(entries)}, 0)"
 
 
 def _library_of(values: Any) -> str:
