@@ -2,6 +2,13 @@
 #include "dense/held.cuh"
 #include "dense/products.cuh"
 
+// For sm_100 the compiler spills with more than LOADS strided loads in flight.
+#if __CUDA_ARCH__ / 100 == 10
+constexpr bool IS_SHORT_OF_REGISTERS = true;
+#else
+constexpr bool IS_SHORT_OF_REGISTERS = false;
+#endif
+
 // Adds `count` packs of N, whose starts are a stride apart. The blocks take tiles in turn. A thread loads its share of
 // one in ROUNDS rounds of DEPTH packs.
 template <int N, int DEPTH, int ROUNDS, Access X_ACCESS, Access Y_ACCESS, class Products, class X, class Y>
@@ -42,7 +49,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     dot_kernel(i64 n, const X* x, i64 x_stride, const Y* y, i64 y_stride, DotResult result, void* out, u32* ticket,
                void* partials) {
   constexpr int N = PACK_SIZE<X, Y, Half>;  // at most 8, also of single bytes
-  constexpr int STRIDED_LOADS = N <= 2 ? LOADS : 2 * LOADS;
+  constexpr int STRIDED_LOADS = N <= 2 || IS_SHORT_OF_REGISTERS ? LOADS : 2 * LOADS;
   Products sum[1];
   i64 lowest = x_stride == -1 ? 1 - n : 0;
   if (x_stride == y_stride && (x_stride == 1 || x_stride == -1) && is_pack_aligned<1>(x))

@@ -20,6 +20,18 @@ template <class T, Access ACCESS> struct Accessor {
 };
 using Unused = Accessor<float, Access::unused>;
 
+// The value, with its origin hidden. From sm_100 on, the compiler would move a conversion up into the branch that
+// loads the value: each load would then wait for the last, and hold twice the registers.
+template <class T> DEVICE T used_late(T value) {
+#if __CUDA_ARCH__ >= 1000
+  union { T whole; u32 words[(sizeof(T) + 3) / 4]; } bits{};
+  bits.whole = value;
+  UNROLL for (u32& word : bits.words) asm("" : "+r"(word));
+  value = bits.whole;
+#endif
+  return value;
+}
+
 // One operand's pack. An aligned one stays in whole words until it is used, so that nothing waits for its load early.
 template <class Op, int N> struct Held {
   using T = typename Op::Value;
@@ -36,7 +48,7 @@ template <class Op, int N> struct Held {
     if constexpr (Op::access == Access::fixed) units = first.units;
   }
   DEVICE Wide<T> operator[](int i) const {
-    Unit unit = units.of[i % COUNT / PER_UNIT];
+    Unit unit = used_late(units.of[i % COUNT / PER_UNIT]);
     if constexpr (PER_UNIT == 1) return widen(unit);
     else if constexpr (is_same<Wide<T>, T>) return T(unit >> i % PER_UNIT * 8 * sizeof(T));
     else return widen(T{u16(unit >> i % 2 * 16)});

@@ -38,7 +38,7 @@ def compiled_parameters(ptx, symbol):
     ]
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_a_variant_compiles_as_declared(nvrtc, variant, target):
     if nvrtc.target_for(int(target[3:])) != target:
@@ -48,7 +48,7 @@ def test_a_variant_compiles_as_declared(nvrtc, variant, target):
     sizes = [parameter.size for parameter in variant.parameters]
     assert compiled_parameters(output.ptx, output.symbol) == list(zip(kinds, sizes, strict=True))
     assert "warning" not in output.log
-    if target in ("sm_80", "sm_90"):
+    if target != "sm_75":
         assert set(re.findall(r"(\d+) bytes spill", output.log)) == {"0"}
 
 
