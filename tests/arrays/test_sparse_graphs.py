@@ -44,7 +44,8 @@ def test_a_graph_outlives_its_plan(either, use):
     make, apply, expected = USES[use]
     plans, values = [make(either.put(D))], either.dense.put(D.data)
     result, replay = captured(either, lambda: apply(either, plans[0], values))
-    plans.clear()
+    structure = weakref.ref(plans.pop()._structure)
+    assert structure() is not None  # a copy from freed memory may well look right
     result[...] = 0
     replay()
     assert result.tolist() == expected
