@@ -29,12 +29,19 @@ def _sum_by_columns(a: Any, b: Any, alpha: int, beta: int) -> Any:
     return total if total is NotImplemented else total.T
 
 
+def _flipped(a: Any, result: Any) -> Any:
+    """CuPy hands the flag on. Its public property would wait where the flag is not yet known."""
+    if getattr(a, "_has_canonical_format", False):
+        result.has_canonical_format = True
+    return result
+
+
 # By module, class and method. CuPy's conversions ignore `copy`, and only those from COO sum duplicates.
 _ROUTES: dict[tuple[str, str, str], Method] = {
     ("_csr", "_csr_base", "_add_sparse"): _sum_by_rows,
     ("_csc", "_csc_base", "_add_sparse"): _sum_by_columns,
-    ("_csr", "_csr_base", "tocsc"): lambda a, copy=False: conversions.csr2csc(a),
-    ("_csc", "_csc_base", "tocsr"): lambda a, copy=False: conversions.transpose(a.T),
+    ("_csr", "_csr_base", "tocsc"): lambda a, copy=False: _flipped(a, conversions.csr2csc(a)),
+    ("_csc", "_csc_base", "tocsr"): lambda a, copy=False: _flipped(a, conversions.transpose(a.T)),
     ("_coo", "_coo_base", "tocsr"): lambda a, copy=False: conversions.tocsr(a),
     ("_coo", "_coo_base", "tocsc"): lambda a, copy=False: conversions.tocsc(a),
 }

@@ -59,7 +59,9 @@ class _Conversion(Pointers):
         )
 
         self.card = get_device().stream(self.context.ordinal).card
-        self.transposition = Transposition(m, n, nnz, self.value_bytes, self.value_bytes, base=base, out_base=base)
+        self.transposition = Transposition(
+            m, n, nnz, self.value_bytes, self.value_bytes, base=base, out_base=base, marks_faults=nnz > 0
+        )
         self.stripes = csr2csc_atomic.stripe_count(nnz, self.card.multiprocessors)
         if is_alg1 and nnz:
             self.plan = csr2csc_atomic.plan(self.card, self.transposition, self.stripes)
@@ -115,7 +117,7 @@ def aclsparseCsr2cscEx2(
     csrVal: Any, csrRowPtr: Any, csrColInd: Any, cscVal: Any, cscColPtr: Any, cscRowInd: Any,
     valType: int, copyValues: int, idxBase: int, alg: int, buffer: Any,
 ) -> None:  # fmt: skip
-    """Queues a stable sort of the entries by column.
+    """Queues a stable sort of the entries by column. A bad column or row pointer makes `cscColPtr[0]` -1.
 
     Args:
         handle: from `aclsparseCreate`.

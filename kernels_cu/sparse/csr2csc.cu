@@ -2,11 +2,14 @@
 // A block counts a segment that lies within its stripe by itself; the first two kernels serve those that span stripes.
 #include "sparse/segments.cuh"
 
+// `strays`, unless it is null, gets a flag for each stripe: whether a column that it counted is out of range.
 template <class Offset>
 __global__ void __launch_bounds__(THREADS)
-csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays) {
+csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays, u32* strays) {
   constexpr int COUNTER_BITS = 13, LANE_BITS = 5;
   __shared__ u32 counters[1 << COUNTER_BITS];
+  u32* stray = strays ? strays + blockIdx.x : nullptr;
+  if (stray && threadIdx.x == 0) *stray = 0;
   if (arrays.is_idle()) return;
   const Segments<Offset> segments(t, pass, arrays);
   const StripeCounts<Unsigned<Offset>> counts(pass, arrays);
@@ -14,7 +17,7 @@ csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays
   const Piece<Offset> last = segments.piece(segments.at(segments.stripe_end() - 1));
   auto count = [&](const Piece<Offset>& piece) {  // more counters than entries would cost more than they save
     const int counter_bits = min(30 - __clz(u32(piece.end - piece.begin)), COUNTER_BITS);
-    return count_digits(t, pass, source, piece, counters, clamp(counter_bits - pass.bits, 0, LANE_BITS));
+    return count_digits(t, pass, source, piece, counters, clamp(counter_bits - pass.bits, 0, LANE_BITS), stray);
   };
   const bool is_owner = threadIdx.x < owners(pass.bits);
   if (!first.is_first() && first.last_stripe == blockIdx.x) {

@@ -1,6 +1,6 @@
 // A small transpose in one launch, with no workspace. Each block takes up to THREADS columns and reads every index,
-// from the cache, so no block needs anything from another.
-#include "sparse/transposition.cuh"
+// from the cache, so no block needs anything from another. One further block checks the operand.
+#include "sparse/transposition_faults.cuh"
 
 constexpr int COLUMN_BITS = 9;
 static_assert(THREADS == 1 << COLUMN_BITS);
@@ -43,7 +43,8 @@ struct SmallTranspose {
     UNROLL for (int warp = 0; warp < WARPS; warp++) in_column += cursors[warp][threadIdx.x];
     const auto [before, total] = block_prefix_sum(in_column, totals);
     u32 next = begin + before;
-    if (threadIdx.x < width) t.write_pointer(out, first_column + threadIdx.x, next);
+    const int column = first_column + threadIdx.x;
+    if (threadIdx.x < width && column > 0) t.write_pointer(out, column, next);
     UNROLL for (int warp = 0; warp < WARPS; warp++) {
       const u32 of_warp = cursors[warp][threadIdx.x];
       cursors[warp][threadIdx.x] = next;
@@ -92,14 +93,25 @@ struct SmallTranspose {
   }
 };
 
+// The first pointer has no other writer, so nothing overwrites its mark.
+DEVICE void write_outer_pointers(const Transposition& t, const SparseArrays& source, const SparseArrays& out) {
+  if (threadIdx.x == 0) {
+    t.write_pointer(out, 0, 0);
+    t.write_pointer(out, t.columns, t.entries);
+  }
+  __syncthreads();
+  const FaultSearch search{t, source, threadIdx.x, THREADS};
+  if (t.marks_faults && (search.in_columns() | search.in_rows())) mark_invalid(t, out.first);
+}
+
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, 2)
 csr2csc_small(Transposition t, SparseArrays source, SparseArrays out, int width) {
   __shared__ u32 cursors[WARPS][THREADS];
   __shared__ WarpTotals<u32, THREADS> earlier_totals, totals;
+  if (blockIdx.x == gridDim.x - 1) return write_outer_pointers(t, source, out);
   const int first_column = blockIdx.x * width;
   const SmallTranspose block{t, source, out, first_column, min(width, t.columns - first_column), cursors};
-  if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, t.columns, t.entries);
   UNROLL for (int warp = 0; warp < WARPS; warp++) cursors[warp][threadIdx.x] = 0;
   __syncthreads();
   const u32 begin = block_reduce(block.count(), earlier_totals);

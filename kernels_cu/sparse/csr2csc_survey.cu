@@ -20,14 +20,19 @@ struct SpanSurvey {
   // Whether each lane can load its own entries. Otherwise the warp loads them together, and deals them out.
   DEVICE bool has_packs() const { return t.column_step == 4 && is_pack_aligned<4>(packed()) && length == SPAN; }
 
-  // `first` counts from the span's beginning.
+  // `first` counts from the span's beginning. An index too large for a word becomes -1, which is no column either.
   DEVICE void load_slice(int first, LaneWords& column) const {
     if (has_packs()) return load_lane_words(packed() + (begin + first + SliceSort::first_entry()), column);
     const IndexReader columns = t.columns_of(source);
     const IndexReader mine{columns.address + i64(begin + first + lane_id()) * columns.step, WARP * columns.step};
-    if (first + SLICE <= length) UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = mine.at(i);
-    else UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
-      column[i] = first + i * WARP + lane_id() < length ? mine.at(i) : 0;
+    auto exists = [&](int i) { return first + i * WARP + lane_id() < length; };
+    if (t.column_bytes == 8) {
+      u64 wide[LANE_ENTRIES];
+      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) wide[i] = exists(i) ? mine.at<u64>(i) : t.base;
+      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = wide[i] >> 32 ? ~0u : u32(wide[i]);
+    } else {
+      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = exists(i) ? mine.at(i) : t.base;
+    }
   }
 
   // One atomic adds to the bucket's entries and claims a place for the visit.
@@ -41,14 +46,17 @@ struct SpanSurvey {
     else set_flag(survey.state().refused);
   }
 
-  // Gives whether the survey goes on. It stops at a scattered slice that the probe missed.
+  // Gives whether the survey goes on. It stops at a scattered slice that the probe missed, and at a column out of
+  // range, which the radix passes then find.
   DEVICE bool visit_slices(const SliceSort& slices) const {
     LaneWords loaded, column;
     load_slice(0, loaded);
     ROLLED for (int first = 0; first < length; first += SLICE) {
       if (!has_packs()) slices.deal(loaded);
-      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) column[i] = t.checked(loaded[i]);
+      u32 largest = 0;
+      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) largest = max(largest, column[i] = loaded[i] - t.base);
       if (first + SLICE < length) load_slice(first + SLICE, loaded);
+      if (__any_sync(ALL_LANES, largest >= u32(t.columns))) return false;
       if (first + SLICE > length) UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
         if (first + SliceSort::first_entry() + i >= length) column[i] = ~0u;
       auto leave = [&](u32 zone, u32 slot, u32 count) { leave_visit(zone, begin + first + slot, count); };

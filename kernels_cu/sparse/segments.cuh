@@ -68,11 +68,25 @@ DEVICE void load_keys(const Transposition& t, const SparseArrays& source, const 
   UNROLL for (int i = 0; i < N; i++) key[i] = short_key[i];
 }
 
+template <int N>
+DEVICE bool has_stray_column(const Transposition& t, const SparseArrays& source, const EntryTile& tile,
+                             const u32 (&key)[N]) {
+  u32 stray = 0, high[N];
+  if (t.column_bytes == 8) {
+    t.columns_of(source).high_words().load(tile, high);
+    UNROLL for (int i = 0; i < N; i++) stray |= high[i];
+  }
+  UNROLL for (int i = 0; i < N; i++) stray |= t.is_outside(key[i]);
+  return stray;
+}
+
 // Counts a piece's digits. Lanes use 2^copy_bits copies of the counters, since neighbours often share a digit.
 // The counters need a barrier before the call, and before they are used again.
+// It sets `stray`, unless that is null, if a column is out of range.
 template <class Offset>
 DEVICE Digits<Unsigned<Offset>> count_digits(const Transposition& t, const Pass& pass, const SparseArrays& source,
-                                             const Piece<Offset>& piece, u32* counters, int copy_bits) {
+                                             const Piece<Offset>& piece, u32* counters, int copy_bits,
+                                             u32* stray = nullptr) {
   constexpr int BATCH = 16;
   const u32 copies = 1 << copy_bits;
   for (int i = threadIdx.x; i < owners(pass.bits) * OWNED << copy_bits; i += THREADS) counters[i] = 0;
@@ -82,6 +96,7 @@ DEVICE Digits<Unsigned<Offset>> count_digits(const Transposition& t, const Pass&
     const EntryTile tile(begin, min(piece.end - begin, i64(BATCH * THREADS)));
     u32 key[BATCH];
     load_keys(t, source, tile, key);
+    if (stray && has_stray_column(t, source, tile, key)) *stray = 1;
     tile.for_each_item<BATCH>([&](int i) {
       atomicAdd(copy + (t.checked(key[i]) >> pass.shift << copy_bits), u32(i < tile.mine));
     });

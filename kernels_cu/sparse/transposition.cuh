@@ -8,12 +8,14 @@
 
 struct Nothing {};  // the values of a transpose that moves none
 
-// Indices of 4 or 8 bytes, at any stride. A row or a column fits the low word, so the high one is never read.
+// Indices of 4 or 8 bytes, at any stride. A row or a column fits the low word, so only checks read the high one.
 struct IndexReader {
   const char* address;
   i64 step;
 
   template <class T = u32> DEVICE T at(i64 place) const { return *reinterpret_cast<const T*>(address + place * step); }
+
+  DEVICE IndexReader high_words() const { return {address + sizeof(u32), step}; }
 
   template <int N> DEVICE void load(const EntryTile& tile, u32 (&to)[N], u32 absent = 0) const {
     const char* from = address + (tile.begin + tile.first) * step;
@@ -50,8 +52,9 @@ struct Transposition {
     return {rows_of(a), row_bytes == 8, Offset(entries), base};
   }
 
-  // A column out of range counts as the last one. Every route relies on this clamp.
+  // A column out of range counts as the last one. That keeps the result in bounds, and `marks_faults` tells of it.
   DEVICE u32 checked(u32 stored_column) const { return min(stored_column - base, u32(columns - 1)); }
+  DEVICE bool is_outside(u32 stored_column) const { return stored_column - base >= u32(columns); }
 
   DEVICE void write_pointer(const SparseArrays& out, i64 column, u64 start) const {
     write_index(out.first, out_pointer_bytes, column, start + out_base);

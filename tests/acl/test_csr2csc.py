@@ -104,15 +104,15 @@ def test_the_handles_workspace_is_checked_at_each_use(session):
 @pytest.mark.parametrize(
     ("array", "contents", "words"), [(1, [0, 4, 3], "csrRowPtr[1]"), (2, [0, 2, 3], "csrColInd[2]")]
 )
-def test_bad_contents_are_refused_only_under_the_check(session, monkeypatch, array, contents, words):
-    transpose = Transpose(session, M)
+@both_algorithms
+def test_bad_contents_are_refused_under_the_check_and_else_marked(session, monkeypatch, alg, array, contents, words):
+    transpose = Transpose(session, M, alg=alg)
     write(transpose.source[array], np.array(contents, "i4"))
     with monkeypatch.context() as patch:
         patch.setenv("ACL_CUPY_CHECK", "1")
         refused(transpose.convert(), INVALID, words)
     assert all(is_junk(pointer, 12) for pointer in transpose.outputs)
-    ok(transpose.convert())
-    ok(acl.aclrtSynchronizeDevice())
+    assert transpose.run().result()[0][0] == -1
 
 
 def test_a_workspace_of_the_size_that_the_first_release_asked_for_still_serves(session, device):

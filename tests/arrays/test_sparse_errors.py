@@ -12,6 +12,7 @@ from tests.arrays.sparse_libraries import M, sparse_fixture, stored
 from tests.processes import run_python
 
 library = sparse_fixture()
+on_device = sparse_fixture("cupy", "torch-cuda")
 ONES = np.ones(3, "f4")
 FUNCTIONS = [acl_cupy.transpose, acl_cupy.plan_csr2csc, lambda a: acl_cupy.csrgeam2(a, a)]
 
@@ -33,6 +34,31 @@ def test_bad_contents_are_named(library, monkeypatch, a, message, function):
         monkeypatch.setenv("ACL_CUPY_CHECK", "1")  # a structure from the host is checked without it
     with pytest.raises(ValueError, match=message):
         function(operand)
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        stored("csr", (2, 3), [0, 2, 3], [0, 3, 1], ONES),
+        stored("csr", (2, 3), [0, 2, 3], [0, -1, 1], ONES),
+        stored("csr", (2, 3), [0, 4, 3], [0, 1, 2], ONES),
+        stored("csr", (2, 3), [0, 1, 0], [], ONES[:0]),
+        stored("csr", (2, 3), [0, 2, 3], [0, 1, 2**32 + 1], ONES, "i8"),
+        stored("csc", (3, 2), [0, 2, 3], [0, 3, 1], ONES),
+        stored("coo", (2, 3), [0, 2, 1], [0, 1, 1], ONES),
+        stored("coo", (2, 3), [0, 1, 1], [3, 1, 2], ONES),
+        stored("coo", (2, 3), [0, 2**32 + 1, 1], [0, 1, 2], ONES, "i8"),
+        stored("coo", (2**30, 3), [0, -1, 1], [0, 1, 1], ONES),
+    ],
+)
+def test_a_transpose_that_does_not_wait_keeps_a_bad_operand_bad(on_device, a):
+    operand = on_device.put(a)
+    if a.format == "coo" and not on_device.allows_duplicates:
+        operand._coalesced_(True)  # or else the transpose would wait, to sum duplicates
+    once = acl_cupy.csr2csc(operand)
+    for result in (once, acl_cupy.transpose(once)):
+        with pytest.raises(ValueError, match="is 3, but" if a.format == "csc" else r"\[0\] is -1, but .* A transpose"):
+            acl_cupy.tocsc(result)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

@@ -37,6 +37,26 @@ def test_sums_and_conversions_have_cupys_formats_and_types(launches, layout, res
     assert launches
 
 
+@pytest.mark.parametrize(("layout", "other"), [("csr", "csc"), ("csc", "csr")])
+def test_a_conversion_hands_on_the_canonical_flag(layout, other):
+    with acl_cupy.patch_cupy():
+        a = made(sparse, cupy.array, f"{layout}_array")
+        assert a.has_canonical_format
+        assert a.asformat(other)._has_canonical_format is True
+        a.has_canonical_format = False
+        assert not hasattr(a.asformat(other), "_has_canonical_format")
+
+
+@pytest.mark.parametrize("column", [3, -1])
+def test_a_conversion_hides_no_bad_index(column):
+    with acl_cupy.patch_cupy():
+        a = made(sparse, cupy.array, "csr_array")
+        a.indices[1] = column
+        back = a.tocsc().tocsr()
+        with pytest.raises(ValueError, match=r"indptr\[0\] is -1"):
+            back + back
+
+
 def test_what_cannot_be_done_is_left_to_cupy(monkeypatch):
     kind = sparse._csr._csr_base
     for name in ("_add_sparse", "tocsc"):

@@ -214,20 +214,20 @@ def check_junk(stream, shape, entries, route):
     for bad_pointers, bad_indices in kinds:
         source = DeviceCsr(stream, bad_pointers, bad_indices, good.data)
         pointers, rows, values = transpose(stream, shape, source, route=route)
-        assert (pointers[0], pointers[-1], np.diff(pointers).min() >= 0) == (0, entries, True)
+        assert (pointers[0], pointers[-1], np.diff(pointers).min() >= 0) == (-1, entries, True)
         assert 0 <= rows.min() <= rows.max() < shape[0]
         assert_same_bits(np.sort(values), np.sort(good.data))
 
 
 @every_route
 @pytest.mark.parametrize("shape", [(70, 200), (300, 1100), (40_000, 1100)])
-def test_junk_gives_some_valid_matrix(stream, shape, route):
+def test_junk_gives_a_marked_matrix_within_bounds(stream, shape, route):
     is_ruled_out = route == "one pass" and shape[1] <= 1 << DIGIT_BITS
     check_junk(stream, shape, ONE_BLOCK_LENGTH + 77, "sort" if is_ruled_out else route)
 
 
 @both_widths
-def test_junk_in_whole_segments_gives_some_valid_matrix(stream, route):
+def test_junk_in_whole_segments_gives_a_marked_matrix(stream, route):
     n, entries, stream.card = 2**19, 700, card(132)
     stripes, last = csr2csc.passes(stream.card, SORT, n, entries)[-1]
     assert stripes > 1
@@ -235,11 +235,46 @@ def test_junk_in_whole_segments_gives_some_valid_matrix(stream, route):
     check_junk(stream, (70, n), entries, route)
 
 
-def test_junk_in_stripes_without_gaps_gives_some_valid_matrix(stream):
+def test_junk_in_stripes_without_gaps_gives_a_marked_matrix(stream):
     n, entries, stream.card = 2**16, ONE_BLOCK_LENGTH, card(132)
     _, last = csr2csc.passes(stream.card, SORT, n, entries, 4)[-1]
     assert (last.gap, last.splits_segments) == (0, True)
     check_junk(stream, (70, n), entries, "sort")
+
+
+def first_pointer(stream, route, shape, pointers, indices, base):
+    size = indices.itemsize
+    source = DeviceCsr(stream, pointers, indices, np.zeros(len(indices), "f4"), base)
+    stored = DeviceArray(stream, pointers + base), DeviceArray(stream, indices + base)
+    source.csr = source.csr._replace(pointers=stored[0].address, indices=stored[1].address)
+    widths = dict.fromkeys(("row_bytes", "row_step", "column_bytes", "column_step"), size)
+    return transpose(stream, shape, source, route=route, **widths)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("route", "index", "rows", "entries"),
+    [
+        ("small", "i4", 9, 700),
+        ("small", "i8", 40_000, 700),  # too many rows for the block that checks
+        ("sort", "i8", 9, 700),  # one stripe, so nothing is counted
+        ("sort", "i4", 9, ONE_BLOCK_LENGTH + 1),
+        ("wide sort", "i8", 9, ONE_BLOCK_LENGTH + 1),
+        ("one pass", "i4", 9, ONE_BLOCK_LENGTH + 1),
+        ("one pass", "i8", 9, ONE_BLOCK_LENGTH + 1),
+        ("alg1", "i4", 9, 700),
+    ],
+)
+def test_one_bad_index_or_pointer_marks_the_result(stream, route, index, rows, entries):
+    a, base = scrambled(11, rows, 1025, entries), int(index == "i4")
+    good, middle = (a.indptr.astype(index), a.indices.astype(index)), rows // 2
+    assert first_pointer(stream, route, a.shape, *good, base) == base
+    faults = [(1, 0, -1), (1, -1, 1025), (0, 0, -1), (0, middle, good[0][middle + 1] + 1), (0, -1, entries - 1)]
+    if index == "i8":
+        faults += [(1, entries // 2, 2**32), (0, middle, 2**32 + good[0][middle].item())]
+    for array, place, value in faults:
+        spoilt = [each.copy() for each in good]
+        spoilt[array][place] = value
+        assert first_pointer(stream, route, a.shape, *spoilt, base) == -1, (array, place, value)
 
 
 @pytest.mark.portable
@@ -274,18 +309,20 @@ def test_the_whole_card_writes_the_pointers_of_a_nearly_empty_matrix(entries, va
 def test_the_workspace_of_any_shape_keeps_its_bound(value_bytes):
     sizes = (INT32_MAX ** np.random.default_rng(value_bytes).random((2000, 2))).astype(int).tolist()
     for columns, entries in sizes:
-        nbytes = csr2csc.plan(card(132), Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
+        nbytes = csr2csc.plan(
+            card(132), Transposition(9, columns, entries, value_bytes, value_bytes, marks_faults=True)
+        ).workspace_bytes
         allowance = columns // 250 + 2048 if columns > 200 * entries else 0
         assert nbytes <= 25 * entries + allowance, (columns, entries)
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize(("value_sizes", "most"), [([4], 7), ([0, 1, 2, 4, 8], 15)])
+@pytest.mark.parametrize(("value_sizes", "most"), [([4], 8), ([0, 1, 2, 4, 8], 16)])
 def test_a_stream_of_shapes_compiles_few_kernels(value_sizes, most):
     h100, kernels = card(132), set()
     stream = SimpleNamespace(launch=lambda kernel, *_, **__: kernels.add(kernel))
     for columns, entries, size, index in itertools.product(range(0, 31, 2), range(4, 31, 2), value_sizes, (4, 8)):
-        t = Transposition(9, 1 << columns, 1 << entries, size, size, True, *[index] * 4, 0, 0, index, index)
+        t = Transposition(9, 1 << columns, 1 << entries, size, size, True, *[index] * 4, 0, 0, index, index, True)
         csr2csc.plan(h100, t).run(stream, *[0] * 7)
     assert len(kernels) == most
 

@@ -151,12 +151,12 @@ def test_the_survey_stops_at_a_scattered_slice_that_the_probe_missed(stream, buc
 
 
 @pytest.mark.parametrize(("kind", "every", "base"), [("band", 97, 0), ("band", 97, 1), ("long columns", 997, 1)])
-def test_one_pass_clamps_junk_columns_as_the_sort_does(stream, kind, every, base):
+def test_one_pass_leaves_junk_columns_to_the_sort(stream, kind, every, base):
     a = LOCAL[kind]()
     a.indices[::every] = np.resize([-(2**31), -1, a.shape[1], 2**31 - 2], len(a.indices[::every]))
     source = DeviceCsr(stream, a.indptr, a.indices, a.data, base)
-    gathered = transpose(stream, a.shape, source, route="one pass", refuses=False)
-    for actual, expected in zip(gathered, transpose(stream, a.shape, source), strict=True):
+    refused = transpose(stream, a.shape, source, route="one pass", refuses=True)
+    for actual, expected in zip(refused, transpose(stream, a.shape, source), strict=True):
         assert_same_bits(actual, expected)
 
 
@@ -218,6 +218,10 @@ def test_buckets_of_each_width(stream, per_column):
 @pytest.mark.parametrize("place", range(8, 16))
 def test_one_stray_entry_in_a_slice_of_one_zone(stream, place):
     check(stream, with_first_slice(2000 * (np.arange(SLICE) == place), 3), "one pass", refuses=False)
+
+
+def test_a_lane_whose_first_two_entries_lie_in_another_zone(stream):
+    check(stream, with_first_slice(2000 * np.isin(np.arange(SLICE), [8, 9]), 3), "one pass", refuses=False)
 
 
 def test_more_buckets_than_the_survey_sums_in_two_batches(stream):

@@ -38,7 +38,7 @@ def plan_of(route, t, multiprocessors=None):
 def transpose(stream, shape, source, value_bytes=4, route="sort", refuses=None, **layout):
     """`refuses` is the verdict that the one-pass route must come to."""
     entries, columns, base = source.csr.entries, shape[1], source.csr.base
-    t = Transposition(*shape, entries, value_bytes, value_bytes, base=base, out_base=base, **layout)
+    t = Transposition(*shape, entries, value_bytes, value_bytes, base=base, out_base=base, marks_faults=True, **layout)
     plan = plan_of(route, t, stream.card.multiprocessors)
     out = junk(stream, columns + 1, "i4"), junk(stream, entries, "i4"), junk(stream, entries, source.values.dtype)
     workspace = junk(stream, plan.workspace_bytes, "u1", misalign=4 if route == "alg1" else 1)

@@ -51,7 +51,8 @@ def _by_columns(a: Any, label: str) -> Any:
         return family.build(label, shape, _summed(operands, "csc"), Order.CANONICAL)
     is_copy = spec.layout == "csc"
     order = Order.CANONICAL if is_canonical else Order.UNKNOWN if is_copy else Order.SORTED
-    return family.build(label, shape, map(context.deliver, _sorted(operands, "csc", is_copy or is_canonical)), order)
+    outputs = _sorted(operands, "csc", is_copy or is_canonical, marks_faults=not is_checked)
+    return family.build(label, shape, map(context.deliver, outputs), order)
 
 
 def _canonical(a: Any, layout: str) -> Any:
@@ -69,17 +70,24 @@ def check_movable(name: str, dtype: np.dtype) -> None:
         raise TypeError(f"{name} must hold plain values of 1 to 16 bytes, but its type is {dtype}")
 
 
-def _sorted(operands: Operands, layout: str, is_sorted: bool) -> list[Array]:
+def _sorted(operands: Operands, layout: str, is_sorted: bool, marks_faults: bool = False) -> list[Array]:
     family, context, _, ((spec, addresses, _),), index_dtype = operands
-    return execute(context, _plan_sort(context.stream.card, family, spec, layout, index_dtype, is_sorted), *addresses)
+    plan = _plan_sort(context.stream.card, family, spec, layout, index_dtype, is_sorted, marks_faults)
+    return execute(context, plan, *addresses)
 
 
 @planner
 def _plan_sort(
-    card: Card, family: Family, spec: SparseSpec, layout: str, index_dtype: np.dtype, is_sorted: bool
+    card: Card,
+    family: Family,
+    spec: SparseSpec,
+    layout: str,
+    index_dtype: np.dtype,
+    is_sorted: bool,
+    marks_faults: bool,
 ) -> Plan:
     check_movable(array_names(family, "a", spec.layout)[2], spec.values.dtype)
-    return ordering.plan(card, spec, layout, "values", index_dtype, is_sorted)
+    return ordering.plan(card, spec, layout, "values", index_dtype, is_sorted, marks_faults)
 
 
 def _summed(operands: Operands, layout: str) -> tuple[Any, ...]:

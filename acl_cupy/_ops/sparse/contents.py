@@ -164,7 +164,12 @@ def _inspect_pattern(
 
 def _explain_pointer(stream: Stream, pointers: _Vector, position: int, rows: int, pattern: Csr) -> Fault:
     value, end = pointers.element(stream, position), pattern.base + pattern.entries
-    if pointers.dtype == INT64 and not 0 <= value <= end:
+    if position == 0 and value == -1:
+        rule = (
+            f"the first pointer must be {pattern.base}. A transpose gives -1 if its operand has a bad index or "
+            "pointer, and names that with ACL_CUPY_CHECK=1"
+        )
+    elif pointers.dtype == INT64 and not 0 <= value <= end:
         rule = _within(end)
     elif position == 0 and value != pattern.base:
         rule = f"the first pointer must be {pattern.base}"

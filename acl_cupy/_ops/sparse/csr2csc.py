@@ -8,7 +8,7 @@ from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import U32, Address, Int, pack, struct
 from ..plan import WORKSPACE_ALIGNMENT, Plan, Workspace, planner
 from ..sizes import ceil_div, round_up
-from . import csr2csc_one_pass, csr2csc_small
+from . import csr2csc_mark, csr2csc_one_pass, csr2csc_small
 from .csr import C_INDEX, offset_dtype, write_empty_pointers
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
@@ -53,7 +53,7 @@ _SOURCE = Source(
     "sparse/csr2csc.cu", TransposeTuning, THREADS=THREADS, SEGMENT_WEIGHT=SEGMENT_WEIGHT, SCAN_THREADS=SCAN_THREADS
 )
 _INPUT, _OFFSETS = {"t": Transposition, "pass": Pass, "source": SparseArrays}, [("int",), ("i64",)]
-COUNT = Kernel(_SOURCE, "csr2csc_count", _INPUT | {"arrays": PassArrays}, THREADS, _OFFSETS)
+COUNT = Kernel(_SOURCE, "csr2csc_count", _INPUT | {"arrays": PassArrays, "strays": Address}, THREADS, _OFFSETS)
 SCAN = Kernel(_SOURCE, "csr2csc_scan", {"arrays": PassArrays, "stripes": Int, "digits": Int}, SCAN_THREADS, _OFFSETS)
 
 
@@ -137,6 +137,10 @@ def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Pla
     )
     spare = t.entries if len(steps) > 1 else 0
     spare_rows, spare_values = workspace.reserve(4 * spare), workspace.reserve(t.value_bytes * spare)
+    # The first count reads every column, and so can check them, unless one stripe has them all.
+    first = steps[0][1]
+    checking = first.stripes if t.marks_faults and first.splits_segments and first.stripe_length < t.entries else 0
+    strays = workspace.reserve(4 * checking)
     launches, incoming = [], t
     for blocks, step in steps:
         inner = incoming._replace(out_base=0, out_pointer_bytes=offsets.itemsize, out_row_bytes=4)
@@ -156,14 +160,15 @@ def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Pla
             arrays = starts, workspace + new_keys, workspace, refused
             starts = workspace + new_starts if step.shift else pointers
             if step.splits_segments:
-                stream.launch(count, step.stripes, source=source, arrays=arrays, **constants)
+                flags = workspace + strays if checking and done == 1 else 0
+                stream.launch(count, step.stripes, source=source, arrays=arrays, strays=flags, **constants)
             if step.is_scanned:
                 digits = max(1 << step.bits, 4)
                 stream.launch(scan, ceil_div(digits, 32), arrays=arrays, stripes=step.stripes, digits=digits)
             stream.launch(scatter, blocks, source=source, out=(starts, rows, values), arrays=arrays, **constants)
             source = rows, workspace + new_keys, values
 
-    return Plan((), workspace.nbytes, run)
+    return csr2csc_mark.after(card, t, Plan((), workspace.nbytes, run), checking, strays)
 
 
 def _plan_empty(t: Transposition) -> Plan:
@@ -183,7 +188,7 @@ def plan(card: Card, t: Transposition, spares_memory: bool = False) -> Plan:
     `spares_memory` gives up some speed for a smaller workspace.
     """
     if not t.entries:
-        return _plan_empty(t)
+        return csr2csc_mark.after(card, t, _plan_empty(t))
     if small := csr2csc_small.plan(card, t):
         return small
     sort = _plan_sort(card, t, _LEAST_MEMORY if spares_memory else TransposeTuning.on(card))

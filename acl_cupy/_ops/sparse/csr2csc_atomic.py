@@ -8,6 +8,7 @@ from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import I64, Address, Int, struct
 from ..plan import Plan, planner
 from ..sizes import ceil_div, round_up
+from . import csr2csc_mark
 from .csr import Csr
 from .transposition import VALUE_TYPES, Transposition
 
@@ -67,4 +68,4 @@ def plan(card: Card, t: Transposition, stripes: int) -> Plan:
         stream.launch(BASES[()], spans, pointers=pointers, base=t.base, **sums)
         stream.launch(scatter, stripes, striped=striped, pointers=pointers, **moved)
 
-    return Plan((), workspace_bytes(t.columns, stripes), run)
+    return csr2csc_mark.after(card, t, Plan((), workspace_bytes(t.columns, stripes), run))

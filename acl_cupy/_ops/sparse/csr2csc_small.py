@@ -6,6 +6,7 @@ from ..._device import Card, Kernel, Source, Stream
 from ..._device.declarations import Int, pack
 from ..plan import Plan
 from ..sizes import ceil_div
+from . import csr2csc_mark
 from .transposition import SparseArrays, TransposeTuning, Transposition
 
 THREADS = 512
@@ -27,9 +28,10 @@ def plan(card: Card, t: Transposition) -> Plan | None:
     reads = blocks * (t.entries + _BLOCK_COST)
     if t.entries > tuning.one_launch_entries or reads > tuning.one_launch_reads * card.multiprocessors:
         return None
-    kernel, packed = SMALL[()], pack(t)
+    is_tall = t.is_compressed and t.rows > tuning.one_launch_entries  # too many pointers for one block to check
+    kernel, packed = SMALL[()], pack(t._replace(marks_faults=False) if is_tall else t)
 
     def run(stream: Stream, *addresses: int) -> None:
-        stream.launch(kernel, blocks, t=packed, source=addresses[:3], out=addresses[3:6], width=width)
+        stream.launch(kernel, blocks + 1, t=packed, source=addresses[:3], out=addresses[3:6], width=width)
 
-    return Plan((), 0, run)
+    return csr2csc_mark.after(card, t, Plan((), 0, run)) if is_tall else Plan((), 0, run)

@@ -10,7 +10,7 @@ import numpy as np
 from ..._device import Card
 from ..plan import Plan, Spec, planner
 from ..sizes import INT32_MAX
-from . import csr2csc, csr2csc_small, permute
+from . import csr2csc, csr2csc_mark, csr2csc_small, permute
 from .chain import ABSENT, Chain, Slot
 from .counted import vector
 from .csr import INT32, INT64, offset_dtype
@@ -28,8 +28,14 @@ class Entries(NamedTuple):
     payload: Slot
     is_compressed: bool = True
 
+    @property
+    def specs(self) -> tuple[Spec | None, ...]:
+        return self.rows.spec, self.columns.spec, self.payload.spec
 
-def _transposition(shape: tuple[int, int], source: Any, out: Any, is_compressed: bool) -> Transposition:
+
+def _transposition(
+    shape: tuple[int, int], source: Any, out: Any, is_compressed: bool, marks_faults: bool
+) -> Transposition:
     """`source` and `out` are the specs of three arrays each. A payload's may be None."""
     (rows, columns, payload), (pointers, out_rows, out_payload) = source, out
     value_bytes = out_payload.dtype.itemsize if out_payload else 0
@@ -45,6 +51,7 @@ def _transposition(shape: tuple[int, int], source: Any, out: Any, is_compressed:
         column_step=columns.dtype.itemsize * columns.strides[0],
         out_pointer_bytes=pointers.dtype.itemsize,
         out_row_bytes=out_rows.dtype.itemsize,
+        marks_faults=marks_faults,
     )
 
 
@@ -63,11 +70,13 @@ class _Sorter:
     def per_entry(self, dtype: np.dtype) -> Slot:
         return self.chain.temporary(self.entries, dtype)
 
-    def flip(self, shape: tuple[int, int], source: Entries, out: Entries) -> None:
-        slots = *source[:3], *out[:3]
-        specs = [slot.spec for slot in slots]
-        t = _transposition(shape, specs[:3], specs[3:], source.is_compressed)
-        self.chain.then(csr2csc.plan(self.card, t), *slots)
+    def flip(self, shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool = False) -> None:
+        t = _transposition(shape, source.specs, out.specs, source.is_compressed, marks_faults)
+        self.chain.then(csr2csc.plan(self.card, t), *source[:3], *out[:3])
+
+    def mark_faults(self, source: Entries, out: Entries) -> None:
+        t = _transposition((self.rows, self.columns), source.specs, out.specs, source.is_compressed, True)
+        self.chain.then(csr2csc_mark.after(self.card, t, Plan((), 0, lambda *_: None)), *source[:3], *out[:3])
 
     def order_dtype(self, order: Slot) -> np.dtype:
         return order.spec.dtype if order.spec else self.offsets
@@ -127,14 +136,25 @@ def _travels(values: Spec) -> bool:
 
 
 @planner
-def plan(card: Card, a: SparseSpec, layout: str, payload: str, index_dtype: np.dtype, is_sorted: bool = False) -> Plan:
+def plan(
+    card: Card,
+    a: SparseSpec,
+    layout: str,
+    payload: str,
+    index_dtype: np.dtype,
+    is_sorted: bool = False,
+    marks_faults: bool = False,
+) -> Plan:
     """The pointers, indices and `payload` of `a` as "csr" or "csc". Duplicates end up side by side, in stored order.
 
     The payload is the "values", or the "places" that the entries are stored at. Index arrays hold int32 or int64, and
     any array may be strided. `is_sorted` trusts the stored order within each row, or column, of the result.
+    `marks_faults` keeps the result of an invalid `a` invalid, for a caller that does not check `a`.
     """
     index_dtype = INT64 if a.second.shape[0] > INT32_MAX else index_dtype
-    return _plan(card, a, layout, payload, (index_dtype, index_dtype), is_sorted, spares_memory=False)
+    return _plan(
+        card, a, layout, payload, (index_dtype, index_dtype), is_sorted, spares_memory=False, marks_faults=marks_faults
+    )
 
 
 def plan_within(card: Card, a: SparseSpec, layout: str, payload: str, pointer_dtype: np.dtype, budget: float) -> Plan:
@@ -154,6 +174,7 @@ def _plan(
     dtypes: tuple[np.dtype, np.dtype],  # of the pointers and the indices
     is_sorted: bool,
     spares_memory: bool,
+    marks_faults: bool = False,
 ) -> Plan:
     entries, shape = a.second.shape[0], a.shape if layout == "csr" else a.shape[::-1]
     has_values, is_compressed = payload == "values", a.layout != "coo"
@@ -164,7 +185,8 @@ def _plan(
     is_swapped = not is_compressed and (layout == "csr") == is_one_flip  # the first flip groups by a's rows
     moves_values = not has_values or not entries or _travels(a.values)
     if is_one_flip and has_values and not is_copy:
-        t = _transposition(shape[::-1], (a.second, a.first, a.values) if is_swapped else a[2:], outputs, is_compressed)
+        inputs = (a.second, a.first, a.values) if is_swapped else a[2:]
+        t = _transposition(shape[::-1], inputs, outputs, is_compressed, marks_faults)
         moves_values = moves_values or csr2csc_small.plan(card, t) is not None
         if moves_values and not is_swapped:  # the commonest call needs no chain
             return Plan(outputs, *csr2csc.plan(card, t)[1:])
@@ -182,9 +204,11 @@ def _plan(
         if not moves_values:
             source, out = source._replace(payload=ABSENT), out._replace(payload=sorter.per_entry(sorter.offsets))
         if is_one_flip:
-            sorter.flip(shape[::-1], source, out)
+            sorter.flip(shape[::-1], source, out, marks_faults)
         else:
             sorter.sort(source, out)
         if not moves_values:
             sorter.move_payload(values, out.payload, results[2])
+    if marks_faults and not is_one_flip:
+        sorter.mark_faults(source, out)
     return sorter.chain.plan(outputs)

@@ -55,3 +55,4 @@ class Transposition(NamedTuple):
     out_base: Int = 0
     out_pointer_bytes: Int = 4
     out_row_bytes: Int = 4
+    marks_faults: Int = False  # whether a bad index or pointer makes the result's first pointer -1
