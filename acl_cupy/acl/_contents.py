@@ -1,4 +1,4 @@
-"""The checks of array contents that ACL_CUPY_CHECK=1 turns on. They wait for the stream."""
+"""Names a fault in an array's contents, for ACL_CUPY_CHECK=1 and for a count that refused. It waits."""
 
 from __future__ import annotations
 

@@ -76,7 +76,7 @@ class _Sum(Pointers):
         pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
         plan = plan_count(stream.card, self.m, a.entries + b.entries)
         scratch = stream.temporary(max(plan.workspace_bytes, contents.SCRATCH_BYTES))
-        plan.run(stream, a, b, pointers.address, c.base, total.address, scratch.address)
+        plan.run(stream, a, b, self.n, pointers.address, c.base, total.address, scratch.address)
         nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
         if fault := contents.find_difference(stream, c.pointers, pointers.address, self.m + 1, scratch.address):
             expected = "be what aclsparseXcsrgeam2Nnz gives for these operands"
@@ -151,8 +151,8 @@ def aclsparseXcsrgeam2Nnz(
         csrSortedRowPtrA, csrSortedRowPtrB: `m + 1` int32 row pointers in device memory.
         csrSortedColIndA, csrSortedColIndB: the int32 columns, which rise strictly within each row.
         csrSortedRowPtrC: device memory, which gets `m + 1` int32 row pointers.
-        nnzTotalDevHostPtr: gets nnzC: an `acl.Ref` in HOST pointer mode, and device memory in DEVICE mode. A count past
-            int32 is refused in the first, and is -1 in the second.
+        nnzTotalDevHostPtr: gets nnzC: an `acl.Ref` in HOST pointer mode, and device memory in DEVICE mode. Unsorted or
+            invalid operands, and a count past int32, are refused in the first, and give -1 in the second.
         workspace: `4 * (m + 1)` bytes of device memory, which may hold anything.
 
     Statuses:
@@ -179,12 +179,15 @@ def aclsparseXcsrgeam2Nnz(
     elif contents.checks_apply(stream):
         call.check_operands(stream, a, b)
     plan = plan_count(stream.card, call.m, a.entries + b.entries)
-    plan.run(stream, a, b, pointers, base, total, call.workspace_for(plan, workspace))
+    plan.run(stream, a, b, call.n, pointers, base, total, call.workspace_for(plan, workspace))
     if target is None:
         call.keep_alive(queue)
     else:
         queue.synchronize()
-        target.value = _refuse_overflow(ctypes.c_int.from_address(total).value)
+        nnz = ctypes.c_int.from_address(total).value
+        if nnz < 0:
+            call.check_operands(stream, a, b)  # the count does not say why it refused
+        target.value = _refuse_overflow(nnz)
 
 
 @entry(SPARSE)

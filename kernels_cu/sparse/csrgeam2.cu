@@ -1,9 +1,11 @@
 // The C-shaped API's sum, whose count hands nothing to its fill but C's row pointers.
 // A block takes one stripe of the merge path and walks it a tile at a time.
+#include "sparse/merge_check.cuh"
 #include "sparse/merge_fill.cuh"
 
 using Path = MergePath<Csr, Csr>;
 constexpr i64 MOST_OFFSET = 0x7FFFFFFF;
+constexpr u32 REFUSED = ~0u;  // the count of a stripe that is not canonical, with which no total fits
 
 // What `count` leaves for `offset_rows`.
 struct StripeCount { u32 outputs; Index end_row; };
@@ -16,17 +18,16 @@ DEVICE void publish_total(i64 outputs, Index rows, int* pointers, int base, int*
   *total = fits ? outputs : -1;
 }
 
-// Writes C's row pointers as if the stripe were the first. With one stripe, that is all there is to do.
+// Checks the stripe, and writes C's row pointers as if it were the first. With one stripe, that is all there is to do.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-csrgeam2_count(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, int* pointers, int base, int* total,
-               StripeCount* counts) {
+csrgeam2_count(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, i64 columns, int* pointers, int base,
+               int* total, StripeCount* counts) {
   __shared__ PathStorage<int> shared;
   Path path = merge_path(a, b, rows, thread_steps);
   u32 outputs = 0;
   Index end_row = 0;
-  for_each_tile(path, own_stripe(path, stripe_steps), shared, [&](const PathTile<int>& tile) {
-    load_tile(path, tile, shared);
+  auto count_tile = [&](const PathTile<int>& tile) {
     Merged merged = merge_tile(path, tile, shared);
     TileCounts in_tile(merged, shared.totals);
     int* staged = shared.words + tile.a + tile.b;  // over the rows' words, with which the merge has finished
@@ -35,8 +36,8 @@ csrgeam2_count(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, int* 
     write_row_ends(tile, staged, base + outputs, pointers);
     outputs += in_tile.outputs;
     end_row = tile.begin.row + tile.rows;
-  });
-  __syncthreads();
+  };
+  if (!check_stripe(path, columns, own_stripe(path, stripe_steps), shared, count_tile)) outputs = REFUSED;
   if (threadIdx.x > 0) return;
   if (gridDim.x == 1) publish_total(outputs, rows, pointers, base, total);
   else counts[blockIdx.x] = {outputs, end_row};

@@ -1,4 +1,4 @@
-// Checks, on the tiles that a merge loads anyway, that both operands are valid and canonical. Their base must be 0.
+// Checks, on the tiles that a merge loads anyway, that both operands are valid and canonical.
 //
 // The tiles are whole, so each entry and each row lies in exactly one. Columns rise within every row if they fall only
 // where a row ends, so it is enough to count all the falls, and those at row ends. A row's last column is then its
@@ -23,7 +23,7 @@ template <class Pattern, class Offset> DEVICE Index column_before(const Pattern&
 }
 
 template <class Pattern> DEVICE bool spans_its_entries(const Pattern& pattern, Index rows) {
-  return pattern.pointers[0] == 0 && pattern.pointers[rows] == pattern.entries;
+  return pattern.pointers[0] == pattern.base && pattern.pointers[rows] == pattern.entries + pattern.base;
 }
 
 // One operand's part of a row, in bytes of the tile. An empty part must not explain its neighbour's fall again.
@@ -43,7 +43,7 @@ DEVICE void load_and_check_tile(const Path& path, const PathTile<Offset>& tile, 
     before_a = column_before(path.a, tile.begin.row, tile.begin.a);
     before_b = column_before(path.b, tile.begin.row, tile.begin.b);
   }
-  suspicion.is_sound &= load_tile(path, tile, shared);
+  suspicion.is_sound &= load_tile<true>(path, tile, shared);
   if (threadIdx.x == 0) {
     u32 ends = shared.row_ends(tile, 0);
     suspicion.is_sound &= tile.is_whole && (end_in_a(ends) == 0 || before_a < shared.words[0]) &&
@@ -62,8 +62,8 @@ DEVICE void load_and_check_tile(const Path& path, const PathTile<Offset>& tile, 
   }
 }
 
-// Calls `visit(tile)` with each tile of the stripe loaded. Every thread learns whether the stripe is free of faults.
-// `shared.totals` needs a barrier afterwards.
+// Calls `visit(tile)` with each tile of the stripe loaded, in base 0. Every thread learns whether the stripe is free
+// of faults. `shared.totals` needs a barrier afterwards.
 template <class Path, class Offset, class Visit>
 DEVICE bool check_stripe(const Path& path, u32 columns, StepRange stripe, PathStorage<Offset>& shared, Visit visit) {
   Suspicion suspicion;

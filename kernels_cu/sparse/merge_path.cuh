@@ -137,8 +137,14 @@ DEVICE auto distance_to_end(const CsrOf<Pointer, Stored, Offset>& pattern, Index
   return Distance(__ldg(pattern.pointers + first_row + 1 + row)) - (Distance(origin) + pattern.base);
 }
 
-// Columns end up in A's base. Ends with a barrier. Says whether the row ends that this thread read lie in the tile.
-template <class Path, class Offset>
+// Each thread touches only what it copied.
+DEVICE void rebase_columns(int* columns, int count, int by) {
+  if (by) ROLLED for (int i = threadIdx.x; i < count; i += THREADS) columns[i] = rebase(columns[i], by);
+}
+
+// Columns end up in A's base, or with FROM_ZERO in base 0. Ends with a barrier. Says whether the row ends that this
+// thread read lie in the tile.
+template <bool FROM_ZERO = false, class Path, class Offset>
 DEVICE bool load_tile(const Path& path, const PathTile<Offset>& tile, PathStorage<Offset>& shared) {
   int *columns_b = shared.words + tile.a, *row_ends = columns_b + tile.b;
   copy_columns(shared.words, path.a.indices + tile.begin.a, tile.a);
@@ -157,9 +163,9 @@ DEVICE bool load_tile(const Path& path, const PathTile<Offset>& tile, PathStorag
   if (threadIdx.x == 0) row_ends[tile.rows] = pack(tile.a, tile.b);  // the row that is still open
 
   finish_copies();
-  if (path.a.base != path.b.base)  // each thread touches only what it copied
-    ROLLED for (int i = threadIdx.x; i < tile.b; i += THREADS)
-      columns_b[i] = rebase(columns_b[i], path.a.base - path.b.base);
+  const int base = FROM_ZERO ? 0 : path.a.base;
+  rebase_columns(shared.words, tile.a, base - path.a.base);
+  rebase_columns(columns_b, tile.b, base - path.b.base);
   __syncthreads();
   return are_inside;
 }

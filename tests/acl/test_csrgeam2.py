@@ -102,13 +102,25 @@ def test_nnz_goes_to_any_host_variable(session):
 
 
 def test_a_count_past_int32_is_an_error(session, monkeypatch):
-    def overflow(stream, a, b, pointers, base, total, workspace):
+    def overflow(stream, a, b, columns, pointers, base, total, workspace):
         stream.fill(total, 0xFF, 4)  # as the kernel reports it
 
     monkeypatch.setattr("acl_cupy.acl._csrgeam2.plan_count", lambda *_: Plan((), 0, overflow))
     total = Sum(session, M, M)
     refused(total.count(), INVALID, "nnzC")
     assert total.total.value is None
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_unsorted_rows_are_refused_by_default(session, on_device):
+    total = Sum(session, csr((1, 3), [0, 2], [2, 0], [1, 2]), csr((1, 3), [0, 1], [0], [4]), on_device=on_device)
+    if on_device:
+        assert read(total.run().total, (), "i4") == -1
+    else:
+        refused(total.count(), INVALID, "csrSortedColIndA[1] is 0, but columns must rise within a row")
+        assert total.total.value is None
+        ok(total.fill())
+    assert is_junk(total.C[0], 12)
 
 
 def test_a_short_c_is_never_written_past(session, monkeypatch):

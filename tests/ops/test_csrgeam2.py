@@ -25,10 +25,11 @@ def scratch_for(stream, rows, a, b):
     return junk(stream, csrgeam2.plan_count(stream.card, rows, a.csr.entries + b.csr.entries).workspace_bytes, "u1")
 
 
-def count(stream, rows, a, b, base=0):
+def count(stream, shape, a, b, base=0):
+    rows, columns = shape
     pointers, total, scratch = junk(stream, rows + 1, "i4"), junk(stream, (), "i4"), scratch_for(stream, rows, a, b)
     plan = csrgeam2.plan_count(stream.card, rows, a.csr.entries + b.csr.entries)
-    plan.run(stream, a.csr, b.csr, pointers.address, base, total.address, scratch.address)
+    plan.run(stream, a.csr, b.csr, columns, pointers.address, base, total.address, scratch.address)
     scratch.get()
     return pointers, int(total.get())
 
@@ -47,7 +48,7 @@ def fill(stream, rows, a, b, pointers, room, base=0, known_room=None):
 def check(stream, a, b, bases=(0, 0, 0)):
     expected, rows = triplet_sum(a, b, 1.5, -0.7), a.shape[0]
     a, b = DeviceCsr.of(stream, a, bases[0]), DeviceCsr.of(stream, b, bases[1])
-    pointers, total = count(stream, rows, a, b, bases[2])
+    pointers, total = count(stream, expected.shape, a, b, bases[2])
     assert total == expected.nnz
     np.testing.assert_array_equal(pointers.get(), expected.indptr + bases[2])
     columns, values = fill(stream, rows, a, b, pointers, total, bases[2])
@@ -111,7 +112,7 @@ def test_the_last_column_of_the_widest_matrix(stream):
 
 def test_a_term_that_is_absent_is_not_multiplied(stream):
     a, b = DeviceCsr(stream, [0, 1], [0], np.float32([-0.0])), DeviceCsr(stream, [0, 1], [1], np.float32([2]))
-    pointers, columns, values = count(stream, 1, a, b)[0], junk(stream, 2, "i4"), junk(stream, 2, "f4")
+    pointers, columns, values = count(stream, (1, 2), a, b)[0], junk(stream, 2, "i4"), junk(stream, 2, "f4")
     c, factors = Csr(pointers.address, columns.address, 2), DeviceArray(stream, np.float32([3, np.inf]))
     addresses = a.values.address, b.values.address, values.address
     alpha, beta = factor_at(factors.address, FLOAT32), factor_at(factors.address + 4, FLOAT32)
@@ -141,10 +142,23 @@ def test_junk_stays_within_the_buffers(stream, rows, entries):
         for p, i in zip([good.indptr, *pointer_kinds], [*index_kinds, good.indices], strict=True)
     ]
     for a, b, foreign in zip(operands, operands[1:], pointer_kinds, strict=False):
-        pointers, total = count(stream, rows, a, b)
-        assert total <= 2 * entries + rows
+        pointers, total = count(stream, (rows, 50), a, b)
+        assert total == -1
         fill(stream, rows, a, b, pointers, entries)  # each `get` asserts that the guard bytes are intact
         fill(stream, rows, a, b, DeviceArray(stream, foreign), entries)
+
+
+@pytest.mark.parametrize("base", [0, 1])
+@pytest.mark.parametrize("entries", [90, 9000], ids=["one stripe", "several"])
+def test_one_column_out_of_order_or_range_makes_the_count_minus_one(stream, entries, base):
+    good = exactly(np.random.default_rng(8), 3, entries, entries)
+    other, inner = DeviceCsr.of(stream, good, 1 - base), good.indptr[1] + 9
+    for place, value in [(good.indptr[1], -1), (-1, entries), (inner, good.indices[inner - 1])]:
+        bad = good.copy()
+        bad.indices[place] = value
+        for pair in itertools.permutations([DeviceCsr.of(stream, bad, base), other]):
+            pointers, total = count(stream, good.shape, *pair)
+            assert (total, pointers.get()[-1]) == (-1, -1)
 
 
 @pytest.mark.parametrize("room", [0, 1, 777])

@@ -17,7 +17,7 @@ MOST_WORKSPACE_BYTES = MOST_STRIPES * _STRIPE_COUNT_BYTES
 
 _SOURCE = Source("sparse/csrgeam2.cu", SumTuning)
 _POINTERS = {"pointers": Address, "base": Int, "total": Address}
-COUNT = Kernel(_SOURCE, "csrgeam2_count", STRIPES | _POINTERS | {"counts": Address}, "threads")
+COUNT = Kernel(_SOURCE, "csrgeam2_count", STRIPES | {"columns": I64} | _POINTERS | {"counts": Address}, "threads")
 OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", {"counts": Address, "rows": I64} | _POINTERS, "offset_threads")
 COUNT_TAILS = Kernel(_SOURCE, "csrgeam2_count_tails", STRIPES | {"tails": Address}, "threads")
 FILL = Kernel(_SOURCE, "csrgeam2_fill", STRIPES | {"c": Csr, "tails": Address} | VALUES, "threads")
@@ -25,20 +25,23 @@ FILL = Kernel(_SOURCE, "csrgeam2_fill", STRIPES | {"c": Csr, "tails": Address} |
 
 @planner
 def plan_count(card: Card, rows: int, entries: int) -> Plan:
-    """Writes C's row pointers, and at `total` its number of entries as an int32: -1 if they do not fit one."""
+    """Writes C's row pointers, and at `total` its number of entries as an int32.
+
+    That and the last pointer are -1 if the entries do not fit an int32, or an operand is not valid and canonical.
+    """
     tuning, steps = SumTuning.on(card), rows + entries
     split = tuning.split_into(1, steps) if steps <= tuning.one_launch_count_steps else tuning.split(card, steps)
     stripes, stripe_steps, thread_steps = split
     count, offset_rows = COUNT.variant(tuning), OFFSET_ROWS.variant(tuning)
 
-    def run(stream: Stream, a: Csr, b: Csr, pointers: int, base: int, total: int, workspace: int) -> None:
+    def run(stream: Stream, a: Csr, b: Csr, columns: int, pointers: int, base: int, total: int, workspace: int) -> None:
         if not (rows and entries):
             write_empty_pointers(stream, pointers, rows, base)
             stream.fill(total, 0, 4)
             return
         stream.launch(
             count, stripes, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
-            pointers=pointers, base=base, total=total, counts=workspace,
+            columns=columns, pointers=pointers, base=base, total=total, counts=workspace,
         )  # fmt: skip
         if stripes > 1:
             stream.launch(offset_rows, stripes, counts=workspace, rows=rows, pointers=pointers, base=base, total=total)
