@@ -32,7 +32,8 @@ def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None)
 
     Raises:
         TypeError: There is no matrix, the libraries differ, or a type cannot be summed.
-        ValueError: The shapes differ, an index is out of place, or there are too many or too few factors.
+        ValueError: The shapes differ, an index is out of place, there are too many or too few factors, or an
+            integer factor does not fit its term's type.
 
     >>> import acl_cupy, scipy.sparse
     >>> k = scipy.sparse.csr_array([[0, 2], [3, 0]])
@@ -57,7 +58,7 @@ def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
 
     Returns:
         A canonical CSR matrix of the operands' library, with the union of their patterns, zeros included. Its type is
-        that of `(a + b) * 1.0`, which the factors never widen, except to make it complex.
+        that of `a + b`, or float64 for integers and booleans. The factors never widen it, except to make it complex.
 
     Raises:
         TypeError: The libraries differ, or a type cannot be summed.
@@ -90,6 +91,7 @@ def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
     Raises:
         TypeError: `a` is not sparse, or its values are objects or too large.
         ValueError: Its arrays do not fit its shape. On the host, or with ACL_CUPY_CHECK=1, an index is out of place.
+            Otherwise such an index gives an invalid result, which the next call that waits refuses.
 
     >>> import acl_cupy, scipy.sparse
     >>> columns = acl_cupy.csr2csc(scipy.sparse.csr_array([[1, 0, 2], [0, 3, 0]]))

@@ -29,9 +29,10 @@ template <class StoredType, class ProductType, class PartialType, class OffsetTy
   using Stored = StoredType;
   using Product = Wide<ProductType>;
   using Partial = Wide<PartialType>;
-  // Duplicates of booleans combine by OR. Those of integers wrap in their own type, unless the product is a float.
+  // Duplicates of booleans combine by OR. Those of integers wrap in the product's type, and never if that is a float.
   static constexpr bool IS_SPLIT = HAS_RUNS && is_integer<Stored> && is_floating<Product>;
-  using Joined = Choose<is_floating<Stored>, Product, Choose<IS_SPLIT, SplitInteger, Stored>>;
+  using Joined = Choose<is_floating<Stored> || (is_integer<Stored> && is_integer<Product>), Product,
+                        Choose<IS_SPLIT, SplitInteger, Stored>>;
   using LongFloat = Choose<is_complex<Joined>, Complex<double>, double>;
   using LongSum = Choose<is_floating<Joined>, LongFloat, Choose<IS_SPLIT, SplitInteger, u64>>;
   static constexpr bool RUNS = HAS_RUNS;

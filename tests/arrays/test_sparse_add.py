@@ -89,6 +89,36 @@ def test_a_factor_that_would_wrap_sooner_than_the_sum_is_refused():
             call(factors=(1, -1))
 
 
+def test_a_factor_that_its_type_cannot_hold_is_refused(library):
+    a, put = library.put(row([3], "i4")), library.dense.put
+    plan, values = acl_cupy.plan_add(a), put(np.int32([3]))
+    for call in (
+        lambda: acl_cupy.add(a, factors=[2**32]),
+        lambda: plan(values, factors=[2**32]),
+        lambda: acl_cupy.add(a, factors=[np.int64(2**32)], dtype=values.dtype),
+        lambda: acl_cupy.add(a, factors=put(np.int64([2**32])), dtype=values.dtype),
+    ):
+        with pytest.raises(ValueError, match=r"factors\[0\] must fit its term's type int32 .* but is 4294967296"):
+            call()
+    assert add(library, row([3], "i4"), factors=[2**32], dtype=put(np.int64([])).dtype).data.tolist() == [3 * 2**32]
+
+
+def test_integer_duplicates_wrap_only_in_the_type_that_is_computed_in(library):
+    a, put = stored("coo", (1, 1), [0, 0], [0, 0], np.uint8([200, 100])), library.dense.put
+    assert_same_bits(add(library, a, dtype=put(np.int64([])).dtype).data, np.int64([300]))
+    assert_same_bits(add(library, a, row([1], "i8")).data, np.int64([301]))
+    if library.allows_duplicates:  # PyTorch lets no factor of rank 0 widen a type
+        planned = acl_cupy.plan_add(a)(put(a.data), factors=[np.int64(1)])
+        assert_same_bits(library.dense.get(planned), np.int64([300]))
+
+
+def test_csrgeam2_of_integers_gives_float64(library):
+    a, b = row([2**24 + 1], "i4"), row([0], "i4")
+    assert_same_bits(library.get(acl_cupy.csrgeam2(library.put(a), library.put(b))).data, np.float64([2**24 + 1]))
+    planned = acl_cupy.plan_csrgeam2(a, b)(library.dense.put(a.data), library.dense.put(b.data))
+    assert_same_bits(library.dense.get(planned), np.float64([2**24 + 1]))
+
+
 def test_csrgeam2_rounds_no_integer_before_it_is_used():
     assert_same_bits(acl_cupy.csrgeam2(row([2**53 + 1], "i8"), row([2**53], "i8"), beta=-1).data, np.float64([1]))
 

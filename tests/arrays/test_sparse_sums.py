@@ -101,7 +101,7 @@ def test_each_value_type_is_computed_wide_and_rounded_once(library, dtype):
 def test_mixed_types_promote_as_the_library_does(library, first, second):
     a, b = messy(7, "csr", (5, 5), 30, first), messy(8, "coo", (5, 5), 30, second)
     result = add(library, a, b)
-    promoted = library.dense.get((library.dense.put(a.data) + library.dense.put(b.data)) * 1.0).dtype
+    promoted = (library.dense.get(library.dense.put(a.data) + library.dense.put(b.data)) * 1.0).dtype  # by NumPy's `*`
     widened = (m.tocoo().tocsr().astype(promoted) for m in (a, b))  # duplicates are summed in their own type
     assert_same_matrix(result, triplet_sum(*widened))
 

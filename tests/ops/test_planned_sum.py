@@ -108,6 +108,12 @@ def test_terms_are_added_from_left_to_right(stream, impose, sizes):
     assert_same_bits(add(stream, within, expected.nnz, terms), expected.data)
 
 
+def test_what_one_launch_carries_to_the_next_is_not_rounded(stream):
+    halves = np.float16([2048, 1, *[0] * 37, -2048])  # 2049 is no float16
+    assert len(halves) > MOST_TERMS
+    assert_same_bits(add(stream, None, 1, [Term(stream, each) for each in halves[:, None]]), np.float16([1]))
+
+
 SHORT_RUNS = [1, 2, 32, 33, 34, 35, 64, 65, 66, 67, 200] * 4
 LONG_RUNS = [3, LONGEST_WARP_RUN, LONGEST_WARP_RUN + 1, PIECE - 4, 5 * PIECE, 1, 40 * PIECE + 7]
 

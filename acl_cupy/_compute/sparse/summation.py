@@ -18,7 +18,7 @@ from ..._ops.sparse.presence import plan_longest_run, plan_places
 from .operands import Operands
 from .stages import execute_counted
 from .structure import Structure, as_table, check_length, keep, unpooled, view_values
-from .terms import Kinds, SumTypes, Wanted, check_narrow_factors, check_summable, read_factors, sum_types
+from .terms import Kinds, SumTypes, Wanted, check_factor_limits, check_summable, read_factors, sum_types
 from .union import TermSizes, Way, find_union, term_specs
 
 
@@ -75,8 +75,8 @@ class Summation(Structure):
         kinds, read = read_factors(context, outline.factor_names, factors, arrays)
         call = outline, promotion_for(values[0]), tuple([view.spec for view in views]), kinds
         result, plan, types = _plan_sum(*call, None)
-        if types.narrow_terms:
-            check_narrow_factors(outline.factor_names, factors, types)
+        if types.factor_limits:
+            check_factor_limits(outline.factor_names, factors, types, unread=read)
         target = context.empty(result) if out is None else context.destination(out, result, arrays)
         _, workspace_bytes, run = plan if target.spec == result else _plan_sum(*call, target.spec)[1]
         terms = [(view.address, *way, factor) for view, way, factor in zip(views, self._ways, read, strict=True)]

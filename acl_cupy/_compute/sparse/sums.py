@@ -18,7 +18,7 @@ from ..._ops.sparse.matrix import Sparse, SparseSpec
 from ..call import execute
 from .operands import Operands, array_names, describe, numbered, sparse_from
 from .stages import copy_of, deliver_counted, execute_counted
-from .terms import Kinds, SumTypes, Wanted, check_narrow_factors, check_summable, read_factors, sum_types
+from .terms import Kinds, SumTypes, Wanted, check_factor_limits, check_summable, read_factors, sum_types
 from .union import find_union, term_specs
 
 
@@ -41,9 +41,9 @@ def _sum(operands: Operands, factor_names: Sequence[str], factors: Sequence[Any]
     kinds, read = read_factors(context, factor_names, factors, factor_arrays)
     specs = tuple([matrix.spec for matrix in matrices])
     types, pair = _route(context.stream.card, family, family.promotion(), names, specs, kinds, wanted, index_dtype)
-    if types.narrow_terms:
-        check_narrow_factors(factor_names, factors, types)
     operands.require_waiting()
+    if types.factor_limits:
+        check_factor_limits(factor_names, factors, types)
     arrays = (pair and _merge_pair(operands, pair, read)) or _gather_terms(operands, types, read)
     return family.build("csr", specs[0].shape, arrays, Order.CANONICAL)
 

@@ -32,7 +32,7 @@ _NUMBERS = {  # each can hold those before it
 class SumTypes(NamedTuple):
     products: tuple[np.dtype, ...]  # of each term, once it is scaled
     partials: tuple[np.dtype, ...]  # of the sum up to each term
-    narrow_terms: tuple[int, ...] = ()  # those that a Python int scales, and that wrap sooner than the sum does
+    factor_limits: tuple[tuple[int, int, int], ...] = ()  # each term whose factor could wrap, its least and its most
 
     @property
     def result(self) -> np.dtype:
@@ -43,7 +43,7 @@ class SumTypes(NamedTuple):
 def sum_types(promotion: Promotion, dtypes: tuple[np.dtype, ...], kinds: Kinds, wanted: Wanted) -> SumTypes:
     if isinstance(wanted, str):
         common = functools.reduce(promotion.sum_type, dtypes)
-        common = promotion.default_float if common.kind in "biu" else common
+        common = FLOAT64 if common.kind in "biu" else common
         if any(_python_type(kind) is complex for kind in kinds or ()):
             common = COMPLEX128 if common in (FLOAT64, COMPLEX128) else COMPLEX64
         return SumTypes((common,) * len(dtypes), (common,) * len(dtypes))
@@ -52,24 +52,36 @@ def sum_types(promotion: Promotion, dtypes: tuple[np.dtype, ...], kinds: Kinds, 
         for product in products:
             check_summable("each term times its factor", product)
         partials = tuple(itertools.accumulate(products, promotion.sum_type))
-        by_int = [term for term, kind in enumerate(kinds or ()) if kind is int and products[term].kind in "iu"]
-        return SumTypes(products, partials, tuple(term for term in by_int if products[term] != partials[-1]))
+        if not kinds and len(dtypes) > 1:  # `+` converts first, so an integer's duplicates do not wrap in its own type
+            partials = (partials[1], *partials[1:]) if dtypes[0].kind in "iu" else partials
+            products = tuple(wide if own.kind in "iu" else own for own, wide in zip(dtypes, partials, strict=True))
+        return SumTypes(products, partials, _factor_limits(kinds, products, partials[-1]))
     check_summable("dtype", wanted)
     ranked = list(_NUMBERS)
     widest = max(map(_python_type, (*dtypes, *(kinds or ()))), key=ranked.index)
     if ranked.index(widest) > ranked.index(_python_type(wanted)):
         raise TypeError(f"dtype must be able to hold the terms' {widest.__name__} values, but is {wanted}")
-    return SumTypes((wanted,) * len(dtypes), (wanted,) * len(dtypes))
+    products = (wanted,) * len(dtypes)
+    return SumTypes(products, products, _factor_limits(kinds, products, wanted))
 
 
-def check_narrow_factors(names: Sequence[str], factors: Any, types: SumTypes) -> None:
-    """A factor may wrap with the whole sum. One that wrapped sooner, as -1 would for bytes, would change its value."""
-    for term in types.narrow_terms:
-        limits = np.iinfo(types.products[term])
-        if not limits.min <= factors[term] <= limits.max:
+def _factor_limits(kinds: Kinds, products: tuple[np.dtype, ...], result: np.dtype) -> tuple[tuple[int, int, int], ...]:
+    """A negative factor subtracts an unsigned term of the sum's type. A narrower term would wrap before it is added."""
+    found = []
+    for term, (kind, product) in enumerate(zip(kinds or (), products, strict=False)):
+        if product.kind in "iu" and (kind is int or not np.can_cast(kind, product)):
+            limits = np.iinfo(product)
+            found.append((term, -limits.max if product.kind == "u" and product == result else limits.min, limits.max))
+    return tuple(found)
+
+
+def check_factor_limits(names: Sequence[str], factors: Any, types: SumTypes, unread: Sequence[Factor] = ()) -> None:
+    """It waits for a factor on the device, unless `unread` has the call's factors as kernels take them."""
+    for term, least, most in types.factor_limits:
+        if not (unread and unread[term].address) and not least <= (value := int(factors[term])) <= most:
             raise ValueError(
-                f"{names[term]} must fit its term's type {limits.dtype} in a sum of {types.result}, "
-                f"but is {factors[term]}; convert the term first"
+                f"{names[term]} must fit its term's type {types.products[term]} in a sum of {types.result}, "
+                f"but is {value}; compute the term in a wider type"
             )
 
 
