@@ -134,8 +134,8 @@ def _answer_for_caller() -> bool:
     try:
         graph = _private("_dynamo.symbolic_convert.InstructionTranslator").current_tx().output
         traced = graph.current_tx.symbolic_locals["tensor"].as_proxy().node.meta["example_value"]
-        inputs = [each for each in graph.graphargs if type(each.example) is torch.Tensor]
-        return any(each.example.is_inference() and _is_alias(each.fake_tensor, traced) for each in inputs)
+        inputs = [each for each in graph.graphargs if torch.is_tensor(each.example) and each.example.is_inference()]
+        return any(_is_alias(getattr(each.fake_tensor, "_local_tensor", each.fake_tensor), traced) for each in inputs)
     except (AttributeError, KeyError):  # PyTorch then refuses to save an inference tensor, and says to clone it
         return False
 

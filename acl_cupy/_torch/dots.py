@@ -112,7 +112,11 @@ def _on_shards(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: 
 _RULES = compute, _fake, _save, _backward, _tangent, _batch, _on_shards
 _DOT = register(Operator("dot(Tensor x, Tensor y, bool conjugate) -> Tensor", *_RULES, saves_operands=True))
 _VECDOT = register(
-    Operator("vecdot(Tensor x, Tensor y, bool conjugate, int? axis, ScalarType? dtype) -> Tensor", *_RULES, saves_operands=True)
+    Operator(
+        "vecdot(Tensor x, Tensor y, bool conjugate, int? axis, ScalarType? dtype) -> Tensor",
+        *_RULES,
+        saves_operands=True,
+    )
 )
 
 

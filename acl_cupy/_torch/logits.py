@@ -14,7 +14,7 @@ from . import logits_rules, vocabulary_shards
 from .logits_formulas import kept_tokens
 from .logits_rules import OPTIONS, TENSORS, LossCall
 from .operands import beside, fixed, scalar_on
-from .registry import Operator, check_tensor, is_sharded, register
+from .registry import Operator, check_tensor, is_sharded, register, savable
 
 VOCABULARY = -1  # among a call's axes, where the tokens' count from 0
 
@@ -124,5 +124,5 @@ def from_logits(
     elif any([is_sharded(each) for each in arguments[:5]]):  # noqa: C419
         raise ValueError("group must be None with DTensors, whose placements say how they are sharded")
     else:
-        results = vocabulary_shards.loss_in_group(LossCall.of(arguments), group)
+        results = vocabulary_shards.loss_in_group(LossCall.of((*savable(arguments[:5]), *arguments[5:])), group)
     return results[0], None if ignore_index is None else results[1]

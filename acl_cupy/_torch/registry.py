@@ -34,7 +34,7 @@ class Operator(NamedTuple):
     batch: Function | None = None  # as for `torch.library.register_vmap`; by default, a loop over the samples
     shard: Function | None = None  # (*arguments), in place of the operator when one of them is a DTensor
     without_derivative: Function | None = None  # a cheaper `compute`, for an eager call that nothing differentiates
-    saves_operands: bool = False  # if so, a compiled graph copies those from inference mode, which it could not save
+    saves_operands: bool = False  # whether to pass them through `savable`; none may then be a list
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -89,10 +89,8 @@ def register(record: Operator) -> Function:
 
     def dispatch(*arguments: Any) -> Any:
         if not any([is_sharded(tensor) for tensor in tensors_of(arguments)]):  # noqa: C419
-            may_save = record.saves_operands and torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()
-            if may_save and any([tensor.requires_grad for tensor in tensors_of(arguments)]):  # noqa: C419
-                return operator(*[_savable(each) for each in arguments[:leading]], *arguments[leading:])
-            return operator(*arguments)
+            tensors = savable(arguments[:leading]) if record.saves_operands else arguments[:leading]
+            return operator(*tensors, *arguments[leading:])
         if shard is None:
             raise TypeError(f"{name} takes no DTensor; pass its full_tensor()")
         return shard(*arguments)
@@ -142,7 +140,11 @@ _COPY = register(
 )
 
 
-def _savable(operand: Any) -> Any:
-    if isinstance(operand, (list, tuple)):
-        return [_savable(each) for each in operand]
-    return _COPY(operand) if operand is not None and torch_compat.is_traced_from_inference(operand) else operand
+def savable(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Plain tensors or None. Where a compiled graph may save them, copies stand for those from inference mode."""
+    if not (torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()):
+        return operands
+    if not any([each is not None and each.requires_grad for each in operands]):  # noqa: C419
+        return operands
+    is_inference = torch_compat.is_traced_from_inference
+    return (*[_COPY(each) if each is not None and is_inference(each) else each for each in operands],)

@@ -18,7 +18,7 @@ from .._interop import torch_compat
 
 MOST_COPIED_BYTES = 2**22
 _ROW = 4096  # numbers to a checksum, in a contiguous tensor
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CHANGED = "a tensor that was made under torch.inference_mode() has been modified since the forward pass saved it"
 
 
@@ -80,7 +80,8 @@ def _is_worth_sharing(tensor: Any) -> bool:
 def _checksums(tensor: Any) -> Any:
     """Exact sums of the numbers' bits, from one read. Each is weighted by its place, so a reordering shows too."""
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    bits = real.view(_BITS[real.itemsize])
+    # Whole 64-bit numbers would wrap around, and hide an even number of changed signs.
+    bits = real.unsqueeze(-1).view(_BITS[min(real.itemsize, 4)])
     bits = bits.permute(sorted(range(bits.ndim), key=bits.stride, reverse=True))
     if bits.is_contiguous():
         flat = bits.view(-1)
@@ -88,5 +89,5 @@ def _checksums(tensor: Any) -> Any:
     else:
         parts = [bits.movedim(bits.shape.index(max(bits.shape)), -1)]
     places = torch.arange(1, parts[0].shape[-1] + 1, device=bits.device)
-    weights = ((places * 48271 % 65521) ** 3 % 65521 * 2 + 1).to(bits.dtype)  # odd, so that no bit is lost
+    weights = ((places * 48271 % 65521) ** 3 % 65521 * 2 + 1).to(bits.dtype)  # odd, so that none is cut to 0
     return torch.cat([dot.compute(part, weights, False, -1, torch.int64).reshape(-1) for part in parts])

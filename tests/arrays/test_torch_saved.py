@@ -107,6 +107,12 @@ def test_a_change_of_any_one_number_alters_the_checksums(dtype):
 
 
 @pytest.mark.usefixtures("large")
+def test_two_changed_signs_do_not_cancel_in_the_checksums():
+    ones = torch.ones(12, dtype=torch.float64)
+    assert not torch.equal(saving._checksums(ones), saving._checksums(torch.cat([-ones[:2], ones[2:]])))
+
+
+@pytest.mark.usefixtures("large")
 def test_a_second_derivative_does_not_read_a_refilled_tensor():
     x, y = X.clone().requires_grad_(), from_inference(TEACHER)
     (slope,) = torch.autograd.grad(acl_cupy.vdot(x, y) ** 2, x, create_graph=True)
@@ -169,5 +175,4 @@ def test_inductor_may_recompute_the_logits():
     result = torch.compile(loss, fullgraph=True)(h.requires_grad_(), shared)
     swap_the_last_two(shared)
     found, expected = torch.autograd.grad(result, h)[0].float(), gradient(loss, h, teacher).float()
-    print((found - expected).norm() / expected.norm())
     assert (found - expected).norm() < 0.03 * expected.norm()

@@ -161,17 +161,20 @@ template <class Wide> struct TopK {
   }
 
   // Visits one pair for each place of S in the stripe. Without repeats, that is one round with nothing to decide.
-  // All threads call it, after `mark` and the tiles. It spoils the marks.
+  // All threads call it, after `mark`. Repeats spoil the marks. The rounds are one loop, as nested ones would spill.
   template <class Visit>
   DEVICE void for_each_place(const TokenStripe& stripe, Group group, typename State::Storage& storage, Visit visit) {
-    while (true) {
-      bool has_repeats = storage.has_repeats;
-      if (has_repeats) decide(stripe, group, storage);
-      for_each_pair(stripe, group, [&](TeacherPair pair, int j) {
-        if (pair.is_in(stripe) && contest_of(pair, group, storage).admits(int(pair.place), j)) visit(pair, j);
-      });
-      if (!has_repeats) return;
-      mark(stripe, group, storage, storage.contests[threadIdx.x].place);
+    ROLLED for (int first = 0;; first += group.size) {
+      if (first >= call.options.k) {
+        if (!storage.has_repeats) return;
+        mark(stripe, group, storage, storage.contests[threadIdx.x].place);
+        first = 0;
+      }
+      if (first == 0 && storage.has_repeats) decide(stripe, group, storage);
+      int j = first + group.member;
+      if (!stripe.is_live || j >= call.options.k) continue;
+      TeacherPair pair(call, stripe, j);
+      if (pair.is_in(stripe) && contest_of(pair, group, storage).admits(int(pair.place), j)) visit(pair, j);
     }
   }
 
@@ -292,6 +295,9 @@ template <class Real, class Reader>
 DEVICE typename TopK<Real>::State tally_stripe(TopK<Real>& policy, const Reader& reader, const TokenStripe& stripe,
                                                Group group, typename TopK<Real>::State::Storage& storage) {
   policy.mark(stripe, group, storage);
+  bool has_repeats = storage.has_repeats;
+  auto head = policy.tally_head(reader, stripe, group, storage);  // first, since its fp64 needs the most registers
+  if (has_repeats) policy.mark(stripe, group, storage);
   auto tail = tally_stripe(policy.tiles, reader, stripe, group, storage.tiles);
-  return {policy.tally_head(reader, stripe, group, storage), {{tail.tops.x}, tail.sums}};
+  return {head, {{tail.tops.x}, tail.sums}};
 }
