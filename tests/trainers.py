@@ -1,6 +1,6 @@
 """Checks docs/trainers.md: each trainer's own loss against the call that replaces it, in value and gradient.
 
-    pip install trl liger-kernel
+    pip install trl peft liger-kernel
     pip install --no-deps torchtune verl    # and DistillKit, from its repository
     TRITON_INTERPRET=1 python -m tests.trainers
 
@@ -43,6 +43,7 @@ class Batch:
         self.mask = self.labels != IGNORED
         self.top = self.teacher.log_softmax(-1).topk(8)
         self.layers = self.hidden[0], self.weight, self.target_hidden[0], self.target_weight
+        self.leaves = [self.hidden]
 
 
 def definitions(package: str, files: dict[str, list[str]], **known: Any) -> Any:
@@ -91,6 +92,31 @@ def trl(batch: Batch) -> Iterator[Pair]:
         *batch.layers, softcap=5, target_softcap=7, beta=BETA, temperature=TEMPERATURE, mask=batch.mask[0]
     )
     yield "DistillationTrainer", theirs, ours
+
+    bias, target_bias = torch.randn(2, 200)
+    heads = {"student_lm_head_bias": bias, "teacher_lm_head_bias": target_bias}
+    scales = {"student_logit_scale": 1 / 16, "teacher_logit_scale": 0.3}
+    theirs = main._chunked_divergence_loss(*operands, BETA, **caps, **heads, **scales)[0]
+    scaled = batch.hidden / 16, batch.weight, batch.target_hidden * 0.3, batch.target_weight
+    ours = linear_distillation_loss(
+        *scaled, bias=bias / 16, target_bias=target_bias * 0.3, softcap=5, target_softcap=7, beta=BETA, mask=batch.mask
+    )
+    yield "the same, with logit scales", theirs, ours
+
+
+def peft(batch: Batch) -> Iterator[Pair]:
+    library, model = importlib.import_module("peft"), torch.nn.ModuleDict({"head": torch.nn.Linear(16, 200, False)})
+    config = library.LoraConfig(r=4, target_modules=["head"], init_lora_weights=False)
+    head = library.inject_adapter_in_model(config, model)["head"]
+    lora_a, lora_b, dropout, scaling = (
+        of["default"] for of in (head.lora_A, head.lora_B, head.lora_dropout, head.scaling)
+    )
+    hidden = torch.cat([batch.hidden, scaling * lora_a(dropout(batch.hidden))], -1)
+    weight = torch.cat([head.weight, lora_b.weight], 1)
+    ours = linear_distillation_loss(hidden, weight, batch.target_hidden, batch.target_weight)
+    logprobs = head(batch.hidden[0]).log_softmax(-1), batch.teacher[0].log_softmax(-1)
+    batch.leaves += [lora_a.weight, lora_b.weight]
+    yield "a head with LoRA", torch.nn.functional.kl_div(*logprobs, reduction="batchmean", log_target=True), ours
 
 
 def torchtune(batch: Batch) -> Iterator[Pair]:
@@ -161,13 +187,14 @@ def liger(batch: Batch) -> Iterator[Pair]:
 
 
 def differences(batch: Batch, theirs: Any, ours: Any) -> list[float]:
-    """Relative, of the value and of its gradient by the hidden states."""
-    gradients = [torch.autograd.grad(loss.sum(), batch.hidden, retain_graph=True)[0] for loss in (theirs, ours)]
+    """Relative, of the value and of its gradient by the batch's leaves."""
+    by_leaves = [torch.autograd.grad(loss.sum(), batch.leaves, retain_graph=True) for loss in (theirs, ours)]
+    gradients = [torch.cat([each.flatten() for each in found]) for found in by_leaves]
     return [((mine - other).norm() / other.norm()).item() for other, mine in ((theirs, ours), gradients)]
 
 
 def main() -> int:
-    trainers: list[Callable[[Batch], Iterator[Pair]]] = [trl, torchtune, verl, distillkit, liger]
+    trainers: list[Callable[[Batch], Iterator[Pair]]] = [trl, peft, torchtune, verl, distillkit, liger]
     is_sound = True
     print(f"{'relative difference':44}{'value':>9}{'gradient':>10}")
     for trainer in trainers:
