@@ -18,6 +18,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
+from .._compute.sparse.operands import describe
 from .._interop.sparse import Order, family_named, family_of
 from .._ops.sizes import INT32_MAX, ceil_div
 from .blocks import block_task, lazy_array
@@ -102,6 +103,7 @@ def _root(count: int, rounds: int) -> int:
 
 
 def _converted(function: Callable[..., Any], block: Any) -> Columns:
+    describe(("a",), (block,), reads_values=False).check_contents()  # cutting and stacking would hide a bad index
     matrix = function(block)
     return Columns(matrix.shape[0], matrix.indptr, matrix.indices, matrix.data)
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._ops.types import BFLOAT16, FLOAT32, FLOAT64
+from .._ops.types import BFLOAT16, FLOAT32
 
 FactorKind = type | np.dtype  # the class of a number, or the type of an array of rank 0
 
 
 class Promotion:
     """NumPy's rules, which SciPy and CuPy follow. Equal rules are one object, so they may be part of a key."""
-
-    default_float = FLOAT64
 
     def sum_type(self, first: np.dtype, second: np.dtype) -> np.dtype:
         try:

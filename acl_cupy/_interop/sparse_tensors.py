@@ -68,9 +68,6 @@ class Tensors(Family):
 
 
 class TensorPromotion(Promotion):
-    def __init__(self, default_float: torch.dtype) -> None:
-        self.default_float = NUMPY_TYPES[default_float]
-
     def sum_type(self, first: np.dtype, second: np.dtype) -> np.dtype:
         try:
             return NUMPY_TYPES[torch.promote_types(TORCH_TYPES[first], TORCH_TYPES[second])]
@@ -86,5 +83,5 @@ class TensorPromotion(Promotion):
         return NUMPY_TYPES[torch.result_type(torch.empty(1, dtype=TORCH_TYPES[values], device="meta"), one)]
 
 
-_promotion = functools.cache(TensorPromotion)
+_promotion = functools.cache(lambda default_float: TensorPromotion())  # its answers depend on that type
 TENSORS = Tensors()

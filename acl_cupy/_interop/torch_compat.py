@@ -39,7 +39,6 @@ _are_tangents_enabled = _private("_C._is_fwd_grad_enabled")
 _allow_single_level = _private("_functorch.utils.enable_single_level_autograd_function")
 _SingleLevelFunction = _private("autograd.function._SingleLevelFunction")
 _compiled_autograd_key = _private("autograd.Function._compiled_autograd_key")
-_storage_users = _private("_C._storage_Use_Count", lambda address: 2)
 _is_alias = _private("_C._is_alias_of", lambda a, b: a is b)
 _AUTOGRAD = _private("_C.DispatchKey.AutogradFunctionality")
 
@@ -47,6 +46,7 @@ is_transforming = _private("_C._are_functorch_transforms_active", _perhaps)  # i
 has_storage = _private("_C._has_storage", lambda tensor: False)
 below_autograd = _private("_C._AutoDispatchBelowAutograd")
 negated_view = _private("_neg_view", torch.neg)
+assert_async = _private("_assert_async")
 # Without the Stream object, as in Triton's launcher.
 current_stream = _private("_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 # On the current GPU, at a quarter of the cost of `torch.empty`, as in the code that Inductor writes.
@@ -60,11 +60,7 @@ coo_indices, coo_values = _private("Tensor._indices"), _private("Tensor._values"
 all_gather = _private("ops._c10d_functional.all_gather_into_tensor")
 all_reduce = _private("ops._c10d_functional.all_reduce")
 wait_for = _private("ops._c10d_functional.wait_tensor")
-
-
-def has_tensors(storage: torch.UntypedStorage) -> bool:
-    """Whether any tensor uses the storage. The object that stands for it in Python counts as one user."""
-    return _storage_users(storage._cdata) > 1
+assert_async = _private("_assert_async")
 
 
 def may_have_tangents() -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from .._interop import torch_compat
 from .collectives import Group, gather
 
 Axes = Sequence[int | None]  # for each axis of a tensor, which of the call's axes it is; None if it must stay whole
@@ -87,7 +88,7 @@ def _check_shards(tensors: dict[str, Any]) -> None:
     own = torch.full((), digest if is_sound else -1, dtype=torch.int64, device=first.device)
     agree = (gather(own, groups) == digest).all()
     if torch.compiler.is_compiling() or not agree.is_cpu or type(agree) is not torch.Tensor:
-        torch._assert_async(agree, _MISPLACED)  # reading it would wait
+        torch_compat.assert_async(agree, _MISPLACED)  # reading it would wait
     elif not agree:
         seen = [f"{name} is {(*of.to_local().shape,)} of {(*of.shape,)}" for name, of in tensors.items()]
         raise ValueError(f"{_MISPLACED}. On this rank, {' and '.join(seen)}")

@@ -87,7 +87,7 @@ class _Conversion(Pointers):
                     SparseStatus.ACL_SPARSE_STATUS_INSUFFICIENT_RESOURCES,
                 )
             self.plan = csr2csc_atomic.plan(self.card, self.transposition, min(fitting, self.stripes))
-        return context.own_workspace.address if is_own else context.use_workspace(self, self.plan.workspace_bytes)
+        return context.lend(context.own_workspace) if is_own else context.use_workspace(self, self.plan.workspace_bytes)
 
 
 @entry(SPARSE)

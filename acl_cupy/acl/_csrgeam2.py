@@ -63,8 +63,8 @@ class _Sum(Pointers):
         return factor(host_float(name, value))
 
     def workspace_for(self, plan: Plan, given: int) -> int:
-        own = self.context.merge_scratch.address  # allocated by the first call, whatever its size
-        return given if plan.workspace_bytes <= self.workspace_bytes else own
+        own = self.context.merge_scratch  # allocated by the first call, whatever its size
+        return given if plan.workspace_bytes <= self.workspace_bytes else self.context.lend(own)
 
     def check_operands(self, stream: Stream, a: Csr, b: Csr) -> None:
         for letter, pattern in (("A", a), ("B", b)):

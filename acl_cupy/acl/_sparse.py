@@ -39,6 +39,11 @@ class SparseHandle(Handle):
         """Where a kernel leaves nnzC for the host."""
         return get_device().allocate_host(4)
 
+    def lend(self, own: Buffer) -> int:
+        """The address of some of its memory, which a graph may use after the handle is gone."""
+        self._queue.stream.keep_if_captured(own)
+        return own.address
+
 
 class MatrixDescriptor(Opaque):
     description = "a matrix descriptor"

@@ -1,6 +1,7 @@
 """CUDA graphs, captured in the strictest mode, where a wait or an allocation spoils the capture."""
 
 import contextlib
+import weakref
 
 import numpy as np
 import pytest
@@ -108,3 +109,17 @@ def test_host_mode_is_refused_without_spoiling_the_capture(session, cupy):
     ok(acl.aclrtMemset(total.C[0], 12, 0, 12))
     graphs[0].launch(stream)
     total.verify()
+
+
+def test_a_graph_outlives_its_handle(session, cupy):
+    stream, a = cupy.cuda.Stream(), random_csr(40, 1500, 40_000, 1)
+    transpose = Transpose(session, a)
+    transpose.buffer = None  # so the handle's own workspace serves
+    move(transpose.run(), stream)
+    with capturing(cupy, stream, graphs := []):
+        transpose.run()
+    lease = weakref.ref(transpose.handle.own_workspace.owner)
+    del transpose.handle.own_workspace
+    assert lease() is not None
+    graphs[0].launch(stream)
+    transpose.verify()

@@ -230,3 +230,13 @@ def test_the_example_totals_each_gene():
 @pytest.mark.portable
 def test_dask_is_imported_only_for_its_arrays():
     run_python("import sys, numpy, acl_cupy; acl_cupy.dot(*numpy.ones((2, 3))); assert 'dask' not in sys.modules")
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_a_bad_index_in_a_block_is_refused(put, layout):
+    block = put(sp.eye_array(3, dtype="f4", format="csr"))
+    block = block.T if layout == "csc" else block
+    block.indices[1] = 3
+    lazily = acl_cupy.csr2csc(lazy({(0, 0): block}, put(sp.csr_array((0, 0), dtype="f4")), ((3,), (3,))))
+    with pytest.raises(ValueError, match=r"a\.indices\[1\] is 3"):
+        blocks_of(lazily)

@@ -47,7 +47,7 @@ def _by_columns(a: Any, label: str) -> Any:
     is_checked = context.on_host or contents.checks_apply(context.stream)  # host data is waited for in any case
     is_canonical = operands.check_contents()[0] if is_checked else family.must_be_canonical(a)
     shape = spec.shape if label == "csc" else spec.shape[::-1]
-    if not (is_canonical or family.allows_duplicates or context.stream.is_capturing()):
+    if not (is_canonical or family.allows_duplicates):
         return family.build(label, shape, _summed(operands, "csc"), Order.CANONICAL)
     is_copy = spec.layout == "csc"
     order = Order.CANONICAL if is_canonical else Order.UNKNOWN if is_copy else Order.SORTED
