@@ -58,7 +58,8 @@ def _on_shards(*arguments: Any) -> tuple[Any, ...]:
             "mask": token_axes(call.mask, tokens),
         }
     )
-    local = LossCall.of((*shards.local, call.number, "none" if call.reduction == "none" else "sum", *loss[:4]))
+    reduction = "none" if call.reduction == "none" else "sum"
+    local = LossCall.of((*savable((*shards.local,)), call.number, reduction, *loss[:4]))
     if groups := shards.groups(VOCABULARY):
         vocabulary_shards.check_widths(call)
         first, bounds = shards.extent(VOCABULARY, width)[0], None
