@@ -46,7 +46,6 @@ is_transforming = _private("_C._are_functorch_transforms_active", _perhaps)  # i
 has_storage = _private("_C._has_storage", lambda tensor: False)
 below_autograd = _private("_C._AutoDispatchBelowAutograd")
 negated_view = _private("_neg_view", torch.neg)
-assert_async = _private("_assert_async")
 # Without the Stream object, as in Triton's launcher.
 current_stream = _private("_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 # On the current GPU, at a quarter of the cost of `torch.empty`, as in the code that Inductor writes.
