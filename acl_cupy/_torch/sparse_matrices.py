@@ -175,7 +175,9 @@ def _rebuilt_bare(pattern: Any) -> Any:
 
 def _operand(factor: Any) -> Any:
     """A tensor, or a number, which unlike NumPy's array of rank 0 cannot change before the backward pass."""
-    return factor if isinstance(factor, torch.Tensor) else as_python_number("factor", factor)
+    if not isinstance(factor, torch.Tensor):
+        return as_python_number("factor", factor)
+    return factor.clone() if factor.is_inference() else factor  # which has no version that autograd could check
 
 
 def _claims_canonical(matrix: Any) -> bool:

@@ -176,3 +176,14 @@ def test_inductor_may_recompute_the_logits():
     swap_the_last_two(shared)
     found, expected = torch.autograd.grad(result, h)[0].float(), gradient(loss, h, teacher).float()
     assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def test_a_sparse_inference_operand_may_be_scaled():
+    with torch.inference_mode():
+        a = torch.ones(2, 2).to_sparse_csr()
+    factor = torch.tensor(3.0, requires_grad=True)
+    total = acl_cupy.add(a, factors=[factor]).values().sum()
+    with torch.inference_mode():
+        a.values().mul_(5)
+    total.backward()
+    assert factor.grad == 4

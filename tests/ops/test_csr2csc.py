@@ -344,6 +344,7 @@ def test_the_widest_digit_comes_last(digits):
 
 @pytest.mark.portable
 @pytest.mark.slow
+@pytest.mark.spills
 @pytest.mark.parametrize("capability", [80, 90])
 def test_no_value_size_spills(capability):
     """The kernels' `samples` are the quick part of this."""

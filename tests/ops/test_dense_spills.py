@@ -15,7 +15,7 @@ from acl_cupy._ops.dense.reduce import REAL_TYPES
 from acl_cupy._ops.plan import Spec, packed_spec
 from acl_cupy._ops.types import COMPLEX128
 
-pytestmark = [pytest.mark.portable, pytest.mark.slow]
+pytestmark = [pytest.mark.portable, pytest.mark.slow, pytest.mark.spills]
 
 SIGNS, SHAPE, INT64 = (True, False, False), (512, 4096), np.dtype("i8")
 A100, H100, ADA = Card(108, 80), Card(132, 90), Card(128, 89)

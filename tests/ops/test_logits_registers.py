@@ -13,7 +13,7 @@ from acl_cupy._ops.dense.reduce import REAL_TYPES
 from acl_cupy._ops.plan import PACK_BYTES
 from acl_cupy._ops.types import C_NAMES
 
-pytestmark = [pytest.mark.portable, pytest.mark.slow]
+pytestmark = [pytest.mark.portable, pytest.mark.slow, pytest.mark.spills]
 
 DENSE = [Loss(beta, None, ignore_index) for beta in (0, 0.01, 0.5, 1) for ignore_index in (None, -100)]
 

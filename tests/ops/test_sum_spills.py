@@ -19,6 +19,7 @@ from tests.ops.test_dense_spills import A100, H100, spilling
 pytestmark = [
     pytest.mark.portable,
     pytest.mark.slow,
+    pytest.mark.spills,
     pytest.mark.parametrize("card", [A100, H100], ids=["sm_80", "sm_90"]),
 ]
 
