@@ -9,17 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 importlib.import_module("acl_cupy.torch")
 
-KL_OPTIONS = "str reduction, bool log_target, int[]? axis, bool zero_target_is_nan"
-GRADIENTS = "bool wants_input, bool wants_target) -> (Tensor, Tensor)"
-SCHEMAS = [
-    "dot(Tensor x, Tensor y, bool conjugate) -> Tensor",
-    f"kl_div(Tensor input, Tensor target, {KL_OPTIONS}, ScalarType? dtype) -> Tensor",
-    f"kl_div_backward(Tensor grad_output, Tensor input, Tensor target, {KL_OPTIONS}, {GRADIENTS}",
-    "kl_div_from_logits(Tensor input, Tensor target, Tensor? mask, str reduction, float temperature)"
-    " -> (Tensor, Tensor)",
-    "kl_div_from_logits_backward(Tensor grad_output, Tensor input, Tensor target, Tensor saved, float temperature, "
-    + GRADIENTS,
-]
+STORED = Path(__file__).with_name("stored")
+SCHEMAS = (STORED / "schemas.txt").read_text(encoding="utf-8").splitlines()
 # What version 0.1.0, which exported the program, computes with it.
 RESULTS = [
     -3.0,
@@ -31,15 +22,43 @@ RESULTS = [
     [[-0.1660296, -0.07650466, 0.017689703, 0.22484455], [0.0] * 4],
     [[0.15783983, 0.026733615, -0.06748779, -0.11708566], [0.0] * 4],
 ]
+# KL, Jensen-Shannon, top-k, both terms with labels, the loss from hidden states, and a row of each gradient.
+LOSSES = [
+    [0.106184296, 0.0, 0.047531702],
+    0.017935077,
+    0.039468586,
+    0.017900091,
+    0.80956441,
+    0.54988045,
+    [0.44956923, -0.064060085, -0.51879287],
+    [0.008991113, -0.58364534, -0.63968104],
+]
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.partition("(")[0])
 def test_a_released_schema_stays(schema):
-    assert str(getattr(torch.ops.acl_cupy, schema.partition("(")[0]).default._schema) == f"acl_cupy::{schema}"
+    assert (
+        str(getattr(torch.ops.acl_cupy, schema.partition("(")[0].removeprefix("acl_cupy::")).default._schema) == schema
+    )
+
+
+def test_every_operator_is_pinned():
+    assert {str(each) for each in torch._C._jit_get_all_schemas() if each.name.startswith("acl_cupy::")} == {*SCHEMAS}
+
+
+def test_a_program_exported_with_the_losses_still_runs_and_trains():
+    parts = torch.arange(42.0).sin().split([9, 12, 9, 12])
+    hidden, weight, target_hidden, target_weight = (part.reshape(-1, 3).clone() for part in parts)
+    models = hidden.requires_grad_(), weight.requires_grad_(), 2 * target_hidden.flip(0), target_weight
+    labels, mask, indices = map(torch.tensor, ([3, 0, -100], [True, False, True], [[0, 1], [3, 1], [2, 0]]))
+    results = torch.export.load(STORED / "losses.pt2").module()(*models, labels, mask, indices)
+    sum(each.sum() for each in results).backward()
+    found = [*results, hidden.grad[0], weight.grad[3]]
+    torch.testing.assert_close(found, [torch.tensor(each) for each in LOSSES], rtol=1e-5, atol=1e-7)
 
 
 def test_a_program_exported_with_all_five_operators_still_runs():
-    program = torch.export.load(Path(__file__).with_name("stored") / "five_operators.pt2")
+    program = torch.export.load(STORED / "five_operators.pt2")
     student, teacher = torch.tensor([[0.0, 0, 1, 3], [1, 2, 3, 4]]), torch.tensor([[2.0, 1, 0, -1], [0, 1, 0, 1]])
     results = program.module()(student, teacher, torch.tensor([True, False]))
     torch.testing.assert_close(list(results), [torch.tensor(each) for each in RESULTS], rtol=2e-6, atol=1e-7)
