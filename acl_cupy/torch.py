@@ -10,11 +10,14 @@ from numbers import Real
 
 import torch
 
-from ._api import logits as _logits
-from ._api.kl_div import kl_div as _kl_div
-from ._compute.kl_checks import check_choice as _check_choice
-from ._torch import dots, exported_logits, kl_div, logits, sparse_plans  # noqa: F401
-from ._torch import linear as _linear
+from ._core.checks import check_choice as _check_choice
+from ._dots import torch as dots  # noqa: F401
+from ._kl import torch as kl_div  # noqa: F401
+from ._kl.api import kl_div as _kl_div
+from ._logits import api as _logits
+from ._logits.torch import exported_logits, logits  # noqa: F401
+from ._logits.torch import linear as _linear
+from ._sparse.torch import sparse_plans  # noqa: F401
 
 __all__ = ["KLDivLoss", "linear_distillation_loss"]
 

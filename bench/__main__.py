@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from acl_cupy._device import DeviceError
+from acl_cupy._core.device import DeviceError
 
 from .cases import vendor
 from .cases.matrices import find_files

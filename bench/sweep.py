@@ -13,8 +13,8 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 from unittest import mock
 
-from acl_cupy._device import Card
-from acl_cupy._ops.tuning import Tuning
+from acl_cupy._core.device import Card
+from acl_cupy._core.tuning import Tuning
 
 from .cases.suite import Workload
 from .method.machine import Machine
@@ -178,7 +178,7 @@ class Sweep:
         return Table("Speed over the tuning in force", caption, columns, rows, notes)
 
     def source(self, is_measurement: bool) -> str:
-        """The winners as Python, for acl_cupy/_ops/tuning.py."""
+        """The winners as Python, for acl_cupy/_core/tuning.py."""
         ((capability, records),) = self.winners().items()
         warning = [] if is_measurement else ["# A rehearsal, which is no measurement: do not copy these."]
         lines = (f"        {json.dumps(name)}: {json.dumps(fields)}," for name, fields in records.items())

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from acl_cupy._device import get_device
+from acl_cupy._core.device import get_device
 
 
 def card(multiprocessors=None, *tunings):

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from acl_cupy._device import get_device
+from acl_cupy._core.device import get_device
 
 
 @functools.cache

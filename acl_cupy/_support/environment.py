@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import scipy
 
-from .._device import Device, get_device
+from .._core.device import Device, get_device
 from .._version import __version__
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .._ops.sizes import INT32_MAX
+from .._core.sizes import INT32_MAX
 from .text import one_line
 
 SUFFIXES = (".mtx", ".mtx.gz", ".mtx.bz2", ".npz")

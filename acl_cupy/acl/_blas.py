@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .._device import Card
-from .._device.tickets import kept_workspace
-from .._ops.dense import dot
-from .._ops.plan import PACK_BYTES, Array, Plan, Spec, planner
-from .._ops.sizes import round_up
-from .._ops.types import COMPLEX64, FLOAT32
+from .._core.device import Card
+from .._core.device.tickets import kept_workspace
+from .._core.program import Program
+from .._core.sizes import round_up
+from .._core.specs import PACK_BYTES, Array, Spec, cached
+from .._core.types import COMPLEX64, FLOAT32
+from .._dots.kernels import of_vectors
 from ._calls import BLAS, Refusal, entry
 from ._constants import BlasStatus
 from ._handle import Handle
@@ -74,9 +75,9 @@ def _vector(operands: Pointers, name: str, pointer: Any, n: int, increment: Any)
     return (address + reach if step < 0 else address), step
 
 
-@planner
-def _plan(card: Card, dtype: np.dtype, n: int, incx: int, incy: int, conjugates: bool) -> Plan:
-    return dot.plan(card, Spec(dtype, (n,), (incx,)), Spec(dtype, (n,), (incy,)), dtype, (conjugates, False, False))
+@cached
+def _program(card: Card, dtype: np.dtype, n: int, incx: int, incy: int, conjugates: bool) -> Program:
+    return of_vectors(card, Spec(dtype, (n,), (incx,)), Spec(dtype, (n,), (incy,)), dtype, (conjugates, False, False))
 
 
 @entry(BLAS)
@@ -98,21 +99,23 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
     result = operands.writes("result", result, 4, FLOAT)
 
     queue = context.queue()
-    _, nbytes, run = plan = _plan(queue.stream.card, FLOAT32, n, incx, incy, False)
-    if nbytes and context.workspace_bytes >= nbytes + PACK_BYTES:
-        run(queue.stream, x, y, result, round_up(context.use_workspace(operands, nbytes + PACK_BYTES), PACK_BYTES))
+    program = _program(queue.stream.card, FLOAT32, n, incx, incy, False)
+    if (nbytes := program.workspace_bytes) and context.workspace_bytes >= nbytes + PACK_BYTES:
+        program.run(
+            queue.stream, x, y, result, round_up(context.use_workspace(operands, nbytes + PACK_BYTES), PACK_BYTES)
+        )
     else:
-        _run_in_own_workspace(queue, plan, x, y, result)
+        _run_in_own_workspace(queue, program, x, y, result)
     operands.keep_alive(queue)
 
 
-def _run_in_own_workspace(queue: Queue, plan: Plan, *addresses: int) -> None:
-    stream, (_, nbytes, run) = queue.stream, plan
+def _run_in_own_workspace(queue: Queue, program: Program, *addresses: int) -> None:
+    stream, nbytes = queue.stream, program.workspace_bytes
     if (workspace := kept_workspace(stream, nbytes)) is not None:
-        run(stream, *addresses, workspace)
+        program.run(stream, *addresses, workspace)
     else:
         buffer = stream.temporary(nbytes)
-        run(stream, *addresses, buffer.address)
+        program.run(stream, *addresses, buffer.address)
         queue.hold([(buffer, nbytes)])
 
 
@@ -124,7 +127,7 @@ def _complex_dot(x: Any, y: Any, result: Any, n: Any, stream: Any, conjugates: b
     y = operands.reads("y", y, 8 * n, FLOAT, nullable=not n)
     result = operands.writes("result", result, 8, FLOAT)
 
-    _run_in_own_workspace(queue, _plan(queue.stream.card, COMPLEX64, n, 1, 1, conjugates), x, y, result)
+    _run_in_own_workspace(queue, _program(queue.stream.card, COMPLEX64, n, 1, 1, conjugates), x, y, result)
     operands.keep_alive(queue)
 
 

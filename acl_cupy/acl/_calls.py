@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from .._device.selection import USE_SPAWN, inherited_gpus
+from .._core.device.selection import USE_SPAWN, inherited_gpus
 from ._constants import BlasStatus, NnStatus, SparseStatus, Status
 
 _Arguments = ParamSpec("_Arguments")

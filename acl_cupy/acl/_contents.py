@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._device import Stream
-from .._ops.sparse import contents
-from .._ops.sparse.csr import Csr
+from .._core.device import Stream
+from .._sparse.kernels import contents
+from .._sparse.kernels.csr import Csr
 from ._calls import Refusal
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from .._device import get_device
-from .._ops.sizes import INT32_MAX
-from .._ops.sparse import contents, csr2csc, csr2csc_atomic
-from .._ops.sparse.csr import Csr
-from .._ops.sparse.transposition import Transposition
+from .._core.device import get_device
+from .._core.sizes import INT32_MAX
+from .._sparse.kernels import contents, csr2csc, csr2csc_atomic
+from .._sparse.kernels.csr import Csr
+from .._sparse.kernels.transposition import Transposition
 from ._calls import SPARSE, Refusal, entry
 from ._constants import Action, Csr2CscAlg, DataType, IndexBase, SparseStatus
 from ._contents import check_pattern

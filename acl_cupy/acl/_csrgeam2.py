@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .._device import Stream
-from .._ops.plan import Plan
-from .._ops.sizes import INT32_MAX
-from .._ops.sparse import contents
-from .._ops.sparse.csr import Csr
-from .._ops.sparse.csrgeam2 import plan_count, plan_fill
-from .._ops.sparse.factors import Factor, factor, factor_at
-from .._ops.sparse.merge_path import operand_at
-from .._ops.types import FLOAT32
+from .._core.device import Stream
+from .._core.sizes import INT32_MAX
+from .._core.specs import Plan
+from .._core.types import FLOAT32
+from .._sparse.kernels import contents
+from .._sparse.kernels.csr import Csr
+from .._sparse.kernels.csrgeam2 import plan_count, plan_fill
+from .._sparse.kernels.factors import Factor, factor, factor_at
+from .._sparse.kernels.merge_path import operand_at
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
 from ._contents import check_pattern

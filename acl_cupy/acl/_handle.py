@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._device import get_device
+from .._core.device import get_device
 from ._calls import Refusal
 from ._memory import VOID, is_null
 from ._objects import Opaque, object_output

@@ -1,4 +1,4 @@
-"""KL divergence in two steps: the first checks the tensors and plans, and the second runs the plan."""
+"""KL divergence in two steps: the first checks the tensors and finds the program, and the second runs it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import ctypes
 import math
 from typing import Any
 
-from .._device import get_device
-from .._ops.dense.axes import broadcast_shape
-from .._ops.dense.kl_div import Formula, plan_loss
-from .._ops.overlap import overlaps_itself
-from .._ops.plan import PACK_BYTES, Plan, array_at
-from .._ops.sizes import round_up
+from .._core.device import get_device
+from .._core.overlap import overlaps_itself
+from .._core.program import Program
+from .._core.sizes import round_up
+from .._core.specs import PACK_BYTES, array_at
+from .._core.walk.axes import broadcast_shape
+from .._kl.kernels import Formula, loss_program
 from ._calls import NN, Refusal, entry
 from ._memory import VOID, is_dense
 from ._objects import Opaque, object_output
@@ -30,9 +31,9 @@ class Executor(Opaque):
     description = "an executor"
     ending = "has already run, or one of its tensors has been destroyed"
 
-    def __init__(self, plan: Plan, tensors: tuple[AclTensor, ...], ordinal: int | None) -> None:
-        self.run, self.tensors, self.ordinal = plan.run, tensors, ordinal
-        self.workspace_bytes = plan.workspace_bytes and plan.workspace_bytes + PACK_BYTES  # at any alignment
+    def __init__(self, program: Program, tensors: tuple[AclTensor, ...], ordinal: int | None) -> None:
+        self.program, self.tensors, self.ordinal = program, tensors, ordinal
+        self.workspace_bytes = program.workspace_bytes and program.workspace_bytes + PACK_BYTES  # at any alignment
 
 
 def _check_supported(name: str, tensor: AclTensor) -> None:
@@ -76,7 +77,7 @@ def _declare(operands: Pointers, name: str, tensor: AclTensor) -> int:
 def aclnnKlDivGetWorkspaceSize(
     self: Any, target: Any, reduction: int, logTarget: bool, out: Any, workspaceSize: Any, executor: Any
 ) -> None:
-    """Checks and plans a KL divergence, for `aclnnKlDiv` to run. It reads no data and queues nothing.
+    """Checks and prepares a KL divergence, for `aclnnKlDiv` to run. It reads no data and queues nothing.
 
     Each term is `target * (log(target) - self)`, which is NaN where the target is 0.
 
@@ -116,8 +117,8 @@ def aclnnKlDivGetWorkspaceSize(
     ]
     divisor = math.prod(shape if reduction == _MEAN else input.shape[:1] if reduction == _BATCHMEAN else ())
     axes = () if reduction == _NONE else None
-    planned = plan_loss(stream.card, input.spec, goal.spec, result.spec, Formula(axes, divisor, logTarget, True))
-    made = Executor(planned, tensors, ordinal)
+    program = loss_program(stream.card, input.spec, goal.spec, result.spec, Formula(axes, divisor, logTarget, True))
+    made = Executor(program, tensors, ordinal)
     size_target.value = made.workspace_bytes
     made.store(executor_target)
 
@@ -132,16 +133,16 @@ def aclnnKlDiv(workspace: Any, workspaceSize: int, executor: Any, stream: Any) -
         executor: from the same call. Its three tensors must still exist.
         stream: where the work goes; `None` is the default stream.
     """
-    plan = Executor.check("executor", executor)
-    needed = plan.workspace_bytes
+    prepared = Executor.check("executor", executor)
+    needed = prepared.workspace_bytes
     workspaceSize = integer("workspaceSize", workspaceSize, needed, SIZE_MAX)
-    queue = queue_for("stream", stream, plan.ordinal)
+    queue = queue_for("stream", stream, prepared.ordinal)
     operands, addresses = Pointers(queue.ordinal), []
-    for name, tensor in zip(_NAMES, plan.tensors, strict=True):
+    for name, tensor in zip(_NAMES, prepared.tensors, strict=True):
         if not tensor.is_alive:
             raise Refusal("executor", "have all of its tensors", f"{name} has been destroyed")
         addresses.append(_declare(operands, name, tensor))
     workspace = operands.writes("workspace", workspace, workspaceSize, VOID[1], nullable=not needed)
-    plan.run(queue.stream, *addresses, round_up(workspace, PACK_BYTES))
+    prepared.program.run(queue.stream, *addresses, round_up(workspace, PACK_BYTES))
     operands.keep_alive(queue)
-    plan.destroy()
+    prepared.destroy()

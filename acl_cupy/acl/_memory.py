@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._device import Buffer, get_device
-from .._device.locking import LOCK
-from .._device.selection import INSTALL_CUDA
-from .._ops.sizes import round_up
+from .._core.device import Buffer, get_device
+from .._core.device.locking import LOCK
+from .._core.device.selection import INSTALL_CUDA
+from .._core.sizes import round_up
 from ._calls import NullRefusal, Refusal, describe
 from ._values import INT64_MAX, plain
 

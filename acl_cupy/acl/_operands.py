@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._ops.overlap import overlap, reach
-from .._ops.plan import Array, Spec
+from .._core.overlap import overlap, reach
+from .._core.specs import Array, Spec
 from ._calls import Refusal
 from ._memory import HOST, Element, Memory, device_memory, fit, is_null, where
 from ._streams import Queue

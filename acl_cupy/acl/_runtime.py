@@ -6,9 +6,9 @@ import ctypes
 import os
 from typing import Any
 
-from .._device import get_device
-from .._device.tickets import recycle_slot
-from .._ops.sizes import INT32_MAX
+from .._core.device import get_device
+from .._core.device.tickets import recycle_slot
+from .._core.sizes import INT32_MAX
 from ._calls import RUNTIME, Refusal, describe, entry, set_finalized
 from ._constants import Status
 from ._objects import object_output

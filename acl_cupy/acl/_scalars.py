@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._device import get_device
+from .._core.device import get_device
 from ._calls import NullRefusal, Refusal, describe
 from ._memory import VOID, Allocation, fit, host_memory
 from ._values import Ref, plain

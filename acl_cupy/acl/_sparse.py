@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from .._device import Buffer, get_device
-from .._device.locking import cached_property
-from .._ops.sparse import csrgeam2
+from .._core.device import Buffer, get_device
+from .._core.device.locking import cached_property
+from .._sparse.kernels import csrgeam2
 from ._calls import SPARSE, entry
 from ._constants import IndexBase, MatrixType, PointerMode, SparseStatus
 from ._handle import Handle

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from .._device import Event, Stream, get_device, holding
-from .._device.locking import LOCK
+from .._core.device import Event, Stream, get_device, holding
+from .._core.device.locking import LOCK
 from ._calls import Refusal
 from ._memory import is_null
 from ._objects import Opaque

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._ops.overlap import reach
-from .._ops.plan import Array, Spec, row_major_strides
-from .._ops.types import BFLOAT16, FLOAT16, FLOAT32
+from .._core.overlap import reach
+from .._core.specs import Array, Spec, row_major_strides
+from .._core.types import BFLOAT16, FLOAT16, FLOAT32
 from ._calls import CONSTRUCTOR, NN, NullRefusal, Refusal, describe, entry
 from ._constants import DataType, Format
 from ._memory import UNKNOWN_ROOM, VOID, device_memory, fit, is_null

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from .._device import get_device
+from .._core.device import get_device
 from ._calls import RUNTIME, Refusal, entry
 from ._constants import MallocPolicy, MemcpyKind
 from ._memory import HOST, NOWHERE, VOID, Memory, device_memory, fit, host_memory, is_null, register, release

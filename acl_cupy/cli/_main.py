@@ -8,8 +8,8 @@ import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
 
-from .._device import Device, Variant
-from .._device.cache import cache_directory
+from .._core.device import Device, Variant
+from .._core.device.cache import cache_directory
 from .._support.environment import open_device, software_versions
 from .._support.files import load_matrix
 from .._support.text import aligned, one_line

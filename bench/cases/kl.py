@@ -18,7 +18,7 @@ import scipy.special
 
 import acl_cupy
 from acl_cupy import acl
-from acl_cupy._ops.plan import row_major_strides
+from acl_cupy._core.specs import row_major_strides
 from acl_cupy._support.references import relative_error, widened
 
 from ..method.buffers import Buffer, ok, write_repeated

@@ -14,12 +14,14 @@ TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # A portable test needs no second run here, unless one of its cases also asks for the device.
 _ON_DEVICE = "not gpu and (cuda or cuda_tensors or not (slow or portable))"
 _PLAIN = "not (gpu or slow or portable)"
+_FOLDERS = ("core", "dots", "kl", "logits", "sparse")
+_KERNELS, _ARRAYS = ([f"tests/{folder}{part}" for folder in _FOLDERS] for part in ("/kernels", ""))
 # Side by side, so that even without pytest-xdist the time does not run out before the kernels' turn.
 TEST_STEPS = {
     "hardware-tests": ["-m", "gpu and not slow", "tests"],
-    "kernel-tests": ["-m", _ON_DEVICE, "tests/ops"],
-    "array-tests": ["-m", _ON_DEVICE, "tests/arrays"],
-    "other-tests": ["-m", _ON_DEVICE, "tests", "--ignore", "tests/ops", "--ignore", "tests/arrays"],
+    "kernel-tests": ["-m", _ON_DEVICE, *_KERNELS],
+    "array-tests": ["-m", _ON_DEVICE, *_ARRAYS, *(f"--ignore={path}" for path in _KERNELS)],
+    "other-tests": ["-m", _ON_DEVICE, "tests", *(f"--ignore={path}" for path in _ARRAYS)],
 }
 LARGE_TESTS = ["-m", "gpu and slow", "-vv", "tests"]  # one at a time, since one may fill the card
 
@@ -87,7 +89,7 @@ def stages(setting: Setting) -> list[Stage]:
         Stage("headline", 150, [benchmark("headline", "--only", "headline")]),
         Stage("tests", 150, [tests(name, selection) for name, selection in TEST_STEPS.items()]),
         Stage("large-tests", 60, [tests("large-tests", LARGE_TESTS)]),
-        *_sanitizers(setting, python, [*pytest, *_SAMPLING, "--no-pool", "-m", _PLAIN, "tests/ops"]),
+        *_sanitizers(setting, python, [*pytest, *_SAMPLING, "--no-pool", "-m", _PLAIN, *_KERNELS]),
         Stage("benchmark", 80, [benchmark("benchmark", "--only", "others")]),
         Stage("sweep", 510, [benchmark("sweep", "--sweep")], by_default=setting.is_rehearsal),
     ]

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from acl_cupy._device import Buffer, Device, Kernel, Source, Stream
-from acl_cupy._device.declarations import I64, Address
-from acl_cupy._ops.plan import PACK_BYTES
-from acl_cupy._ops.sizes import ceil_div
+from acl_cupy._core.device import Buffer, Device, Kernel, Source, Stream
+from acl_cupy._core.device.declarations import I64, Address
+from acl_cupy._core.program import launch_now
+from acl_cupy._core.sizes import ceil_div
+from acl_cupy._core.specs import PACK_BYTES
 
 READ_THROUGH = Kernel(
     Source(str(Path(__file__).with_name("read_through.cu"))), "read_through", {"zeros": Address, "words": I64}, 512
@@ -43,7 +44,7 @@ class Clock:
     def _clear_l2(self) -> None:
         kernel, zeros = READ_THROUGH[()], self._zeros
         blocks = ceil_div(zeros.nbytes, PACK_BYTES * kernel.threads)
-        self._stream.launch(kernel, blocks, zeros=zeros.address, words=zeros.nbytes // 4)
+        launch_now(self._stream, kernel, blocks, zeros=zeros.address, words=zeros.nbytes // 4)
 
     @functools.cached_property
     def _zeros(self) -> Buffer:

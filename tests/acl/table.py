@@ -22,7 +22,7 @@ from .faults import (
     dimensions,
     integer,
     size,
-)  # fmt: skip
+)
 from .operators import ALG1, DEVICE_MODE, NUMERIC, Kl, M, csr_arrays
 from .session import HUGE_FIRST, TO_DEVICE, TO_HOST, ok, view
 

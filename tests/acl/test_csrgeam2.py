@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 
 from acl_cupy import acl
-from acl_cupy._ops.plan import Plan
+from acl_cupy._core.specs import Plan
 
 from .operators import M, Sum, csr, random_csr
 from .session import got, is_junk, ok, read, refused, write

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy._ops.sparse.transposition import TransposeTuning
+from acl_cupy._sparse.kernels.transposition import TransposeTuning
 from tests.cards import card
-from tests.patterns import unsorted
+from tests.sparse.patterns import unsorted
 
 from .operators import M, Sum, Transpose, every_operator, move, random_csr
 from .session import ok, peek, refused

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy._ops.overlap import overlap, overlaps_itself
-from acl_cupy._ops.plan import array_at
+from acl_cupy._core.overlap import overlap, overlaps_itself
+from acl_cupy._core.specs import array_at
 from tests.properties import for_all
 
 from .operators import BATCHMEAN, MEAN, NONE, SUM, Kl, kl_reference, plan_kl

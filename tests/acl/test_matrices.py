@@ -5,7 +5,7 @@ import pytest
 import scipy.io
 import scipy.sparse as sp
 
-from tests.patterns import SHARED_MATRICES
+from tests.sparse.patterns import SHARED_MATRICES
 
 from .operators import ALG1, DEFAULT, Sum, Transpose
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy._device import Buffer
+from acl_cupy._core.device import Buffer
 from acl_cupy.acl._objects import Opaque
 
 from ..conftest import is_physical_gpu
@@ -57,8 +57,8 @@ def test_a_handle_that_cannot_allocate_writes_nothing_and_recovers(session, devi
     total, transpose, dot = Sum(session, M, M), Transpose(session, M, with_buffer=False), Dot(session)
     with monkeypatch.context() as patch:
         patch.setattr(device, "allocate", exhausted)
-        patch.setattr("acl_cupy._device.tickets._free", defaultdict(list))
-        patch.setattr("acl_cupy._device.tickets._slots", {})
+        patch.setattr("acl_cupy._core.device.tickets._free", defaultdict(list))
+        patch.setattr("acl_cupy._core.device.tickets._slots", {})
         refused(total.count(), acl.ACL_SPARSE_STATUS_ALLOC_FAILED, "out of memory")
         refused(transpose.convert(), acl.ACL_SPARSE_STATUS_ALLOC_FAILED, "out of memory")
         refused(acl.aclblasCdotu(dot.x, dot.y, dot.out, 4, None), acl.ACLBLAS_STATUS_ALLOC_FAILED, "out of memory")

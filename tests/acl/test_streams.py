@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from acl_cupy import acl
-from acl_cupy._device.tickets import KEPT_WORKSPACE_BYTES
+from acl_cupy._core.device.tickets import KEPT_WORKSPACE_BYTES
+from acl_cupy._core.program import Program
 
 from ..conftest import is_physical_gpu
 from .operators import Dot, M, Sum, Transpose, every_operator, move, random_csr
@@ -91,8 +92,8 @@ def test_a_handle_outlives_its_stream(session):
 
 
 def test_streams_share_no_dot_scratch(session, monkeypatch):
-    scratches, dot, kind = [], Dot(session), type(session.stream.stream)
-    monkeypatch.setattr(kind, "launch", lambda *_, **named: scratches.append(named["partials"]))
+    scratches, dot = [], Dot(session)
+    monkeypatch.setattr(Program, "run", lambda *arguments: scratches.append(arguments[-1]))
     for stream in [None, *(session.new_stream() for _ in range(70))]:  # more than one slab's worth
         ok(acl.aclblasCdotu(dot.x, dot.y, session.malloc(8), dot.n // 2, stream))
     assert np.diff(sorted(scratches)).min() >= KEPT_WORKSPACE_BYTES

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.portable
 
 OWN = {"bench", "examples", "tests"}
 PRESENT = {*sys.stdlib_module_names, *NEEDED, "cupyx", "cupy_backends", "acl_cupy"}
-OWN_BUT_OPTIONAL = {"acl_cupy.torch": "torch", "acl_cupy._torch": "torch", "acl_cupy._dask": "dask"}
+OWN_BUT_OPTIONAL = {"torch", "dask"}  # a part of the package with such a name needs that package
 BRINGS = {"distributed": {"dask"}, "liger_kernel": {"torch", "triton"}}
 
 
@@ -23,7 +23,7 @@ def needs_of(module):
     """The packages without which importing a module fails."""
     package = module.partition(".")[0]
     if package not in OWN:
-        return {OWN_BUT_OPTIONAL.get(".".join(module.split(".")[:2]), package)} - PRESENT
+        return {package, *(OWN_BUT_OPTIONAL & {*module.split(".")} if package == "acl_cupy" else ())} - PRESENT
     path = ROOT / f"{module.replace('.', '/')}.py"
     found = unguarded(ast.parse(path.read_bytes()), module, in_functions=False) if path.exists() else []
     return {name for _, name in found}
@@ -71,7 +71,7 @@ def test_no_test_imports_another_package_without_importorskip():
         ("def test():\n    from examples import column_blocks", ["dask"]),
         ("from acl_cupy import torch\npytest.importorskip('torch')", ["torch"]),
         ("def one():\n    pytest.importorskip('skfem')\ndef other():\n    import skfem", ["skfem"]),
-        ("torch = pytest.importorskip('torch')\nimport tests.torch_losses", []),
+        ("torch = pytest.importorskip('torch')\nimport tests.logits.torch_losses", []),
     ],
 )
 def test_the_search_follows_the_projects_own_modules_and_each_guards_reach(source, needs):

@@ -1,14 +1,12 @@
 import ast
 import dataclasses
 import importlib
-import pkgutil
 from dataclasses import dataclass
 
 import pytest
 
-import acl_cupy._ops
-from acl_cupy._ops import tuning
-from acl_cupy._ops.tuning import Tuning, estimated
+from acl_cupy._core import tuning
+from acl_cupy._core.tuning import Tuning, estimated
 from bench import __main__ as command
 from bench import sweep
 from bench.cases import suite
@@ -99,8 +97,7 @@ def test_a_result_that_nothing_wrote_is_not_the_last_ones(machine):
 @pytest.mark.portable
 def test_every_record_with_choices_is_read_by_some_input(machine):
     pytest.importorskip("torch")
-    for module in pkgutil.walk_packages(acl_cupy._ops.__path__, "acl_cupy._ops."):
-        importlib.import_module(module.name)
+    importlib.import_module("tests.declared")
     kinds = (kind for kind in Tuning.__subclasses__() if kind.__module__.startswith("acl_cupy."))
     unread = set(filter(sweep.swept_fields, kinds))
     assert unread

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import acl_cupy
-from acl_cupy._device.cache import cache_directory
+from acl_cupy._core.device.cache import cache_directory
 from acl_cupy._support.references import relative_error
 from acl_cupy.cli import _demo, main
 from tests.processes import ROOT

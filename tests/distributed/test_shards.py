@@ -21,9 +21,9 @@ from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from acl_cupy._interop import torch_compat  # noqa: E402
+from acl_cupy._core.interop import torch_compat  # noqa: E402
 from acl_cupy.torch import linear_distillation_loss  # noqa: E402
-from tests.torch_losses import IGNORED, Case, divergence, linear_loss, linear_operands, with_gradients  # noqa: E402
+from tests.logits.torch_losses import IGNORED, Case, divergence, linear_loss, linear_operands, with_gradients  # noqa: E402
 
 each_loss = pytest.mark.parametrize("name", ["kl", "js_terms", "bucket"])
 SHAPE = 2, 5, 9  # four ranks get 1, 1, 0 and 0 sequences; 2, 2, 1 and 0 tokens; 3, 3, 3 and 0 entries

@@ -1,1 +1,0 @@
-"""The eager calls. Each describes its operands, looks up a plan, allocates and runs."""

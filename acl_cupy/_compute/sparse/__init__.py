@@ -1,1 +1,0 @@
-"""The eager sparse calls, and the structures that plans keep."""

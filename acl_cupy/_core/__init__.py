@@ -1,0 +1,1 @@
+"""What the operators share: specs, programs, tuning, devices, and the callers' libraries."""

@@ -1,0 +1,102 @@
+"""How arrays are described. A call looks its program up by its operands' specs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from .device.declarations import constant
+from .sizes import round_up
+
+Shape = tuple[int, ...]
+
+PACK_BYTES = constant("PACK_BYTES", 16)  # the widest load or store
+WORKSPACE_ALIGNMENT = 128
+_MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def cached(function: _Function) -> _Function:
+    """For a pure function of cards, specs and options."""
+    return cast(_Function, functools.lru_cache(maxsize=1024)(function))
+
+
+class Spec(NamedTuple):
+    """All that a program may know of an array. Strides count elements, and may be 0 or negative."""
+
+    dtype: np.dtype
+    shape: Shape
+    strides: Shape
+    misalignment: int = 0  # the address modulo PACK_BYTES
+
+    @property
+    def nbytes(self) -> int:
+        """If it is packed."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Array(NamedTuple):
+    """An array in device memory. `address` is that of element [0, ..., 0], and is aligned for the type."""
+
+    address: int
+    spec: Spec
+    owner: Any = None  # keeps the memory alive
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.spec.strides
+
+
+class Plan(NamedTuple):
+    """`run(stream, *inputs, *outputs, workspace)` only queues work. An array is its address, or 0 if absent.
+
+    An output that is not wanted is None. The workspace may hold junk, and may be 0 if `workspace_bytes` is.
+    """
+
+    outputs: tuple[Spec | None, ...]
+    workspace_bytes: int
+    run: Callable[..., None]
+
+
+class Workspace:
+    """Lays out a plan's workspace, so that its size and its offsets come from the same lines."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def reserve(self, nbytes: int) -> int:
+        """The offset of that many bytes, a multiple of WORKSPACE_ALIGNMENT."""
+        start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, WORKSPACE_ALIGNMENT)
+        return start
+
+
+_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python, which would double the cost
+
+
+def array_at(address: int, dtype: np.dtype, shape: Shape, strides: Shape, owner: Any = None) -> Array:
+    return _new(Array, (address, _new(Spec, (dtype, shape, strides, address % PACK_BYTES)), owner))
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    return (1,) if len(shape) == 1 else tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+@cached
+def packed_spec(shape: Shape, dtype: np.dtype) -> Spec:
+    """The spec of a new array. Refuses one that no memory could hold."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) > _MOST_BYTES:
+        raise MemoryError(f"cannot allocate {nbytes} bytes for an array of shape {shape}")
+    return Spec(dtype, shape, row_major_strides(shape))

@@ -1,0 +1,1 @@
+"""How an operator is registered with PyTorch, differentiated and sharded."""

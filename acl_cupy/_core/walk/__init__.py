@@ -1,0 +1,1 @@
+"""How kernels visit strided operands that broadcast."""

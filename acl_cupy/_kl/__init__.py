@@ -1,0 +1,1 @@
+"""Pointwise KL divergence."""

@@ -1,0 +1,1 @@
+"""The losses from logits and from hidden states."""

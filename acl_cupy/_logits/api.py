@@ -1,0 +1,222 @@
+"""The losses from logits. In each, q = softmax(input / T) is the student and p = softmax(target / T) the teacher."""
+
+from __future__ import annotations
+
+import operator
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple
+
+from .._core.checks import check_choice
+from .._core.interop import Dense, is_tensor
+from .eager import TAILS, Loss, forward
+
+_KL = Loss()
+
+
+class DistillationTerms(NamedTuple):
+    """The result of `distillation_terms`: two arrays of the caller's kind, of one shape and type."""
+
+    divergence: Any
+    cross_entropy: Any
+
+
+def kl_div_from_logits(
+    input: Dense,
+    target: Dense,
+    reduction: str = "mean",
+    *,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+) -> Dense:
+    """KL(softmax(target / temperature) ‖ softmax(input / temperature)) over the last axis, with no T² factor.
+
+    Args:
+        input: the student's logits, in float16, bfloat16, float32 or float64. They may be -inf. The last axis is the
+            vocabulary; the others are tokens, and broadcast.
+        target: the teacher's logits, likewise.
+        reduction: "none" for a value per token, or their "sum" or "mean".
+        temperature: a number from 1e-30 to 1e30, or an array of rank 0. One on the device is read in stream order, and
+            gives NaN if it is out of that range.
+        mask: a boolean or an integer per token. A token with 0 is not read, gives 0, has a gradient of 0, and is left
+            out of the mean, which is 0 if no token is left.
+        vocab_size: only this many leading entries count, so the two arguments may be padded differently.
+        group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order.
+
+    Returns:
+        An array of the caller's kind: float32, or float64 if either argument is. PyTorch can differentiate it by
+        `input`, `target` and `temperature`.
+
+    Raises:
+        TypeError: an argument is of another library or type.
+        ValueError: the shapes do not fit, or an option is out of range.
+
+    >>> import acl_cupy, numpy as np
+    >>> student, teacher = np.log([[1.0, 3.0], [1.0, 9.0]]), np.zeros((2, 2))
+    >>> acl_cupy.kl_div_from_logits(student, teacher, "none").round(6)
+    array([0.143841, 0.510826])
+    >>> round(float(acl_cupy.kl_div_from_logits(student, teacher, temperature=2, mask=np.array([False, True]))), 6)
+    0.143841
+    """
+    loss = _KL if vocab_size is None else Loss(vocab_size=check_vocab_size(vocab_size))
+    return _from_logits(input, target, None, mask, temperature, reduction, loss, group)[0]
+
+
+def js_div_from_logits(
+    input: Dense,
+    target: Dense,
+    reduction: str = "mean",
+    *,
+    beta: float = 0.5,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+) -> Dense:
+    """The Jensen-Shannon divergence β KL(p ‖ m) + (1 - β) KL(q ‖ m), where m = βp + (1 - β)q, with no T² factor.
+
+    q and p are the softmaxes of `input / temperature` and `target / temperature` over the last axis.
+
+    Args:
+        input, target, reduction, temperature, mask, vocab_size, group: as for `kl_div_from_logits`.
+        beta: from 0 to 1. As in TRL and Liger, 0 gives KL(p ‖ q) and 1 gives KL(q ‖ p). Each is a jump: the formula
+            itself goes to 0 at both ends. Between them, -inf in either argument gives a finite result.
+
+    Returns:
+        An array of the caller's kind: float32, or float64 if either argument is. PyTorch can differentiate it by
+        `input`, `target` and `temperature`.
+
+    Raises:
+        TypeError: an argument is of another library or type.
+        ValueError: the shapes do not fit, or an option is out of range.
+
+    >>> import acl_cupy, numpy as np
+    >>> student, teacher = np.array([0.0, 0, 1, 3]), np.array([2.0, 1, 0, -1])
+    >>> round(float(acl_cupy.js_div_from_logits(student, teacher, beta=0.25)), 6)
+    0.325503
+    """
+    loss = Loss(beta=check_beta(beta), vocab_size=check_vocab_size(vocab_size))
+    return _from_logits(input, target, None, mask, temperature, reduction, loss, group)[0]
+
+
+def kl_div_topk(
+    input: Dense,
+    target_logprobs: Dense,
+    target_indices: Dense,
+    reduction: str = "mean",
+    *,
+    tail: Literal["drop", "bucket", "renormalize"],
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+) -> Dense:
+    """KL divergence from a teacher that is k log-probabilities per token, with no T² factor.
+
+    q is softmax(input / temperature), and p is exp(target_logprobs) on the set S of `target_indices`. P and Q are
+    their masses on S.
+
+    Args:
+        input, reduction, temperature, mask, vocab_size, group: as for `kl_div_from_logits`.
+        target_logprobs: k per token, on the last axis, already at the temperature. -inf is padding.
+        target_indices: integers of the same shape. -1 is padding, and any other outside the vocabulary gives NaN for
+            its token. One that a token repeats counts once, with its largest log-probability.
+        tail: what to do about the entries outside S. "drop" is Σ_S p log(p / q), which may be negative. "bucket" adds
+            (1 - P) log((1 - P) / (1 - Q)), with P at most 1. "renormalize" is Σ_S (p / P) log(p / (P q)).
+
+    Returns:
+        An array of the caller's kind: float32, or float64 if `input` or `target_logprobs` is. PyTorch can
+        differentiate it by those two and by `temperature`.
+
+    Raises:
+        TypeError: an argument is of another library or type.
+        ValueError: the shapes do not fit, or an option is out of range.
+
+    >>> import acl_cupy, numpy as np
+    >>> student, logprobs, indices = np.array([0.0, 0, 1, 3]), np.log([0.6, 0.3]), np.array([0, 1])
+    >>> round(float(acl_cupy.kl_div_topk(student, logprobs, indices, tail="bucket")), 6)
+    2.000359
+    """
+    check_choice("tail", tail, TAILS)
+    loss = Loss(tail=tail, vocab_size=check_vocab_size(vocab_size))
+    return _from_logits(input, target_logprobs, target_indices, mask, temperature, reduction, loss, group)[0]
+
+
+def distillation_terms(
+    input: Dense,
+    target: Dense,
+    labels: Dense,
+    reduction: str = "mean",
+    *,
+    beta: float = 0,
+    temperature: float | Dense = 1,
+    mask: Dense | None = None,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+    group: Any = None,
+) -> DistillationTerms:
+    """`js_div_from_logits` and the student's cross-entropy with hard labels, from one read and one backward pass.
+
+    Args:
+        input, target, reduction, temperature, mask, vocab_size, group: as for `kl_div_from_logits`. The temperature
+            applies to the divergence alone.
+        labels: an integer per token. One outside the vocabulary gives NaN for its token's cross-entropy.
+        beta: as for `js_div_from_logits`. The default gives `kl_div_from_logits`.
+        ignore_index: a label that masks its token in both terms.
+
+    Returns:
+        The named tuple `(divergence, cross_entropy)`. Both are arrays of the caller's kind: float32, or float64 if
+        either argument is. PyTorch can differentiate them by `input`, `target` and `temperature`.
+
+    Raises:
+        TypeError: an argument is of another library or type.
+        ValueError: the shapes do not fit, or an option is out of range.
+
+    >>> import acl_cupy, numpy as np
+    >>> student, teacher = np.array([[0.0, 0, 1, 3]]), np.array([[2.0, 1, 0, -1]])
+    >>> terms = acl_cupy.distillation_terms(student, teacher, np.array([1]))
+    >>> round(float(terms.divergence), 6), round(float(terms.cross_entropy), 6)
+    (2.080141, 3.210998)
+    """
+    loss = Loss(check_beta(beta), None, check_ignore_index(ignore_index), check_vocab_size(vocab_size))
+    return DistillationTerms(*_from_logits(input, target, labels, mask, temperature, reduction, loss, group))
+
+
+def check_beta(beta: float) -> float:
+    if isinstance(beta, bool) or not isinstance(beta, (float, int, Real)):
+        raise TypeError(f"beta must be a real number, but is a {type(beta).__name__}")
+    if not 0 <= beta <= 1:
+        raise ValueError(f"beta must be from 0 to 1, but is {beta}")
+    return float(beta)
+
+
+def check_vocab_size(vocab_size: int | None) -> int | None:
+    return None if vocab_size is None else check_integer("vocab_size", vocab_size, 1)
+
+
+def check_ignore_index(ignore_index: int) -> int:
+    return check_integer("ignore_index", ignore_index, -(2**63))
+
+
+def check_integer(name: str, value: int, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
+        raise TypeError(f"{name} must be an integer, but is a {type(value).__name__}")
+    number = value if isinstance(value, int) else operator.index(value)
+    if not least <= number < 2**63:
+        raise ValueError(f"{name} must be at least {least} and below 2**63, but is {number}")
+    return number
+
+
+def _from_logits(
+    input: Any, target: Any, indices: Any, mask: Any, temperature: Any, reduction: str, loss: Loss, group: Any
+) -> tuple[Any, ...]:
+    """The divergence, and the cross-entropy or None."""
+    check_choice("reduction", reduction, ("none", "mean", "sum"))
+    if is_tensor(input):
+        import acl_cupy._logits.torch.logits as of_tensors
+
+        return of_tensors.from_logits(input, target, indices, mask, temperature, reduction, loss, group)
+    if group is not None:
+        raise TypeError(f"group needs PyTorch tensors, but input is a {type(input).__name__}")
+    return forward(input, target, indices, mask, temperature, reduction, loss, False)[:2]

@@ -1,0 +1,215 @@
+"""The losses from logits, as eager calls on any library's arrays.
+
+`target` is the teacher's logits, or its top-k log-probabilities. `indices` is None, the labels, or the top-k indices.
+`temperature` is a number, or an array of rank 0. `shard` says that the logits are part of a vocabulary: it is this
+part's first entry and the width of all parts together, as two integers or as an int64 array of two.
+"""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._core.checks import accept_real
+from .._core.interop import Context, context_for
+from .._core.specs import Array, Shape, Spec, cached
+from .._core.types import FLOAT64, REAL_TYPES
+from .._core.walk.axes import broadcast_shape, broadcast_strides
+from .kernels import plans
+from .kernels.losses import COLDEST, HOTTEST, TAILS, Loss, number_type, real_type, saved_size, state_size, token_shape
+
+__all__ = [
+    "TAILS",
+    "Loss",
+    "backward",
+    "check_temperature",
+    "forward",
+    "merge_states",
+    "saved_size",
+    "shard_states",
+    "state_size",
+    "token_shape",
+]
+
+_INT64 = np.dtype(np.int64)
+
+
+def forward(
+    input: Any, target: Any, indices: Any, mask: Any, temperature: Any, reduction: str, loss: Loss, saves: bool = True
+) -> tuple[Any, ...]:
+    """The divergence, the cross-entropy and, if it `saves`, the numbers and the witness that `backward` needs."""
+    context = context_for("input", input)
+    specs, inputs, _held = _describe(context, input, target, indices, mask, temperature, loss, None)
+    plan = plans.plan_forward(context.stream.card, loss, specs, reduction, saves)
+    return _delivered(context, context.execute(plan, *inputs))
+
+
+def shard_states(
+    input: Any, target: Any, indices: Any, mask: Any, temperature: Any, loss: Loss, shard: Any, earlier: Any = None
+) -> tuple[Any, ...]:
+    """Each token's state over one shard, and the witness. A second pass takes what the first merge saved."""
+    context = context_for("input", input)
+    shard = "unplaced" if shard is None else shard
+    specs, inputs, _held = _describe(context, input, target, indices, mask, temperature, loss, shard)
+    plan = plans.plan_states(context.stream.card, loss, specs, earlier is not None)
+    witness: Any = plan.outputs[1]
+    saved = None if earlier is None else _view_saved(context, earlier, loss, witness.shape[:-1], witness.dtype)
+    return _delivered(context, context.execute(plan, *inputs, saved.address if saved else 0))
+
+
+def merge_states(
+    states: Any, witness: Any, temperature: Any, reduction: str, loss: Loss, earlier: Any = None
+) -> tuple[Any, ...]:
+    """The divergence, the cross-entropy and the saved numbers, from all shards' states stacked in order."""
+    context = context_for("states", states)
+    real = context.dtype(accept_real(context, "witness", witness))
+    gathered = context.view(accept_real(context, "states", states), packed=True)
+    heat, inverse = _view_temperature(context, temperature)
+    card, second = context.stream.card, earlier is not None
+    plan = plans.plan_merge(card, loss, gathered.spec, real, heat and heat.dtype, reduction, second)
+    saved = _view_saved(context, earlier, loss, gathered.shape[1:-1], real) if second else None
+    inputs: Any = gathered.address, _address(heat), inverse, _address(saved)
+    return _delivered(context, context.execute(plan, *inputs))
+
+
+def backward(
+    grad_divergence: Any,
+    grad_cross_entropy: Any,
+    input: Any,
+    target: Any,
+    indices: Any,
+    temperature: Any,
+    saved: Any,
+    witness: Any,
+    loss: Loss,
+    wants: tuple[bool, bool, bool],
+    shard: Any = None,
+    overwrite: bool = False,
+    may_be_rounded: bool = False,
+) -> tuple[Any, ...]:
+    """The gradients of `input`, `target` and `temperature`, at the broadcast token shape; None for one not wanted.
+
+    An upstream gradient of None is 0. Where `witness` shows that a token's logits have changed, its gradients are NaN.
+    If they `may_be_rounded` since the forward pass, or recomputed, only a change far beyond a rounding counts.
+    With `overwrite`, the first gradient takes the place of `input`.
+    """
+    context = context_for("input", input)
+    if shard is None and input.shape[-1:] == (0,):
+        shard = "unplaced"
+    specs, inputs, held = _describe(context, input, target, indices, None, temperature, loss, shard)
+    real = real_type(specs[0].dtype, specs[1].dtype)
+    of_divergence, of_cross_entropy = (
+        None if given is None else context.view(accept_real(context, "grad_output", given), real)
+        for given in (grad_divergence, grad_cross_entropy)
+    )
+    upstreams = of_divergence and of_divergence.spec, of_cross_entropy and of_cross_entropy.spec
+    plan = plans.plan_backward(context.stream.card, loss, specs, upstreams, (*wants,), may_be_rounded)
+    tokens = _token_shape(specs[0].shape, specs[1].shape)
+    numbers, seen = _view_saved(context, saved, loss, tokens, real), None
+    if witness is not None and not overwrite:
+        seen = context.view(accept_real(context, "witness", witness), real, packed=True)
+        if seen.shape != (*tokens, 2):
+            raise ValueError(f"witness must come from a forward pass over tokens of shape {tokens}")
+    inputs += numbers.address, _address(seen), _address(of_divergence), _address(of_cross_entropy)
+    if not overwrite:
+        return _delivered(context, context.execute(plan, *inputs))
+    if loss.tail or wants[1] or not _is_laid_out_as(specs[0], plan.outputs[0]):
+        raise ValueError("only the student's gradient can overwrite its logits, which must be whole and C-contiguous")
+    in_place = plan._replace(outputs=plan.outputs[1:])
+    return _delivered(context, [held[0], *context.execute(in_place, *inputs, held[0].address)])
+
+
+def check_temperature(temperature: Any) -> float:
+    """A number as a float, in which it is checked."""
+    try:
+        number = float(temperature)
+    except OverflowError:
+        number = math.inf
+    if not COLDEST <= number <= HOTTEST:
+        raise ValueError(f"temperature must be positive, from {COLDEST} to {HOTTEST}, but is {temperature}")
+    return number
+
+
+def _describe(
+    context: Context, input: Any, target: Any, indices: Any, mask: Any, temperature: Any, loss: Loss, shard: Any
+) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+    """The fields of `LossSpecs`, those of `LossInputs` up to `shard`, and the arrays that must outlive the launches."""
+    x = context.view(accept_real(context, "input", input))
+    t = context.view(accept_real(context, "target_logprobs" if loss.tail else "target", target))
+    if loss.tail or loss.ignore_index is not None:
+        indices = _view_integers(context, "target_indices" if loss.tail else "labels", indices, "iu")
+    if mask is not None:
+        mask = _view_integers(context, "mask", mask, "biu")
+    heat, inverse = _view_temperature(context, temperature)
+    bounds = None
+    if isinstance(shard, list | tuple):
+        shard = (*shard,)
+    elif shard is not None and not isinstance(shard, str):
+        bounds, shard = context.view(context.accept("shard", shard), _INT64, packed=True), "on device"
+        if bounds.shape != (2,):
+            raise ValueError(f"shard must be a first entry and a total width, but has shape {bounds.shape}")
+    specs = x.spec, t.spec, indices and indices.spec, mask and mask.spec, heat and heat.dtype, shard
+    inputs = x.address, t.address, _address(indices), _address(mask), _address(heat), inverse, _address(bounds)
+    return specs, inputs, (x, t, indices, mask, heat, bounds)
+
+
+def _address(array: Array | None) -> int:
+    return array.address if array else 0
+
+
+def _delivered(context: Context, outputs: list[Any]) -> tuple[Any, ...]:
+    for index, output in enumerate(outputs):
+        if output:
+            outputs[index] = context.deliver(output)
+    return tuple(outputs)
+
+
+def _view_integers(context: Context, name: str, array: Any, kinds: str) -> Array:
+    array = context.accept(name, array)
+    if context.dtype(array).kind not in kinds:
+        raise TypeError(f"{name} must hold {'booleans or ' if 'b' in kinds else ''}integers, but holds {array.dtype}")
+    return context.view(array)
+
+
+def _view_temperature(context: Context, temperature: Any) -> tuple[Array | None, float]:
+    """The temperature on the device, or else its inverse."""
+    if isinstance(temperature, (float, int, Real)):
+        return None, 1 / check_temperature(temperature)
+    is_numpy = isinstance(temperature, np.ndarray | np.generic)
+    if not (is_numpy or hasattr(temperature, "__dlpack__") or hasattr(temperature, "__cuda_array_interface__")):
+        raise TypeError(
+            f"temperature must be a real number or an array of rank 0, but is a {type(temperature).__name__}"
+        )
+    array = temperature if is_numpy else context.accept("temperature", temperature)
+    dtype = array.dtype.newbyteorder("=") if is_numpy else context.dtype(array)
+    if dtype not in REAL_TYPES and dtype.kind not in "iu":
+        raise TypeError(f"temperature must be a real number, but holds {array.dtype}")
+    if array.ndim:
+        raise ValueError(f"temperature must be a number or an array of rank 0, but has shape {(*array.shape,)}")
+    if is_numpy:
+        return None, 1 / check_temperature(array)
+    return context.view(array, None if dtype in REAL_TYPES else FLOAT64), 0.0
+
+
+def _view_saved(context: Context, saved: Any, loss: Loss, tokens: Shape, real: np.dtype) -> Array:
+    numbers = context.view(accept_real(context, "saved", saved), number_type(loss, real), packed=True)
+    if numbers.shape != (saved_size(loss, math.prod(tokens)),):
+        raise ValueError(f"saved must come from a forward pass over tokens of shape {tokens}")
+    return numbers
+
+
+@cached
+def _token_shape(input: Shape, target: Shape) -> Shape:
+    return broadcast_shape(input[:-1], target[:-1])
+
+
+def _is_laid_out_as(spec: Spec, packed: Spec | None) -> bool:
+    rank = len(spec.shape)
+    return (
+        packed is not None
+        and (spec.shape, spec.misalignment) == (packed.shape, 0)
+        and (0 in spec.shape or broadcast_strides(spec, rank) == broadcast_strides(packed, rank))
+    )

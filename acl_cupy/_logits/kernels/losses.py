@@ -1,0 +1,140 @@
+"""Which loss a call computes: its shapes, its policy in CUDA, and the sizes of what that policy keeps."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._core.specs import Shape
+from ..._core.types import C_NAMES, FLOAT32, FLOAT64
+from ..._core.walk.axes import broadcast_shape
+
+TAILS = ("drop", "bucket", "renormalize")  # `enum class TailRule`
+COLDEST, HOTTEST = 1e-30, 1e30  # so that the temperature's inverse is an ordinary float32
+_ROUGH_BETAS = 0.1, 0.9  # nearer to 0 or 1, the divergence is too small beside the hardware logarithm's error
+
+
+class Loss(NamedTuple):
+    """`Loss()` is KL(teacher || student)."""
+
+    beta: float = 0.0  # 1 is the reverse KL, and anything between is Jensen-Shannon
+    tail: str | None = None  # one of TAILS, for a top-k teacher
+    ignore_index: int | None = None  # an integer if there are labels
+    vocab_size: int | None = None
+    softcap: float | None = None
+    target_softcap: float | None = None
+
+    @property
+    def exchanges(self) -> int:
+        """The passes over the logits in a forward call. Shards exchange their tokens' states after each."""
+        return 2 if 0 < self.beta < 1 else 1
+
+    @property
+    def has_labels(self) -> bool:
+        return self.ignore_index is not None
+
+
+def real_type(x_type: np.dtype, t_type: np.dtype) -> np.dtype:
+    """Of the arithmetic, the results and the upstream gradients."""
+    return FLOAT64 if FLOAT64 in (x_type, t_type) else FLOAT32
+
+
+def number_type(loss: Loss, real: np.dtype) -> np.dtype:
+    """Of the saved numbers and the states."""
+    return FLOAT64 if loss.tail else real
+
+
+def saved_numbers(loss: Loss) -> int:
+    """In the policy's `Saved`."""
+    return (7 if loss.tail else 6 if loss.exchanges == 2 else 5) + (2 if loss.has_labels else 0)
+
+
+def saved_size(loss: Loss, tokens: int) -> int:
+    """How many numbers the forward pass saves for the backward pass."""
+    return saved_numbers(loss) * tokens + 1
+
+
+def state_size(loss: Loss, second: bool = False) -> int:
+    """The numbers in the policy's `State`, in the first pass or the second."""
+    if loss.tail:
+        return 8
+    return (4 if loss.exchanges == 2 else 6) + (2 if loss.has_labels and not second else 0)
+
+
+def policy(loss: Loss, real: np.dtype, stage: str, fine: bool = True) -> str:
+    """The CUDA type for the stage "first", "second" or "backward". Logits are `fine` unless both have 16 bits."""
+    wide = C_NAMES[real]
+    if loss.tail:
+        return f"TopK<{wide}>"
+    if loss.exchanges == 1:
+        name = f"Kl<{wide}, {_spelled(fine)}, {_spelled(loss.beta == 1)}>"
+    elif stage == "first":
+        name = f"Normalisers<{wide}>"
+    else:
+        rough = not fine and _ROUGH_BETAS[0] <= loss.beta <= _ROUGH_BETAS[1]
+        name = f"Mixture<{wide}, {_spelled(fine)}, {_spelled(rough)}>"
+    return f"Labelled<{name}>" if loss.has_labels and stage != "second" else name
+
+
+def _spelled(flag: bool) -> str:
+    return "true" if flag else "false"
+
+
+def mixture_series(beta: float, count: int) -> tuple[list[float], list[float]]:
+    """Taylor's coefficients, in the gap d = log(q / p), of an entry's term / (p d²) and of (log(q / m) - beta d) / d².
+
+    With h = log(q / m) and h' = beta + s, s' = -alpha beta + (beta - alpha) s + s², and (term / p)' = alpha exp(d) h.
+    """
+    alpha, s = 1 - beta, [0.0, -(1 - beta) * beta]
+    for n in range(1, count):
+        s.append(((beta - alpha) * s[n] + sum(s[k] * s[n - k] for k in range(n + 1))) / (n + 1))
+    h = [0.0, beta, *(s[n] / (n + 1) for n in range(1, count + 1))]
+    slope = np.convolve(h, 1 / np.cumprod([1.0, *range(1, count + 1)]))
+    return [alpha * slope[n] / (n + 1) for n in range(1, count + 1)], h[2:]
+
+
+def token_shape(
+    loss: Loss,
+    input: Shape,
+    target: Shape,
+    indices: Shape | None = None,
+    mask: Shape | None = None,
+    shard: bool = False,
+) -> Shape:
+    """Checks the shapes. Sizes may be symbolic, when PyTorch traces. A `shard` of the vocabulary may be empty."""
+    teacher = "target_logprobs" if loss.tail else "target"
+    if loss.tail:
+        if not input or not target or target[-1] == 0 or (input[-1] == 0 and not shard):
+            raise ValueError(
+                f"input and {teacher} must each have a last axis with entries, but have shapes {input} and {target}"
+            )
+        if indices != target:
+            raise ValueError(f"target_indices must have the shape of {teacher}, {target}, but has shape {indices}")
+    elif (
+        not input
+        or not target
+        or (loss.vocab_size is None and input[-1] != target[-1])
+        or (input[-1] == 0 and not shard)
+    ):
+        raise ValueError(
+            f"input and target must have one last axis, and not an empty one, but have shapes {input} and {target}"
+        )
+    if loss.vocab_size is not None and not shard:
+        for name, shape in (("input", input),) if loss.tail else (("input", input), ("target", target)):
+            if shape[-1] < loss.vocab_size:
+                raise ValueError(
+                    f"vocab_size is {loss.vocab_size}, but the last axis of {name} has {shape[-1]} entries"
+                )
+    try:
+        tokens = broadcast_shape(input[:-1], target[:-1])
+    except ValueError:
+        raise ValueError(f"input and {teacher} must broadcast, but have shapes {input} and {target}") from None
+    for name, own in (("mask", mask), ("labels", indices if loss.has_labels else None)):
+        if own is not None and not _broadcasts(own, tokens):
+            raise ValueError(f"{name} must have one value per token, in the shape {tokens}, but has shape {own}")
+    return tokens
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(shape) <= len(to) and all(own in (1, size) for own, size in zip(shape[::-1], to[::-1], strict=False))

@@ -1,0 +1,144 @@
+"""The host's side of `tokens.cuh`: how tokens and their entries are shared among the threads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from ..._core.device import Card
+from ..._core.device.declarations import I64, Int, constant, struct
+from ..._core.sizes import ceil_div, round_up
+from ..._core.specs import Shape, Spec
+from ..._core.tuning import Tuning, modelled
+from ..._core.walk.axes import axes_of, merged
+from ..._core.walk.schedule import WARP
+
+TOKEN_AXES = constant("TOKEN_AXES", 7)  # that are left when those which continue each other have been joined
+TILE_ENTRIES = 16  # a thread's; a stripe is whole tiles
+MOST_STRIPE_ENTRIES = 2**24  # bounds both the 32-bit indices and the rounding of a thread's sums
+MOST_MARKED_ENTRIES = constant("MOST_MARKED_ENTRIES", 512)  # per thread, where each has a bit of shared memory
+
+
+@dataclass(frozen=True)
+class LogitsTuning(Tuning):
+    threads: int = modelled(256)
+    blocks_per_multiprocessor: int = modelled(3)  # at 80 registers per thread; 64 would spill
+    # Enough entries for a thread to pay for starting and ending a stripe.
+    forward_entries: int = modelled(128, sweep=(64, 128, 256))
+    backward_entries: int = modelled(64, sweep=(32, 64, 128))
+    top_k_entries: int = modelled(256, sweep=(128, 256))
+    least_stripe_tiles: int = modelled(2)  # of a whole block; below this, a second launch costs more than it saves
+    waves: int = modelled(8, sweep=(2, 8))  # times the blocks that fit at once, so that the last leaves little idle
+    short_entries: int = modelled(96, sweep=(0, 48, 96))  # up to here, kernels are compiled for the vocabulary's size
+    short_backward_entries: int = modelled(127)  # the same, as far as one thread takes a token
+    bare_bytes: int = modelled(24)  # of a token in one operand; up to here, `logits_bare_kernel` may serve
+    transposed_group: int = modelled(4)  # where neighbouring tokens share sectors, a warp takes eight of them
+
+
+@struct
+class TokenOffsets(NamedTuple):
+    x: I64
+    t: I64
+    indices: I64  # the labels, or the top-k indices
+    gate: I64  # the mask in the forward pass, and the divergence's upstream gradient in the backward pass
+    label_gate: I64  # the cross-entropy's upstream gradient
+
+
+@struct
+class TokenAxis(NamedTuple):
+    length: I64
+    strides: TokenOffsets
+
+
+@struct
+class TokenLayout(NamedTuple):
+    tokens: I64
+    entries: I64
+    stripes: I64  # per token; a group of `1 << group_bits` threads takes one at a time
+    stripe_entries: I64
+    group_bits: Int
+    axes: Int
+    axis: Annotated[tuple[TokenAxis, ...], TOKEN_AXES]  # the innermost first
+    spacing: I64 = 1  # between the tokens of a warp that gathers strided entries
+
+
+def per_token(spec: Spec) -> Spec:
+    """Each token's first entry."""
+    return Spec(spec.dtype, spec.shape[:-1], spec.strides[:-1])
+
+
+def entry_step(spec: Spec) -> int:
+    return spec.strides[-1] if spec.shape[-1] > 1 else 1
+
+
+def blocks_for(card: Card, jobs: int, group_bits: int, waves: int | None = None) -> int:
+    tuning = LogitsTuning.on(card)
+    most = card.multiprocessors * tuning.blocks_per_multiprocessor * (waves or tuning.waves)
+    return min(max(ceil_div(jobs << group_bits, tuning.threads), 1), most)
+
+
+def token_spacing(tuning: LogitsTuning, layout: TokenLayout, run: int) -> int:
+    """Where runs are aligned in contiguous rows, the distance between tokens whose runs start at the same entry.
+
+    Only those share the lines of a transposed operand. With short runs and small groups, the lines are few anyway.
+    """
+    group = 1 << layout.group_bits
+    if group > tuning.transposed_group or (run <= 4 and group <= 2):
+        return 1
+    return min(run // math.gcd(run, layout.entries), tuning.threads // WARP)
+
+
+def any_length(run: int, operands: int) -> str:
+    """The walk that has as many loads in flight as the registers hold, once the entries are widened."""
+    return f"AnyLength<{run}, {4 if run == 4 or operands == 1 else 2}, {_singles_in_flight(run)}>"
+
+
+def single_entries(run: int) -> str:
+    """The walk with no runs. Its short tiles round less, but 16-bit logits could not afford to rescale so often."""
+    return f"AnyLength<1, {_singles_in_flight(run)}, 1>"
+
+
+def _singles_in_flight(run: int) -> int:
+    return 2 if run == 2 else 4
+
+
+def fixed_length(entries: int, run: int, places: Sequence[int]) -> str:
+    """The walk that takes a token in the fewest aligned loads. Tokens start at sums of multiples of `places`."""
+    head_bits, depth = -math.gcd(run, *places) % run, min(TILE_ENTRIES // run, run)
+    ends: list[int] = []
+    for length in (length for length in (1, 2, 4) if length < run):
+        left = entries - sum(ends)
+        ends += [length] * (1 if left & length else 2 if left and head_bits & length else 0)
+    tiles, spare = divmod((entries - sum(ends)) // run, depth)
+    return f"FixedLength<{', '.join(map(str, [run, depth, tiles, head_bits, *ends, *[run] * spare]))}>"
+
+
+def share_out(
+    card: Card,
+    shape: Shape,
+    operands: Sequence[Spec | None],
+    steps: Sequence[int],
+    thread_entries: int,
+    marks: bool = False,
+) -> TokenLayout:
+    """A thread gets `thread_entries` of a stripe, or fewer where there are too few to fill the device.
+
+    `operands` have one value per token, in the order of `TokenOffsets`. `steps` lie between the entries of the first
+    one or two, which the tiles read. With `marks`, a stripe must fit its group's bitmap.
+    """
+    tuning, tokens, entries = LogitsTuning.on(card), math.prod(shape[:-1]), max(shape[-1], 1)
+    joined = merged(reversed(axes_of(shape[:-1], operands)), keeps_order=True) if tokens else []
+    if len(joined) > TOKEN_AXES:
+        raise ValueError(f"the logits have {len(joined)} token axes that cannot be merged; at most {TOKEN_AXES} work")
+    axes = [TokenAxis(axis.size, TokenOffsets(*axis.strides)) for axis in joined]
+    axes += [TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))] * (TOKEN_AXES - len(axes))
+    transposed = any(abs(across) == 1 < abs(along) for across, along in zip(axes[0].strides, steps, strict=False))
+    largest_group = tuning.transposed_group if transposed else tuning.threads
+
+    share = tokens * entries // (card.multiprocessors * tuning.blocks_per_multiprocessor * tuning.threads)
+    thread_entries = min(thread_entries, max(share, TILE_ENTRIES))
+    bits = min(max(entries // thread_entries, 1), largest_group).bit_length() - 1
+    wanted = max(share // tuning.waves, thread_entries, tuning.least_stripe_tiles * TILE_ENTRIES) << bits
+    stripes = max(entries // wanted, ceil_div(entries, MOST_MARKED_ENTRIES << bits if marks else MOST_STRIPE_ENTRIES))
+    length = round_up(ceil_div(entries, stripes), TILE_ENTRIES << bits)
+    return TokenLayout(tokens, shape[-1], ceil_div(entries, length), length, bits, max(len(joined), 1), (*axes,))

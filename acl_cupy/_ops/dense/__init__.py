@@ -1,1 +1,0 @@
-"""Planners of the dot products and the losses."""

@@ -1,0 +1,1 @@
+"""Sparse sums and transposes."""

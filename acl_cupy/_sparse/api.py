@@ -1,0 +1,220 @@
+"""Sums, transposes and conversions of sparse matrices. Dask arrays of sparse blocks give lazy Dask arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from .._core.interop import is_lazy, is_tensor, untraced
+from .._core.interop.context import type_name
+from . import conversions, sums
+from .libraries.lookup import Order
+from .operands import numbered
+
+
+@untraced
+def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None) -> Any:
+    """The sum `factors[0] * matrices[0] + factors[1] * matrices[1] + ...` of sparse matrices.
+
+    The call waits for the size of the result; `plan_add` does that once for many sums. PyTorch can differentiate it by
+    the matrices and by the factors.
+
+    Args:
+        matrices: One or more SciPy, CuPy or PyTorch sparse matrices of one shape, in any format. They may have
+            unsorted entries and duplicates, and hold floats, complex numbers, integers or booleans.
+        factors: For each matrix a number, or an array of rank 0 from its library. Without them, nothing is scaled.
+        dtype: The type to compute in and return. It may be narrower than the terms, but not of a lesser kind, such as
+            an integer for floats.
+
+    Returns:
+        A canonical CSR matrix of the operands' library, with the union of their patterns, zeros included. Its type is
+        the one that the library gives the same expression. Integers wrap, and booleans combine by OR.
+
+    Raises:
+        TypeError: There is no matrix, the libraries differ, or a type cannot be summed.
+        ValueError: The shapes differ, an index is out of place, there are too many or too few factors, or an
+            integer factor does not fit its term's type.
+
+    >>> import acl_cupy, scipy.sparse
+    >>> k = scipy.sparse.csr_array([[0, 2], [3, 0]])
+    >>> acl_cupy.add(k, k.T, scipy.sparse.eye_array(2, dtype=int), factors=(1, 1, -4)).toarray().tolist()
+    [[-4, 5], [5, -4]]
+    """
+    terms = count_terms("add", matrices)
+    scales = checked_factors(factors, terms)
+    if is_lazy(matrices[0]):
+        named = dict(zip(numbered("matrices", terms), matrices, strict=True))
+        return _blockwise(add, named, factors=scales, dtype=dtype)
+    return _linear(lambda *each: sums.add(each[:terms], each[terms:] or None, dtype), matrices, scales or ())
+
+
+@untraced
+def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
+    """`alpha * a + beta * b`, in floating point. In all but the result's type it is `add`.
+
+    Args:
+        a, b: SciPy, CuPy or PyTorch sparse matrices of one shape, in any format.
+        alpha, beta: Numbers, or arrays of rank 0 from the matrices' library.
+
+    Returns:
+        A canonical CSR matrix of the operands' library, with the union of their patterns, zeros included. Its type is
+        that of `a + b`, or float64 for integers and booleans. The factors never widen it, except to make it complex.
+
+    Raises:
+        TypeError: The libraries differ, or a type cannot be summed.
+        ValueError: The shapes differ, or an index is out of place.
+
+    >>> import acl_cupy, scipy.sparse
+    >>> s = scipy.sparse.csr_array([[1.0, 2.0], [0.0, 3.0]])
+    >>> acl_cupy.csrgeam2(s, s.T, beta=-1).data
+    array([ 0.,  2., -2.,  0.])
+    """
+    if is_lazy(a):
+        return _blockwise(csrgeam2, {"a": a, "b": b}, alpha=alpha, beta=beta)
+    return _linear(sums.csrgeam2, (a, b), (alpha, beta))
+
+
+@untraced
+def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
+    """The same matrix stored by columns. Device data is not waited for, and PyTorch can differentiate it.
+
+    Args:
+        a: A SciPy, CuPy or PyTorch sparse matrix in any format, with values of any type of 1 to 16 bytes.
+        columns_per_block: For a Dask array, the width of the result's blocks of whole columns. By default there are as
+            many blocks as `a` has blocks of rows.
+
+    Returns:
+        A CSC matrix of `a`'s library, with sorted indices unless `a` is CSC, which is copied as it is. Values keep
+        their bits, and zeros and duplicates stay, in their stored order. PyTorch allows no duplicates in CSC, so those
+        of a tensor that is not coalesced are summed, which waits.
+
+    Raises:
+        TypeError: `a` is not sparse, or its values are objects or too large.
+        ValueError: Its arrays do not fit its shape. On the host, or with ACL_CUPY_CHECK=1, an index is out of place.
+            Otherwise such an index gives an invalid result, which the next call that waits refuses.
+
+    >>> import acl_cupy, scipy.sparse
+    >>> columns = acl_cupy.csr2csc(scipy.sparse.csr_array([[1, 0, 2], [0, 3, 0]]))
+    >>> columns.format, columns.data
+    ('csc', array([1, 3, 2]))
+    """
+    if columns_per_block is not None or is_lazy(a):
+        return _in_column_blocks(csr2csc, a, columns_per_block, Order.UNKNOWN)
+    return _linear(conversions.csr2csc, (a,))
+
+
+@untraced
+def transpose(a: Any) -> Any:
+    """The transpose, which conjugates nothing. It is the arrays of `csr2csc(a)`, labelled as CSR.
+
+    Args:
+        a: A sparse matrix, as for `csr2csc`.
+
+    Returns:
+        A CSR matrix of `a`'s library, with the shape reversed.
+
+    Raises:
+        TypeError, ValueError: As `csr2csc` does.
+
+    >>> import acl_cupy, scipy.sparse
+    >>> acl_cupy.transpose(scipy.sparse.csr_array([[1, 0, 2]])).toarray().tolist()
+    [[1], [0], [2]]
+    """
+    if is_lazy(a):
+        return _blockwise(transpose, {"a": a}, flips=True)
+    return _linear(conversions.transpose, (a,), transposes=True)
+
+
+@untraced
+def tocsr(a: Any) -> Any:
+    """The same matrix as canonical CSR: sorted, with duplicates summed and zeros kept.
+
+    The call waits for the size of the result; `plan_add(a)` does that once for many sets of values. PyTorch can
+    differentiate it.
+
+    Args:
+        a: A SciPy, CuPy or PyTorch sparse matrix in any format, such as the triplets of finite elements.
+
+    Returns:
+        A new CSR matrix of `a`'s library and type. Integers wrap, and booleans combine by OR.
+
+    Raises:
+        TypeError: `a` is not sparse, or has duplicates of a type that cannot be summed.
+        ValueError: Its arrays do not fit its shape, or an index is out of place.
+
+    >>> import acl_cupy, scipy.sparse
+    >>> triplets = scipy.sparse.coo_array(([1, 2, 4], ([1, 0, 1], [0, 1, 0])))
+    >>> acl_cupy.tocsr(triplets).data
+    array([2, 5])
+    """
+    if is_lazy(a):
+        return _blockwise(tocsr, {"a": a})
+    return _linear(conversions.tocsr, (a,))
+
+
+@untraced
+def tocsc(a: Any, *, columns_per_block: int | None = None) -> Any:
+    """The same matrix as canonical CSC. In all but the layout it is `tocsr`.
+
+    Args:
+        a: A SciPy, CuPy or PyTorch sparse matrix in any format.
+        columns_per_block: For a Dask array, the width of the result's blocks of whole columns. By default there are as
+            many blocks as `a` has blocks of rows.
+
+    Returns:
+        A new CSC matrix of `a`'s library and type.
+
+    Raises:
+        TypeError, ValueError: As `tocsr` does.
+
+    >>> import acl_cupy, scipy.sparse
+    >>> triplets = scipy.sparse.coo_array(([1, 2, 4], ([1, 0, 1], [0, 1, 0])))
+    >>> acl_cupy.tocsc(triplets).data
+    array([5, 2])
+    """
+    if columns_per_block is not None or is_lazy(a):
+        return _in_column_blocks(tocsc, a, columns_per_block, Order.CANONICAL)
+    return _linear(conversions.tocsc, (a,))
+
+
+def count_terms(function: str, matrices: Sequence[Any]) -> int:
+    if not matrices:
+        raise TypeError(f"{function} needs at least one matrix")
+    return len(matrices)
+
+
+def checked_factors(factors: Iterable[Any] | None, terms: int) -> tuple[Any, ...] | None:
+    if factors is None:
+        return None
+    if not (isinstance(factors, (list, tuple)) or _is_ordered(factors)):
+        raise TypeError(f"factors must be a sequence with a factor for each term, but its type is {type_name(factors)}")
+    factors = tuple(factors)
+    if len(factors) != terms:
+        raise ValueError(f"factors must have one for each of the {terms} terms, but has {len(factors)}")
+    return factors
+
+
+def _blockwise(function: Callable[..., Any], operands: dict[str, Any], **options: Any) -> Any:
+    from .dask.blockwise import blockwise
+
+    return blockwise(function, operands, **options)
+
+
+def _in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: int | None, order: Order) -> Any:
+    if not is_lazy(a):
+        raise TypeError(f"columns_per_block must be None unless a is a Dask array, but is {columns_per_block!r}")
+    from .dask.columns import in_column_blocks
+
+    return in_column_blocks(function, a, columns_per_block, order)
+
+
+def _is_ordered(items: Any) -> bool:
+    return hasattr(items, "__iter__") and getattr(items, "ndim", 1) > 0 and not isinstance(items, (Set, Mapping))
+
+
+def _linear(compute: Callable[..., Any], matrices: Any, factors: Any = (), *, transposes: bool = False) -> Any:
+    if is_tensor(matrices[0]):
+        import acl_cupy._sparse.torch.sparse_matrices as of_tensors
+
+        return of_tensors.linear(compute, matrices, factors, transposes)
+    return compute(*matrices, *factors)

@@ -1,0 +1,1 @@
+"""Sparse matrices in blocks. Importing this imports Dask."""

@@ -1,0 +1,145 @@
+"""Blocks of whole rows to blocks of whole columns.
+
+Each block is converted once, by the eager function. The rest is an exchange: in each round, a task cuts one block into
+ranges of columns, and another stacks the matching pieces of neighbouring blocks. So a task holds about one block.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.base import tokenize
+from dask.task_spec import Task, TaskRef
+
+from ..._core.dask import block_task, lazy_array
+from ..._core.sizes import INT32_MAX, ceil_div
+from ..libraries.lookup import Order, family_named, family_of
+from ..operands import describe
+from .blockwise import check_sparse
+
+# The most pieces that a task cuts or stacks. With no bound, a thousand blocks would take a million tasks.
+FAN = 32
+
+
+class Columns(NamedTuple):
+    """A CSC block as plain arrays, whose size Dask can tell in any library, and so spill when it must."""
+
+    rows: int
+    pointers: Any
+    indices: Any
+    values: Any
+
+
+def in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: int | None, order: Order) -> Any:
+    """`function` converts one block to CSC. `order` is what stacking such blocks leaves true of every column."""
+    check_sparse({"a": a})
+    width = _checked_width(columns_per_block, a)
+    meta = function(a._meta)
+    family = family_of("a", meta)
+    result = f"{function.__name__}-{tokenize(function, a, width, FAN)}"
+    convert, build = (
+        functools.partial(_converted, function),
+        functools.partial(_built, family.library, family.flavour, order),
+    )
+    tasks: list[Any] = []
+    widths: list[int] = []
+    for strip, columns in enumerate(a.chunks[1]):  # there is one strip if the blocks hold whole rows
+        bounds = [*range(0, columns or 1, width), columns]
+        blocks = [(f"convert-{result}", row, strip) for row in range(a.numblocks[0])]
+        tasks += [block_task(key, convert, {"a": a}, key[1:]) for key in blocks]
+        for place, key in enumerate(_exchange(blocks, bounds, f"{strip}-{result}", tasks), len(widths)):
+            tasks.append(Task((result, 0, place), build, TaskRef(key)))
+        widths += [end - start for start, end in itertools.pairwise(bounds)]
+    return lazy_array(result, tasks, ((a.shape[0],), tuple(widths)), meta, [a])
+
+
+def _checked_width(columns_per_block: Any, a: Any) -> int:
+    if columns_per_block is None:  # as many blocks as the operand has
+        return max(ceil_div(max(a.chunks[1]), a.numblocks[0]), 1)
+    if isinstance(columns_per_block, bool) or not isinstance(columns_per_block, Integral):
+        raise TypeError(f"columns_per_block must be an integer, but is {columns_per_block!r}")
+    if columns_per_block < 1:
+        raise ValueError(f"columns_per_block must be at least 1, but is {columns_per_block}")
+    return int(columns_per_block)
+
+
+def _exchange(blocks: list[Any], bounds: list[int], name: str, tasks: list[Any]) -> list[Any]:
+    """Adds the tasks that take a stack of blocks to one block for each range of `bounds`, and gives those blocks."""
+    ranges = len(bounds) - 1
+    if len(blocks) == ranges == 1:
+        return blocks
+    rounds = next(count for count in itertools.count(1) if FAN**count >= max(len(blocks), ranges))
+    # Both fans are spread evenly over the rounds, so that a block keeps its size from one round to the next.
+    stacked, cut = (_root(count, rounds) for count in (len(blocks), ranges))
+    edges = [ranges * part // cut for part in range(cut + 1)]
+    offsets = [bounds[edge] - bounds[0] for edge in edges]
+    round_name = f"{rounds}-{bounds[0]}-{bounds[-1]}-{len(blocks)}-{name}"
+    cuts = [Task((f"cut-{round_name}", row), _cut, TaskRef(key), offsets) for row, key in enumerate(blocks)]
+    tasks += cuts
+    finished = []
+    for part, (first, last) in enumerate(itertools.pairwise(edges)):
+        pieces = [
+            Task((f"piece-{round_name}", row, part), operator.getitem, whole.ref(), part)
+            for row, whole in enumerate(cuts)
+        ]
+        stacks = [
+            Task((f"stack-{round_name}", row, part), _stack, *(piece.ref() for piece in pieces[row : row + stacked]))
+            for row in range(0, len(pieces), stacked)
+        ]
+        tasks += pieces + stacks
+        finished += _exchange([stack.key for stack in stacks], bounds[first : last + 1], name, tasks)
+    return finished
+
+
+def _root(count: int, rounds: int) -> int:
+    return next(fan for fan in itertools.count(1) if fan**rounds >= count)
+
+
+def _converted(function: Callable[..., Any], block: Any) -> Columns:
+    describe(("a",), (block,), reads_values=False).check_contents()  # cutting and stacking would hide a bad index
+    matrix = function(block)
+    return Columns(matrix.shape[0], matrix.indptr, matrix.indices, matrix.data)
+
+
+def _cut(block: Columns, offsets: Sequence[int]) -> list[Columns]:
+    """The pieces are copies: a view would keep the whole block in memory until its last piece had gone."""
+    starts = block.pointers[list(offsets)].tolist()
+    return [
+        Columns(
+            block.rows,
+            block.pointers[left : right + 1] - start,
+            block.indices[start:end].copy(),
+            block.values[start:end].copy(),
+        )
+        for (left, right), (start, end) in zip(itertools.pairwise(offsets), itertools.pairwise(starts), strict=True)
+    ]
+
+
+def _stack(*pieces: Columns) -> Columns:
+    """Puts pieces of the same columns one below another. Within a column they keep their order."""
+    library = np if isinstance(pieces[0].values, np.ndarray) else sys.modules["cupy"]
+    rows, entries = sum(piece.rows for piece in pieces), sum(len(piece.values) for piece in pieces)
+    is_wide = max(rows, entries) > INT32_MAX or any(piece.indices.itemsize == 8 for piece in pieces)
+    index = np.dtype(np.int64 if is_wide else np.int32)
+    pointers = functools.reduce(operator.add, (piece.pointers.astype(index) for piece in pieces))
+    indices, values = library.empty(entries, index), library.empty(entries, pieces[0].values.dtype)
+    cursors, first_row = pointers[:-1].copy(), 0
+    for piece in pieces:
+        lengths = library.diff(piece.pointers)
+        if len(piece.values):
+            places = library.repeat(cursors - piece.pointers[:-1], lengths) + library.arange(len(piece.values))
+            indices[places], values[places] = piece.indices.astype(index) + first_row, piece.values
+        cursors += lengths
+        first_row += piece.rows
+    return Columns(rows, pointers, indices, values)
+
+
+def _built(library: str, flavour: str, order: Order, block: Columns) -> Any:
+    return family_named(library, flavour).build("csc", (block.rows, len(block.pointers) - 1), block[1:], order)

@@ -1,0 +1,1 @@
+"""The sparse matrices of SciPy, CuPy and PyTorch."""

@@ -1,0 +1,151 @@
+"""Describes sparse operands for the planners, checks what they hold, and turns outputs into the caller's matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._core.interop import Context, context_for
+from .._core.sizes import INT32_MAX
+from .._core.specs import Array, Shape, Spec, cached, packed_spec
+from .kernels import contents
+from .kernels.counted import vector
+from .kernels.csr import INT32, INT64
+from .kernels.matrix import Sparse, SparseSpec
+from .libraries.lookup import Family, family_of
+
+_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python
+
+
+class Operands(NamedTuple):
+    """One call's matrices, which are of one library and shape."""
+
+    family: Family
+    context: Context
+    names: tuple[str, ...]
+    matrices: list[Sparse]
+    index_dtype: np.dtype  # of the result: int64 if any operand's indices are that wide
+
+    def inspect(self, term: int) -> Callable[[], bool]:
+        """Queues a check of an operand. Call the result after a wait: it raises, or says whether it is canonical."""
+        (spec, addresses, _), context = self.matrices[term], self.context
+        findings = contents.inspect_matrix(context.stream, spec, addresses, context.scratch(contents.SCRATCH_BYTES))
+
+        def verdict() -> bool:
+            fault = findings()
+            if fault is None or fault.is_disorder:
+                return fault is None and spec.layout != "coo"
+            name = array_names(self.family, self.names[term], spec.layout)[fault.array == "indices"]
+            raise ValueError(f"{name}[{fault.position}] {fault.rule}")
+
+        return verdict
+
+    def check_contents(self) -> list[bool]:
+        """Waits, raises if an index is out of place, and says which operands are canonical."""
+        verdicts = [self.inspect(term) for term in range(len(self.matrices))]
+        self.context.stream.synchronize()
+        return [verdict() for verdict in verdicts]
+
+    def require_waiting(self) -> None:
+        if self.context.stream.is_capturing():
+            raise ValueError(
+                "this call waits for the device, which a capturing stream cannot do: "
+                "make a plan before the capture, and apply that"
+            )
+
+
+def describe(names: tuple[str, ...], matrices: Sequence[Any], *, reads_values: bool = True) -> Operands:
+    """Puts host arrays on the device. Index arrays become packed int32 or int64, as nearly all already are."""
+    leader = matrices[0]
+    family, context, any_is_wide = family_of(names[0], leader), None, False
+    described: list[Sparse] = []
+    for term, matrix in enumerate(matrices):
+        name = names[term]
+        own = family if type(matrix) is type(leader) else _same_library(name, matrix, names[0], family)
+        layout, shape, first, second, values = own.take_apart(name, matrix)
+        labels = array_names(own, name, layout)
+        context = context or context_for(labels[2], values)
+        three = context.view(context.accept(labels[2], values)) if reads_values else _unread(values)
+        if not (reads_values and own.has_matching_arrays):
+            first, second = context.accept(labels[0], first), context.accept(labels[1], second)
+        one, two = context.view(first), context.view(second)
+        spec, conversion, is_wide = _checked(name, labels, layout, shape, one.spec, two.spec, three.spec)
+        if conversion is not None:
+            one, two = context.view(first, conversion, packed=True), context.view(second, conversion, packed=True)
+            spec = spec._replace(first=one.spec, second=two.spec)
+        if term and spec.shape != (expected := described[0].spec.shape):
+            raise ValueError(f"{name} must have {names[0]}'s shape {expected}, but has shape {spec.shape}")
+        described.append(_new(Sparse, (spec, (one.address, two.address, three.address), (one, two, three))))
+        any_is_wide |= is_wide
+    return _new(Operands, (family, context, names, described, INT64 if any_is_wide else INT32))
+
+
+def sparse_from(layout: str, shape: tuple[int, int], pointers: Array, indices: Array, values: Array) -> Sparse:
+    """A planner's outputs as the next one's operand."""
+    spec = SparseSpec(layout, shape, pointers.spec, indices.spec, values.spec)
+    return Sparse(spec, (pointers.address, indices.address, values.address), (pointers, indices, values))
+
+
+def pattern_from(layout: str, shape: tuple[int, int], pointers: Array, indices: Array, entries: int) -> Sparse:
+    """As `sparse_from`, with no values, and with indices that may have room to spare."""
+    spec = SparseSpec(layout, shape, pointers.spec, vector(entries, indices.dtype), vector(entries, INT32))
+    return Sparse(spec, (pointers.address, indices.address, 0), (pointers, indices))
+
+
+@cached
+def numbered(name: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{name}[{index}]" for index in range(count))
+
+
+@cached
+def array_names(family: Family, name: str, layout: str) -> tuple[str, ...]:
+    """As the caller would write them, such as "a.indptr"."""
+    return tuple(f"{name}.{array}" for array in family.array_names(layout))
+
+
+def _same_library(name: str, matrix: Any, first_name: str, family: Family) -> Family:
+    own = family_of(name, matrix)
+    if own.library != family.library:
+        raise TypeError(f"{name} must be from {family.library} like {first_name}, but is from {own.library}")
+    return own
+
+
+def _unread(values: Any) -> Array:
+    return Array(0, packed_spec(tuple(values.shape), INT32))
+
+
+@cached
+def _checked(
+    name: str, labels: tuple[str, ...], layout: str, shape: Shape, first: Spec, second: Spec, values: Spec
+) -> tuple[SparseSpec, np.dtype | None, bool]:
+    """The operand's spec, the type to which its index arrays must be converted if any, and whether either is wide."""
+    if len(shape) != 2:
+        raise ValueError(f"{name} must have 2 dimensions, but has shape {tuple(shape)}")
+    rows, columns = shape = int(shape[0]), int(shape[1])
+    if not (0 <= rows <= INT32_MAX and 0 <= columns <= INT32_MAX):
+        raise ValueError(f"{name} may have at most {INT32_MAX} rows and columns (int32), but has shape {shape}")
+    if len(values.shape) != 1:
+        raise ValueError(f"{labels[2]} must have 1 dimension, but has shape {values.shape}")
+    if values.shape[0] and 0 in shape:
+        raise ValueError(f"{name} of shape {shape} must have no entries, but has {values.shape[0]}")
+    expected = values.shape if layout == "coo" else ((columns if layout == "csc" else rows) + 1,)
+    if first.shape != expected:
+        reason = f"like {labels[2]}" if layout == "coo" else f"for a matrix of shape {shape}"
+        raise ValueError(f"{labels[0]} must have shape {expected}, {reason}, but has shape {first.shape}")
+    if second.shape != values.shape:
+        raise ValueError(f"{labels[1]} must have shape {values.shape}, like {labels[2]}, but has shape {second.shape}")
+    conversion, is_wide = _index_type(labels, first.dtype, second.dtype, first.strides == second.strides == (1,))
+    return _new(SparseSpec, (layout, shape, first, second, values)), conversion, is_wide
+
+
+@cached
+def _index_type(
+    labels: tuple[str, ...], first: np.dtype, second: np.dtype, are_packed: bool
+) -> tuple[np.dtype | None, bool]:
+    for label, own in zip(labels, (first, second), strict=False):
+        if own.kind not in "iu":
+            raise TypeError(f"{label} must hold integers, but its type is {own}")
+    dtype = INT32 if first == second == INT32 else INT64
+    return None if are_packed and first == second == dtype else dtype, 8 in (first.itemsize, second.itemsize)

@@ -1,0 +1,1 @@
+"""Plans: the structure once, and then only values."""

@@ -1,0 +1,1 @@
+"""Gradients of the sparse functions, and plans as PyTorch operators."""

@@ -1,0 +1,302 @@
+// The losses from logits, and their gradients. Each pass reads the logits once; tally.cuh says what a policy is.
+#include "logits/jensen_shannon.cuh"
+#include "logits/labels.cuh"
+#include "logits/top_k.cuh"
+
+// Only the usual variants are held to the few registers that BLOCKS_PER_MULTIPROCESSOR leaves, since they are few
+// enough for a test to see that none spills. Two blocks still keep 32 KB of loads in flight.
+template <class Policy, class Reader, bool IS_USUAL = true> DEVICE constexpr int resident_blocks() {
+  using X = typename Reader::X;
+  bool is_one_type = is_same<X, typename Reader::T> || (!Reader::HAS_TEACHER && sizeof(X) == 2);
+  bool is_usual = IS_USUAL && is_one_type && Reader::IS_PLAIN && (Policy::TERMS == 1 || sizeof(X) == 2);
+  if (is_same<typename Policy::Real, double>) return is_usual ? 2 : 1;
+  return is_usual ? BLOCKS_PER_MULTIPROCESSOR : 2;
+}
+
+// The sums of the terms over the tokens that are kept, and their number.
+template <int TERMS> struct TermTotals {
+  double of[TERMS], count;
+
+  DEVICE TermTotals operator+(TermTotals more) const {
+    UNROLL for (int k = 0; k < TERMS; k++) more.of[k] += of[k];
+    more.count += count;
+    return more;
+  }
+};
+
+template <class Policy> struct ForwardStorage {
+  typename Policy::State::Storage tally;
+  TermTotals<Policy::TERMS> totals[THREADS];  // each thread's own, kept out of the registers
+  GridSumStorage<TermTotals<Policy::TERMS>, THREADS> grid;
+};
+
+struct LossOutputs { LOSS_OUTPUTS_FIELDS; };
+
+// A state whose first number is -inf, which no top is, stands for a masked token.
+template <class Policy> DEVICE typename Policy::Number& first_number(void* states, i64 index) {
+  return *reinterpret_cast<typename Policy::Number*>(static_cast<typename Policy::State*>(states) + index);
+}
+
+// Where a launch's tallies go: out as they are, if `outputs.states` is given, or else on to the results.
+template <class Policy> struct TallySink {
+  using Real = typename Policy::Real;
+
+  LossCall call;
+  const LossOutputs& outputs;
+  ForwardStorage<Policy>& storage;
+
+  DEVICE void start() const { storage.totals[threadIdx.x] = {}; }
+
+  DEVICE void store(i64 place, Real divergence, Real cross_entropy) const {
+    if (outputs.divergence) static_cast<Real*>(outputs.divergence)[place] = divergence;
+    if (Policy::TERMS > 1) static_cast<Real*>(outputs.cross_entropy)[place] = cross_entropy;
+  }
+
+  // For results, `job` is a token.
+  DEVICE void take(const Policy& policy, i64 job, bool is_kept, typename Policy::State tally) const {
+    if (outputs.states) {
+      static_cast<typename Policy::State*>(outputs.states)[job] = tally;
+      if (!is_kept) first_number<Policy>(outputs.states, job) = -infinity<typename Policy::Number>();
+      return;
+    }
+    typename Policy::Saved saved{};
+    LossTerms<Real> terms = is_kept ? policy.finish(tally, job, saved) : LossTerms<Real>{};
+    if (call.inputs.saved) call.save<Policy>(job, {saved});
+    if (outputs.reduction == NONE) return store(job, terms.divergence, terms.cross_entropy);
+    TermTotals<Policy::TERMS>& totals = storage.totals[threadIdx.x];
+    totals.of[0] += terms.divergence;
+    if constexpr (Policy::TERMS > 1) totals.of[1] += terms.cross_entropy;
+    totals.count += is_kept;
+  }
+
+  // All threads call it, once.
+  DEVICE void finish() const {
+    if (outputs.states) return;
+    TermTotals<Policy::TERMS> totals = storage.totals[threadIdx.x];
+    bool reduces = outputs.reduction != NONE;
+    if (reduces ? !grid_sum(totals, outputs.ticket, outputs.partials, storage.grid) : blockIdx.x || threadIdx.x) return;
+    double divisor = outputs.reduction == MEAN ? max(totals.count, 1.0) : 1.0;
+    if (reduces) store(0, totals.of[0] / divisor, totals.of[Policy::TERMS - 1] / divisor);
+    if (call.inputs.saved) call.saved_weight<Policy>() = 1 / divisor;
+  }
+};
+
+// Tallies each stripe.
+template <class Policy, class Reader>
+__global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
+    logits_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
+  using Real = typename Policy::Real;
+  __shared__ ForwardStorage<Policy> storage;
+  LossCall call{inputs, options, layout.tokens};
+  Policy policy(call, call.inverse_temperature());
+  TallySink<Policy> sink{call, outputs, storage};
+  constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
+  Group group(IS_WHOLE ? 0 : layout.group_bits);
+  sink.start();
+  group.for_each_job(layout.tokens * layout.stripes, Reader::GATHERS ? layout.spacing : 1, [&](i64 job, bool exists) {
+    TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
+    if (exists && policy.keeps(stripe)) stripe.open(call.counted_entries(), IS_WHOLE);
+    Reader reader(call, stripe);
+    typename Policy::State tally = tally_stripe(policy, reader, stripe, group, storage.tally);
+    if (!exists || group.member) return;
+    auto* witnesses = static_cast<Witness<Real>*>(inputs.witness);
+    if (witnesses && stripe.first == 0)
+      witnesses[job] = stripe.length ? reader.template witness<Real>(stripe) : Witness<Real>{};
+    sink.take(policy, job, stripe.is_live, tally);
+  });
+  sink.finish();
+}
+
+// Calls `take(token, divergence)` for this thread's tokens, which lie along one axis.
+template <class Reader, class Policy, class Take>
+DEVICE void for_each_divergence(const Policy& policy, const TokenLayout& layout, Take take) {
+  using Walk = typename Reader::Walk;
+  i64 token = i64(blockIdx.x) * THREADS + threadIdx.x, step = i64(gridDim.x) * THREADS;
+  TokenOffsets strides = layout.axis[0].strides;
+  Reader reader(policy.call);
+  reader.advance(token * strides.x, token * strides.t);
+  constexpr int TOGETHER = Walk::ENTRIES <= 4 ? 4 : 1;  // so that a thread has more than a few bytes in flight
+  _Pragma("unroll TOGETHER") for (i64 left = ceil_div(layout.tokens - token, step); left > 0; left--, token += step) {
+    typename Policy::State tally;
+    AddTile<Policy, Reader, Walk::ENTRIES <= Walk::TILE> add{policy, reader, tally};
+    Walk::for_each_tile(Walk::ENTRIES, reader.entries_before_pack(), Group(0), add);
+    typename Policy::Saved unused;
+    take(token, policy.finish(tally, token, unused).divergence);
+    reader.advance(step * strides.x, step * strides.t);
+  }
+}
+
+// For tokens so short that `logits_kernel` would spend as much on finding one as on one of its entries. There is no
+// mask, no label and nothing to save, so the loop tests for none of them.
+template <class Policy, class Reader>
+__global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
+    logits_bare_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
+  using Real = typename Policy::Real;
+  __shared__ GridSumStorage<double, THREADS> grid;
+  LossCall call{inputs, options, layout.tokens};
+  Policy policy(call, call.inverse_temperature());
+  Real* results = static_cast<Real*>(outputs.divergence);
+  if (outputs.reduction == NONE)
+    return for_each_divergence<Reader>(policy, layout, [&](i64 token, Real value) { results[token] = value; });
+  double total = 0;
+  for_each_divergence<Reader>(policy, layout, [&](i64, Real value) { total += value; });
+  if (grid_sum(total, outputs.ticket, outputs.partials, grid))
+    *results = outputs.reduction == MEAN ? total / layout.tokens : total;
+}
+
+// Merges the `parts` tallies of each token, which are its stripes' or its shards', in an order that is fixed.
+template <class Policy>
+__global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
+    LossInputs inputs, LossOptions options, void* states, i64 tokens, i64 parts, int group_bits, LossOutputs outputs) {
+  using State = typename Policy::State;
+  __shared__ ForwardStorage<Policy> storage;
+  LossCall call{inputs, options, tokens};
+  Policy policy(call, call.inverse_temperature());
+  TallySink<Policy> sink{call, outputs, storage};
+  Group group(group_bits);
+  sink.start();
+  group.for_each_job(tokens, 1, [&](i64 token, bool exists) {
+    bool is_kept = exists && first_number<Policy>(states, token) != -infinity<typename Policy::Number>();
+    State tally;
+    for (i64 part = group.member; is_kept && part < parts; part += group.size)
+      merge(policy, tally, static_cast<const State*>(states)[part * tokens + token]);
+    merge_group(policy, tally, group, storage.tally);
+    if (exists && group.member == 0) sink.take(policy, token, is_kept, tally);
+  });
+  sink.finish();
+}
+
+struct GradientArrays { GRADIENT_ARRAYS_FIELDS; };
+
+// One stripe of the gradients that are wanted. They are C-contiguous, and start at a multiple of PACK_BYTES.
+template <class Reader, bool WANTS_X, bool WANTS_T> struct GradientStripe {
+  using X = typename Reader::X;
+  using T = typename Reader::T;
+
+  X* of_x;
+  T* of_t;
+
+  DEVICE GradientStripe after(i64 entries) const {
+    return {WANTS_X ? of_x + entries : nullptr, WANTS_T ? of_t + entries : nullptr};
+  }
+
+  DEVICE int entries_before_pack() const {
+    return WANTS_X ? values_before_pack<Reader::N>(of_x) : values_before_pack<Reader::N>(of_t);
+  }
+
+  template <class Real, int N> DEVICE void store(const LogitRun<Real, N>& run) const {
+    if constexpr (WANTS_X) store_run(of_x + run.start, run.x);
+    if constexpr (WANTS_T) store_run(of_t + run.start, run.t);
+  }
+
+  template <class Stored, class Real, int N> DEVICE static void store_run(Stored* at, const Real (&values)[N]) {
+    Pack<Stored, N> pack;
+    UNROLL for (int i = 0; i < N; i++) pack.of[i] = narrow<Stored>(values[i]);
+    store_pack<true>(at, pack);
+  }
+
+  // As a visitor of tiles, it clears them.
+  template <int N> DEVICE void operator()(RunStarts<N, 1> starts) const {
+    store(LogitRun<float, N>{{}, {}, starts.of[0]});
+  }
+
+  DEVICE void clear(int length, Group group) const {
+    AnyLength<Reader::N, 1, 1>::for_each_tile(length, entries_before_pack(), group, *this);
+  }
+};
+
+// The whole tile is loaded before any gradient is stored, so the gradients may take the logits' place.
+template <class Policy, class Reader, class Out> struct DifferentiateTile {
+  using Real = typename Policy::Real;
+
+  const Policy& policy;
+  const Reader& reader;
+  typename Policy::Slopes slopes;
+  Out out;
+  double& stretch;
+
+  template <class... Starts> DEVICE void operator()(Starts... starts) const {
+    take(reader.template load<Real>(starts)...);
+  }
+
+  template <class... Parts> DEVICE void take(Parts... parts) const {
+    Real tile_stretch = 0;
+    (differentiate(parts, tile_stretch), ...);
+    stretch += tile_stretch;
+  }
+
+  template <int N, int DEPTH> DEVICE void differentiate(LogitTile<Real, N, DEPTH>& tile, Real& tile_stretch) const {
+    UNROLL for (int run = 0; run < DEPTH; run++) {
+      // Only fp64 skips a repeated run: elsewhere the branch would hold back the loads for more than it saves.
+      if (is_same<Real, double> && run > 0 && run >= tile.count) break;
+      LogitRun<Real, N>& own = tile.run[run];
+      policy.hide(own);
+      UNROLL for (int i = 0; i < N; i++) {
+        EntrySlopes<Real> entry = slopes.at(own.x[i], own.t[i], own.start + i);
+        own.x[i] = reader.through_cap(entry.x, own.x[i], reader.call.options.softcap);
+        own.t[i] = reader.through_cap(entry.t, own.t[i], reader.call.options.target_softcap);
+        if (run < tile.count) tile_stretch += entry.stretch;
+      }
+      out.store(own);
+    }
+  }
+};
+
+template <class Policy>
+DEVICE LossTerms<typename Policy::Real> load_upstream(const GradientArrays& arrays, const TokenStripe& stripe) {
+  using Real = typename Policy::Real;
+  auto load = [](const void* array, i64 offset) { return array ? static_cast<const Real*>(array)[offset] : Real(0); };
+  return {load(arrays.of_divergence, stripe.offsets.gate),
+          Policy::TERMS > 1 ? load(arrays.of_cross_entropy, stripe.offsets.label_gate) : Real(0)};
+}
+
+template <class Real, class Reader>
+DEVICE bool was_overwritten(const Reader& reader, const TokenStripe& stripe, PairTops<Real> tops, bool may_be_rounded) {
+  auto* witnesses = static_cast<const Witness<Real>*>(reader.call.inputs.witness);
+  if (!witnesses || !stripe.length) return false;
+  Witness<Real> now = reader.template witness<Real>(stripe), then = witnesses[stripe.token];
+  return !now.agree(now.x, then.x, tops.x, may_be_rounded) || !now.agree(now.t, then.t, tops.t, may_be_rounded);
+}
+
+// A top-k teacher's gradient is not a stripe's: it is cleared beforehand, and `arrays.t` says whether it is wanted.
+template <class Policy, class Reader, bool WANTS_X, bool WANTS_T, bool WANTS_TEMPERATURE>
+__global__ void
+__launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER && !WANTS_T && !WANTS_TEMPERATURE>()))
+    logits_backward_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, GradientArrays arrays) {
+  using Real = typename Policy::Real;
+  using Out = GradientStripe<Reader, WANTS_X, WANTS_T>;
+  __shared__ typename Policy::State::Storage storage;
+  __shared__ GridSumStorage<double, THREADS> grid;
+  LossCall call{inputs, options, layout.tokens};
+  double inverse = call.inverse_temperature(), stretch = 0;
+  Policy policy(call, inverse);
+  Real weight = call.saved_weight<Policy>(), cooled_weight = weight * Real(inverse);
+  Out gradients{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)};
+  constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
+  Group group(IS_WHOLE ? 0 : layout.group_bits);
+  group.for_each_job(layout.tokens * layout.stripes, Reader::GATHERS ? layout.spacing : 1, [&](i64 job, bool exists) {
+    TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
+    typename Policy::Saved saved = call.saved<Policy>(stripe.token);
+    LossTerms<Real> upstream = load_upstream<Policy>(arrays, stripe);
+    if (exists && !saved.is_masked() && (upstream.divergence != 0 || upstream.cross_entropy != 0))
+      stripe.open(call.counted_entries(), IS_WHOLE);
+    Reader reader(call, stripe);
+    upstream = {upstream.divergence * cooled_weight, upstream.cross_entropy * weight};
+    if (was_overwritten(reader, stripe, policy.tops(saved), arrays.may_be_rounded))
+      upstream.divergence = not_a_number<Real>();
+
+    if constexpr (Reader::HAS_TEACHER) policy.begin(stripe);
+    else policy.mark(stripe, group, storage);
+    Out out = gradients.after(stripe.token * layout.entries + stripe.first);
+    int head = WANTS_X || WANTS_T ? out.entries_before_pack() : reader.entries_before_pack();
+    DifferentiateTile<Policy, Reader, Out> differentiate{policy, reader, policy.slopes(saved, upstream), out, stretch};
+    Reader::Walk::for_each_tile(stripe.length, head, group, differentiate);
+    if (exists && stripe.length < stripe.width) out.after(stripe.length).clear(stripe.width - stripe.length, group);
+    if constexpr (!Reader::HAS_TEACHER)
+      stretch += policy.differentiate_head(reader, stripe, group, storage, upstream.divergence, out.of_x, arrays.t);
+  });
+  if constexpr (WANTS_TEMPERATURE) {
+    bool has_total = grid_sum(stretch, arrays.ticket, arrays.partials, grid);
+    if (has_total) *static_cast<Real*>(arrays.temperature) = -stretch * inverse;
+  }
+}

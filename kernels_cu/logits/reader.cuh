@@ -1,0 +1,109 @@
+// Reads a stripe of the student's logits x and the teacher's t, a tile at a time.
+#pragma once
+
+#include "common/held.cuh"
+#include "logits/call.cuh"
+
+struct NoLogits {};  // the type of a top-k teacher, which the tiles leave out
+
+template <class Real, int N> struct LogitRun {
+  Real x[N], t[N];
+  int start;
+};
+
+template <class Real, int N, int DEPTH> struct LogitTile {
+  LogitRun<Real, N> run[DEPTH];
+  int count;  // as in RunStarts
+};
+
+// One logit of each operand, by which the backward pass sees that it reads what the forward pass did.
+template <class Real> struct Witness {
+  Real x, t;
+
+  // A logit that was recomputed errs in proportion to the token's largest, however small it is itself. The slack is
+  // dozens of bfloat16's roundings, since a single false alarm ends a training run.
+  DEVICE static bool agree(Real a, Real b, Real top, bool may_be_rounded) {
+    if (a == b || (a != a && b != b)) return true;
+    return may_be_rounded && fabs(a - b) <= Real(0.5) + max(max(fabs(a), fabs(b)), fabs(top)) / 8;
+  }
+};
+
+// A cap of 0 is none.
+template <class Real> DEVICE Real soft_capped(Real logit, Real cap) {
+  return cap == 0 ? logit : cap * tanh(logit / cap);
+}
+
+template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, class OwnWalk, bool CAPPED>
+struct LogitReader {
+  using X = Student;
+  using T = Teacher;
+  using Walk = OwnWalk;
+  static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
+  static constexpr bool IS_PLAIN =
+      X_ACCESS == Access::aligned && T_ACCESS == X_ACCESS && !Walk::TAKES_WHOLE_TOKENS && !CAPPED;
+  static constexpr bool GATHERS = X_ACCESS == Access::strided || T_ACCESS == Access::strided;
+  static constexpr int N = Walk::N;
+
+  LossCall call;
+  const X* x;  // at the stripe's first entry
+  const T* t;
+
+  DEVICE explicit LogitReader(LossCall call)
+      : call(call), x(static_cast<const X*>(call.inputs.x)), t(static_cast<const T*>(call.inputs.t)) {}
+
+  DEVICE LogitReader(LossCall call, const TokenStripe& stripe) : LogitReader(call) {
+    advance(stripe.offsets.x + stripe.first * x_step(), stripe.offsets.t + stripe.first * t_step());
+  }
+
+  DEVICE void advance(i64 in_x, i64 in_t) {
+    x += in_x;
+    if constexpr (HAS_TEACHER) t += in_t;
+  }
+
+  DEVICE i64 x_step() const { return X_ACCESS == Access::strided ? call.options.x_step : 1; }
+  DEVICE i64 t_step() const { return T_ACCESS == Access::strided ? call.options.t_step : 1; }
+  DEVICE int entries_before_pack() const { return X_ACCESS == Access::aligned ? values_before_pack<N>(x) : 0; }
+
+  template <class Real, int M, int RUNS, bool OPENS>
+  DEVICE LogitTile<Real, M, RUNS> load(RunStarts<M, RUNS, OPENS> starts) const {
+    LogitTile<Real, M, RUNS> tile{{}, starts.count};
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      tile.run[run].start = starts.of[run];
+      load_run<X_ACCESS>(x + starts.of[run] * x_step(), x_step(), tile.run[run].x);
+      if constexpr (HAS_TEACHER) load_run<T_ACCESS>(t + starts.of[run] * t_step(), t_step(), tile.run[run].t);
+    }
+    if constexpr (CAPPED) {
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        UNROLL for (int i = 0; i < M; i++) {
+          tile.run[run].x[i] = soft_capped(tile.run[run].x[i], Real(call.options.softcap));
+          tile.run[run].t[i] = soft_capped(tile.run[run].t[i], Real(call.options.target_softcap));
+        }
+      }
+    }
+    return tile;
+  }
+
+  // The gradient by a logit, from that by the logit once it is capped.
+  template <class Real> DEVICE static Real through_cap(Real slope, Real capped, double limit) {
+    Real cap = limit, inverse = 1 / cap;  // its square could leave the type's range
+    return !CAPPED || cap == 0 ? slope : slope * ((cap - capped) * inverse * ((cap + capped) * inverse));
+  }
+
+  // The token's first entries. It must have one that counts.
+  template <class Real> DEVICE Witness<Real> witness(const TokenStripe& stripe) const {
+    Real of_x = widen(x[-stripe.first * x_step()]);
+    if constexpr (HAS_TEACHER) return {of_x, widen(t[-stripe.first * t_step()])};
+    else return {of_x, Real(call.teacher_logprob(stripe, 0))};
+  }
+
+  template <Access ACCESS, class Stored, class Real, int M>
+  DEVICE static void load_run(const Stored* at, i64 step, Real (&values)[M]) {
+    if constexpr (ACCESS == Access::aligned) {
+      Held<Accessor<Stored, ACCESS>, M> pack;
+      pack.load(at);
+      UNROLL for (int i = 0; i < M; i++) values[i] = pack[i];
+    } else {
+      UNROLL for (int i = 0; i < M; i++) values[i] = widen(at[i * step]);
+    }
+  }
+};
