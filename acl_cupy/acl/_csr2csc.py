@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from .._core.device import get_device
-from .._core.sizes import INT32_MAX
+from .._core.device import Stream, get_device
+from .._core.program import WORKSPACE_ALIGNMENT
+from .._core.sizes import INT32_MAX, round_up
 from .._sparse.kernels import contents, csr2csc, csr2csc_atomic
 from .._sparse.kernels.csr import Csr
 from .._sparse.kernels.transposition import Transposition
@@ -62,32 +63,47 @@ class _Conversion(Pointers):
         self.transposition = Transposition(
             m, n, nnz, self.value_bytes, self.value_bytes, base=base, out_base=base, marks_faults=nnz > 0
         )
-        self.stripes = csr2csc_atomic.stripe_count(nnz, self.card.multiprocessors)
+        self.stripes = csr2csc_atomic.stripe_count(nnz, self.card.multiprocessors)  # ALG1's
         if is_alg1 and nnz:
-            self.plan = csr2csc_atomic.plan(self.card, self.transposition, self.stripes)
+            self.use_alg1(self.stripes)
         else:
-            self.plan = csr2csc.plan(self.card, self.transposition)
-        self.is_alg1 = is_alg1
+            self.use_default(spares_memory=False)
+
+    def use_alg1(self, stripes: int) -> None:
+        self.is_alg1, self.program = True, csr2csc_atomic.program(self.card, self.transposition, stripes)
+        self.workspace_bytes = csr2csc_atomic.workspace_bytes(self.n, stripes)
+
+    def use_default(self, spares_memory: bool) -> None:
+        self.is_alg1, self.program = False, csr2csc.program(self.card, self.transposition, spares_memory)
+        nbytes = self.program.workspace_bytes
+        self.workspace_bytes = nbytes and nbytes + WORKSPACE_ALIGNMENT  # with room for `run` to align it
 
     def borrow_workspace(self) -> int:
-        """The handle's workspace. Where the plan does not fit there, a slower one is chosen that does."""
+        """The handle's workspace. Where the program does not fit there, a slower one is chosen that does."""
         context = self.context
         is_own = context.workspace is None
         available = context.own_workspace.nbytes if is_own else context.workspace_bytes
-        if self.plan.workspace_bytes > available and not self.is_alg1:
-            self.plan = csr2csc.plan(self.card, self.transposition, spares_memory=True)
-        if self.plan.workspace_bytes > available:
+        if self.workspace_bytes > available and not self.is_alg1:
+            self.use_default(spares_memory=True)
+        if self.workspace_bytes > available:
             fitting = csr2csc_atomic.stripes_that_fit(self.n, available)
             if fitting < 1:
-                fewest = min(self.plan.workspace_bytes, csr2csc_atomic.workspace_bytes(self.n, 1))
+                fewest = min(self.workspace_bytes, csr2csc_atomic.workspace_bytes(self.n, 1))
                 raise Refusal(
                     "buffer",
                     f"not be null unless the handle's workspace has {fewest} bytes",
                     f"that has {available}",
                     SparseStatus.ACL_SPARSE_STATUS_INSUFFICIENT_RESOURCES,
                 )
-            self.plan = csr2csc_atomic.plan(self.card, self.transposition, min(fitting, self.stripes))
-        return context.lend(context.own_workspace) if is_own else context.use_workspace(self, self.plan.workspace_bytes)
+            self.use_alg1(min(fitting, self.stripes))
+        return context.lend(context.own_workspace) if is_own else context.use_workspace(self, self.workspace_bytes)
+
+    def run(self, stream: Stream, workspace: int) -> None:
+        arrays = self.source.pointers, self.source.indices, self.values, *self.outputs
+        if self.is_alg1:  # whose workspace is an argument, with the specified layout
+            self.program.run(stream, *arrays, workspace, 0)
+        else:
+            self.program.run(stream, *arrays, round_up(workspace, WORKSPACE_ALIGNMENT))
 
 
 @entry(SPARSE)
@@ -108,7 +124,7 @@ def aclsparseCsr2cscEx2_bufferSize(
     """
     arrays = csrVal, csrRowPtr, csrColInd, cscVal, cscColPtr, cscRowInd
     call = _Conversion(handle, m, n, nnz, *arrays, valType, copyValues, idxBase, alg, is_query=True)
-    output("bufferSize", bufferSize, ctypes.c_size_t).value = call.plan.workspace_bytes
+    output("bufferSize", bufferSize, ctypes.c_size_t).value = call.workspace_bytes
 
 
 @entry(SPARSE)
@@ -140,9 +156,9 @@ def aclsparseCsr2cscEx2(
     if is_null(buffer):
         workspace = call.borrow_workspace()
     else:
-        workspace = call.writes("buffer", buffer, call.plan.workspace_bytes, WORKSPACE)
+        workspace = call.writes("buffer", buffer, call.workspace_bytes, WORKSPACE)
     queue = call.context.queue()
     if call.m and contents.checks_apply(queue.stream):
         check_pattern(queue.stream, call.m, call.n, call.source, ("csrRowPtr", "csrColInd"), rising=False)
-    call.plan.run(queue.stream, call.source.pointers, call.source.indices, call.values, *call.outputs, workspace)
+    call.run(queue.stream, workspace)
     call.keep_alive(queue)

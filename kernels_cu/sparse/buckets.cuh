@@ -35,36 +35,34 @@ struct alignas(8) RowMarks {
   DEVICE u32 row_of(u32 place) const { return last - __popc(__funnelshift_r(marks, 0, place)); }
 };
 
-// The probe writes it, and clears the buckets' counts behind it.
-struct SurveyState { u32 refused, is_halved, ticket, has_lists; };
+struct SurveyState { SURVEY_STATE_FIELDS; };
 
 struct alignas(8) BucketCounts { u32 visits, entries; };
 
 struct Buckets { BUCKETS_FIELDS; };
 
-// The workspace, by the offsets in `Buckets`.
+static_assert(sizeof(BucketCounts) == BUCKET_COUNTS_BYTES && sizeof(Visit) == VISIT_BYTES);
+static_assert(sizeof(Record) == RECORD_BYTES && sizeof(RowMarks) == ROW_MARKS_BYTES);
+
+// The buckets, at the width that the probe chose.
 struct Survey {
   const Buckets& buckets;
-  char* workspace;
   int is_halved;
 
-  DEVICE static Survey after_probe(const Buckets& buckets, char* workspace) {
-    return {buckets, workspace, int(reinterpret_cast<SurveyState*>(workspace)->is_halved)};
-  }
+  DEVICE static Survey after_probe(const Buckets& buckets) { return {buckets, int(buckets.state->is_halved)}; }
 
   DEVICE int bits() const { return buckets.bits - is_halved; }
   DEVICE int zone_bits() const { return min(bits(), MOST_ZONE_BITS); }
   DEVICE u32 total() const { return buckets.total << is_halved; }
 
-  template <class T> DEVICE T* at(i64 offset) const { return reinterpret_cast<T*>(workspace + offset); }
-  DEVICE SurveyState& state() const { return *at<SurveyState>(0); }
-  DEVICE u64* counts() const { return at<u64>(sizeof(SurveyState)); }
-  DEVICE u32* starts() const { return at<u32>(buckets.starts); }
-  DEVICE Visit* visits(u32 bucket) const { return at<Visit>(buckets.visits) + bucket * MOST_VISITS; }
-  DEVICE Record* records() const { return at<Record>(buckets.records); }
+  DEVICE SurveyState& state() const { return *buckets.state; }
+  DEVICE u64* counts() const { return buckets.counts; }
+  DEVICE u32* starts() const { return buckets.starts; }
+  DEVICE Visit* visits(u32 bucket) const { return buckets.visits + bucket * MOST_VISITS; }
+  DEVICE Record* records() const { return buckets.records; }
   DEVICE static u32 first_padding(const Transposition& t) { return ceil_div(u32(t.entries), u32(SLICE)) * SLICE; }
-  DEVICE RowMarks* row_marks() const { return at<RowMarks>(buckets.row_marks); }
-  DEVICE u32* row_list(u32 entry) const { return at<u32>(buckets.row_lists) + entry / SPAN * SPAN; }
+  DEVICE RowMarks* row_marks() const { return buckets.row_marks; }
+  DEVICE u32* row_list(u32 entry) const { return buckets.row_lists + entry / SPAN * SPAN; }
 
   DEVICE static BucketCounts unpacked(u64 counts) { return {u32(counts), u32(counts >> 32)}; }
 };

@@ -172,10 +172,10 @@ template <class Value, int N> struct Gather {
 // The grid has a block for each whole bucket, since idle blocks take time too.
 template <class Value, int N>
 __global__ void __launch_bounds__(THREADS, 3)
-csr2csc_gather(Transposition t, SparseArrays source, SparseArrays out, Buckets buckets, char* workspace) {
+csr2csc_gather(Transposition t, SparseArrays source, SparseArrays out, Buckets buckets) {
   using Block = Gather<Value, N>;
   __shared__ typename Block::Storage shared;
-  const Survey survey = Survey::after_probe(buckets, workspace);
+  const Survey survey = Survey::after_probe(buckets);
   if (survey.state().refused) return;
   if (blockIdx.x == 0 && threadIdx.x == 0) t.write_pointer(out, t.columns, t.entries);
   ROLLED for (u32 bucket = blockIdx.x; bucket < survey.total(); bucket += gridDim.x) {

@@ -73,10 +73,10 @@ struct SampledSlice {
 
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
-csr2csc_probe(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
+csr2csc_probe(Transposition t, SparseArrays source, Buckets buckets) {
   __shared__ WarpTotals<int, THREADS> dense_totals;
   __shared__ WarpTotals<float, THREADS> time_totals;
-  Survey survey{buckets, workspace, buckets.rows_each > 0};
+  Survey survey{buckets, buckets.rows_each > 0};
   if (const u32 bucket = blockIdx.x * THREADS + threadIdx.x; bucket < survey.total()) survey.counts()[bucket] = 0;
   if (blockIdx.x > 0) return;
   if (threadIdx.x < PADDING) survey.records()[survey.first_padding(t) + threadIdx.x] = PADDING_RECORD;

@@ -137,12 +137,12 @@ DEVICE void place_buckets(const Survey& survey, WarpTotals<u32, THREADS>& totals
 
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, 3)
-csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets, char* workspace) {
+csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets) {
   __shared__ SliceSort::Storage slices;
   __shared__ u32 marks[WARPS][WARP];
   __shared__ WarpTotals<u32, THREADS> totals;
   __shared__ bool was_refused, is_last;
-  const Survey survey = Survey::after_probe(buckets, workspace);
+  const Survey survey = Survey::after_probe(buckets);
   if (threadIdx.x == 0) was_refused = __ldcg(&survey.state().refused);
   __syncthreads();
   if (was_refused) return;

@@ -1,19 +1,21 @@
-"""CSR to CSC: the choice of route, and the stable sort by column. segments.cuh explains its passes."""
+"""CSR to CSC: the choice of route, the small transpose, and the radix sort, whose passes segments.cuh explains."""
 
 from __future__ import annotations
 
 from typing import Annotated, NamedTuple
 
 from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import U32, Address, Int, pack, struct
-from ..._core.program import launch_now
+from ..._core.device.declarations import U32, Address, Int, Pointer, pack, struct
+from ..._core.program import WORKSPACE_ALIGNMENT, Program
 from ..._core.sizes import ceil_div, round_up
-from ..._core.specs import WORKSPACE_ALIGNMENT, Plan, Workspace, cached
-from . import csr2csc_mark, csr2csc_one_pass, csr2csc_small
-from .csr import C_INDEX, offset_dtype, write_empty_pointers
+from ..._core.specs import Plan, cached
+from . import csr2csc_one_pass
+from .csr import C_INDEX, CONSTANT_POINTERS, offset_dtype
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
-SCAN_THREADS = 512
+SCAN_THREADS = _SMALL_THREADS = 512
+_SMALL_BLOCK_COST = 4096  # what a block of the small transpose does besides reading the indices, in reads; modelled
+_MARK_ITEMS, _MARK_RESIDENT = 4, 8  # the fewest indices per thread, and the most blocks per multiprocessor; estimated
 SEGMENT_WEIGHT = 1024  # a segment's fixed cost, in entries; estimated
 # Entries per thread that fit shared memory, and three blocks' registers with no spill, by the offsets' type. Wide
 # values have 8 bytes.
@@ -47,7 +49,7 @@ class PassArrays(NamedTuple):
     starts: Address
     new_keys: Address
     counts: Address
-    refused: Annotated[int, "const u32*"]  # if not null, the pass runs only where the one-pass route has set this
+    refused: Annotated[Pointer, "const u32*"]  # if not null, the pass runs only where the one-pass route has set this
 
 
 _SOURCE = Source(
@@ -69,6 +71,80 @@ SCATTER = Kernel(
     THREADS,
     samples=[_scatter_arguments(*each) for each in [(0, "int"), (2, "int"), (4, "int"), (8, "int"), (8, "i64")]],
 )
+SMALL = Kernel(
+    Source("sparse/csr2csc_small.cu", THREADS=_SMALL_THREADS),
+    "csr2csc_small",
+    {"t": Transposition, "source": SparseArrays, "out": SparseArrays, "width": Int},
+    _SMALL_THREADS,
+)
+MARK = Kernel(
+    Source("sparse/csr2csc_mark.cu", THREADS=THREADS),
+    "csr2csc_mark",
+    {"t": Transposition, "source": SparseArrays, "strays": Address, "stripes": Int, "pointers": Address},
+    THREADS,
+)
+
+
+def transpose(
+    p: Program, t: Transposition, source: SparseArrays, out: SparseArrays, spares_memory: bool = False
+) -> None:
+    """Unless `is_small`, the values are packed and aligned, and their size is a key of `VALUE_TYPES`.
+
+    `spares_memory` gives up some speed for a smaller workspace.
+    """
+    if not t.entries:
+        _transpose_empty(p, t, source, out)
+    elif is_small(p.card, t):
+        _transpose_small(p, t, source, out)
+    else:
+        with p.scope():
+            refused = None if spares_memory else csr2csc_one_pass.attempt(p, t, source, out)
+            _sort(p, t, source, out, _LEAST_MEMORY if spares_memory else TransposeTuning.on(p.card), refused)
+
+
+def mark_faults(
+    p: Program, t: Transposition, source: SparseArrays, pointers: Pointer, strays: Pointer = None, stripes: int = 0
+) -> None:
+    """If `t` asks for it, makes the first of the result's `pointers` -1 where `source` is invalid.
+
+    A route that has looked at the columns has left a flag in `strays` for each of its `stripes`.
+    """
+    if t.marks_faults:
+        indices = max(t.rows if t.is_compressed else t.entries, stripes or t.entries, 1)
+        blocks = min(ceil_div(indices, THREADS * _MARK_ITEMS), _MARK_RESIDENT * p.card.multiprocessors)
+        p.launch(MARK[()], blocks, t=t, source=source, strays=strays, stripes=stripes, pointers=pointers)
+
+
+def _transpose_empty(p: Program, t: Transposition, source: SparseArrays, out: SparseArrays) -> None:
+    words = (t.columns + 1) * t.out_pointer_bytes // 4
+    if t.out_base:
+        blocks = min(ceil_div(words, 256), 8 * p.card.multiprocessors)
+        p.launch(CONSTANT_POINTERS[()], blocks, pointers=out.first, count=words, base=t.out_base)
+    else:
+        p.fill(out.first, 0, 4 * words)
+    mark_faults(p, t, source, out.first)
+
+
+def _small_width(card: Card, t: Transposition) -> int:
+    """The columns that a block of the small transpose takes."""
+    return min(ceil_div(t.columns, card.multiprocessors), _SMALL_THREADS)
+
+
+def is_small(card: Card, t: Transposition) -> bool:
+    """Whether one launch does it, which takes values of any size, stride and alignment. `t` has entries."""
+    tuning = TransposeTuning.on(card)
+    reads = ceil_div(t.columns, _small_width(card, t)) * (t.entries + _SMALL_BLOCK_COST)
+    return t.entries <= tuning.one_launch_entries and reads <= tuning.one_launch_reads * card.multiprocessors
+
+
+def _transpose_small(p: Program, t: Transposition, source: SparseArrays, out: SparseArrays) -> None:
+    """One more block checks the operand, unless there are too many pointers for it."""
+    width = _small_width(p.card, t)
+    is_tall = t.is_compressed and t.rows > TransposeTuning.on(p.card).one_launch_entries
+    launched = t._replace(marks_faults=False) if is_tall else t
+    p.launch(SMALL[()], ceil_div(t.columns, width) + 1, t=launched, source=source, out=out, width=width)
+    if is_tall:
+        mark_faults(p, t, source, out.first)
 
 
 def digit_bits(columns: int, entries: int) -> list[int]:
@@ -126,85 +202,71 @@ def passes(
     return result
 
 
-def _plan_sort(card: Card, t: Transposition, stripes_by: TransposeTuning) -> Plan:
-    """Its `run` takes one more address, `PassArrays.refused`."""
-    tuning, offsets, workspace = TransposeTuning.on(card), offset_dtype(card, t.entries), Workspace()
+def _sort(
+    p: Program, t: Transposition, source: SparseArrays, out: SparseArrays, stripes_by: TransposeTuning, refused: Pointer
+) -> None:
+    tuning, offsets = TransposeTuning.on(p.card), offset_dtype(p.card, t.entries)
     count, scan = COUNT.variant(tuning, C_INDEX[offsets]), SCAN.variant(tuning, C_INDEX[offsets])
     scatter = SCATTER.variant(tuning, *_scatter_arguments(t.value_bytes, C_INDEX[offsets]))
-    steps = passes(card, stripes_by, t.columns, t.entries, t.value_bytes)
-    # The counts come first. A row of them has all of an owner's four digits.
-    workspace.reserve(
-        max(2 * offsets.itemsize * step.stripes * max(1 << step.bits, 4) * step.splits_segments for _, step in steps)
-    )
-    spare = t.entries if len(steps) > 1 else 0
-    spare_rows, spare_values = workspace.reserve(4 * spare), workspace.reserve(t.value_bytes * spare)
+    steps = passes(p.card, stripes_by, t.columns, t.entries, t.value_bytes)
+    counted = max(step.stripes * _counted_digits(step) * step.splits_segments for _, step in steps)
+    counts = p.scratch(2 * offsets.itemsize * counted)
+    spare_entries = t.entries if len(steps) > 1 else 0
+    spare = SparseArrays(None, p.scratch(4 * spare_entries), p.scratch(t.value_bytes * spare_entries))
     # The first count reads every column, and so can check them, unless one stripe has them all.
-    first = steps[0][1]
+    _, first = steps[0]
     checking = first.stripes if t.marks_faults and first.splits_segments and first.stripe_length < t.entries else 0
-    strays = workspace.reserve(4 * checking)
-    launches, incoming = [], t
-    for blocks, step in steps:
-        inner = incoming._replace(out_base=0, out_pointer_bytes=offsets.itemsize, out_row_bytes=4)
-        new_starts = workspace.reserve(offsets.itemsize * (step.new_segments + 1) if step.shift else 0)
-        new_keys = workspace.reserve(step.new_key_bytes * t.entries)
-        constants = {"t": pack(inner if step.shift else incoming), "pass": pack(step)}
-        launches.append((blocks, step, constants, new_starts, new_keys))
-        keys = {"columns": 1 << step.shift, "column_bytes": step.new_key_bytes, "column_step": step.new_key_bytes}
-        incoming = t._replace(is_compressed=False, row_bytes=4, row_step=4, base=0, **keys)
+    strays = p.scratch(4 * checking) if checking else None
 
-    def run(stream: Stream, *addresses: int) -> None:
-        source, (pointers, *outputs), (workspace, refused) = addresses[:3], addresses[3:6], addresses[6:]
+    incoming, entries, starts = t, source, None
+    for done, (blocks, step) in enumerate(steps, 1):
         # Rows and values alternate between the workspace and the outputs, so as to end in the outputs.
-        targets, starts = (outputs, (workspace + spare_rows, workspace + spare_values)), 0
-        for done, (blocks, step, constants, new_starts, new_keys) in enumerate(launches, 1):
-            rows, values = targets[(len(launches) - done) % 2]
-            arrays = starts, workspace + new_keys, workspace, refused
-            starts = workspace + new_starts if step.shift else pointers
-            if step.splits_segments:
-                flags = workspace + strays if checking and done == 1 else 0
-                launch_now(stream, count, step.stripes, source=source, arrays=arrays, strays=flags, **constants)
-            if step.is_scanned:
-                digits = max(1 << step.bits, 4)
-                launch_now(stream, scan, ceil_div(digits, 32), arrays=arrays, stripes=step.stripes, digits=digits)
-            launch_now(stream, scatter, blocks, source=source, out=(starts, rows, values), arrays=arrays, **constants)
-            source = rows, workspace + new_keys, values
+        target = spare if (len(steps) - done) % 2 else out
+        if step.shift:  # another pass follows
+            incoming = incoming._replace(out_base=0, out_pointer_bytes=offsets.itemsize, out_row_bytes=4)
+            target = target._replace(first=p.scratch(offsets.itemsize * (step.new_segments + 1)))
+        keys = p.scratch(step.new_key_bytes * t.entries) if step.shift else None
+        arrays = PassArrays(starts, keys, counts, refused)
+        shared = {"t": pack(incoming), "pass": pack(step), "source": entries, "arrays": arrays}
+        if step.splits_segments:
+            p.launch(count, step.stripes, strays=strays if step is first else None, **shared)
+        if step.is_scanned:
+            digits = _counted_digits(step)
+            p.launch(scan, ceil_div(digits, 32), arrays=arrays, stripes=step.stripes, digits=digits)
+        p.launch(scatter, blocks, out=target, **shared)
+        if step.shift:
+            entries, starts = SparseArrays(target.second, keys, target.values), target.first
+            incoming = t._replace(
+                columns=1 << step.shift, column_bytes=step.new_key_bytes, column_step=step.new_key_bytes,
+                is_compressed=False, row_bytes=4, row_step=4, base=0,
+            )  # fmt: skip
+    mark_faults(p, t, source, out.first, strays, checking)
 
-    return csr2csc_mark.after(card, t, Plan((), workspace.nbytes, run), checking, strays)
+
+def _counted_digits(step: Pass) -> int:
+    """A row of counts has all of an owner's four digits."""
+    return max(1 << step.bits, 4)
 
 
-def _plan_empty(t: Transposition) -> Plan:
-    words = (t.columns + 1) * t.out_pointer_bytes // 4
-
+def as_plan(p: Program) -> Plan:
     def run(stream: Stream, *addresses: int) -> None:
-        write_empty_pointers(stream, addresses[3], words - 1, t.out_base)
+        p.run(stream, *addresses[:6], round_up(addresses[6], WORKSPACE_ALIGNMENT))
 
-    return Plan((), 0, run)
+    return Plan((), p.workspace_bytes and p.workspace_bytes + WORKSPACE_ALIGNMENT, run)
+
+
+def declared(p: Program) -> tuple[SparseArrays, SparseArrays]:
+    """The next six arguments, as a source and a result whose memory the caller has."""
+    return SparseArrays(p.input(), p.input(), p.input()), SparseArrays(p.input(), p.input(), p.input())
 
 
 @cached
+def program(card: Card, t: Transposition, spares_memory: bool = False) -> Program:
+    """It takes two `SparseArrays`, field by field."""
+    p = Program(card)
+    transpose(p, t, *declared(p), spares_memory)
+    return p
+
+
 def plan(card: Card, t: Transposition, spares_memory: bool = False) -> Plan:
-    """`run(stream, *source, *out, workspace)` takes two `SparseArrays`, and a workspace of any alignment.
-
-    Unless the matrix is small, the values are packed and aligned, and their size is a key of `VALUE_TYPES`.
-    `spares_memory` gives up some speed for a smaller workspace.
-    """
-    if not t.entries:
-        return csr2csc_mark.after(card, t, _plan_empty(t))
-    if small := csr2csc_small.plan(card, t):
-        return small
-    sort = _plan_sort(card, t, _LEAST_MEMORY if spares_memory else TransposeTuning.on(card))
-    one_pass = None if spares_memory else csr2csc_one_pass.plan(card, t)
-    # The routes share the workspace, but for the word in which one pass refuses.
-    nbytes = (
-        max(one_pass.workspace_bytes, WORKSPACE_ALIGNMENT + sort.workspace_bytes) if one_pass else sort.workspace_bytes
-    )
-
-    def run(stream: Stream, *addresses: int) -> None:
-        arrays, workspace = addresses[:6], round_up(addresses[6], WORKSPACE_ALIGNMENT)
-        if one_pass:
-            one_pass.run(stream, *arrays, workspace)
-            sort.run(stream, *arrays, workspace + WORKSPACE_ALIGNMENT, workspace)
-        else:
-            sort.run(stream, *arrays, workspace, 0)
-
-    return Plan((), nbytes and nbytes + WORKSPACE_ALIGNMENT, run)
+    return as_plan(program(card, t, spares_memory))

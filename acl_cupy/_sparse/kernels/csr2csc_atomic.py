@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, NamedTuple
 
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, Address, Int, struct
-from ..._core.program import launch_now
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, Address, Int, Pointer, struct
+from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
-from ..._core.specs import Plan, cached
-from . import csr2csc_mark
+from ..._core.specs import cached
 from .csr import Csr
+from .csr2csc import declared, mark_faults
 from .transposition import VALUE_TYPES, Transposition
 
 THREADS, ITEMS = 256, 8
@@ -26,7 +26,7 @@ class Striped(NamedTuple):
     rows: Int
     columns: Int
     stripe_entries: Int
-    table: Annotated[int, "u32*"]  # a row of columns + 1 counters per stripe
+    table: Annotated[Pointer, "u32*"]  # a row of columns + 1 counters per stripe
 
 
 _SOURCE = Source("sparse/csr2csc_atomic.cu", THREADS=THREADS, ITEMS=ITEMS)
@@ -51,22 +51,26 @@ def stripes_that_fit(columns: int, nbytes: int) -> int:
 
 
 @cached
-def plan(card: Card, t: Transposition, stripes: int) -> Plan:
-    """As `csr2csc.plan`, for at least one entry, packed int32 indices and a workspace that is 4-byte aligned."""
-    pitch, scatter = 4 * (t.columns + 1), SCATTER[VALUE_TYPES[t.value_bytes or 4]]
+def program(card: Card, t: Transposition, stripes: int) -> Program:
+    """As `csr2csc.program`, for at least one entry and packed int32 indices.
+
+    The specified workspace is an argument after the arrays. It has `workspace_bytes`, and is aligned to 4 bytes.
+    """
+    p = Program(card)
+    (source, out), workspace = declared(p), p.input()
+    pitch = 4 * (t.columns + 1)
     span = round_up(ceil_div(t.columns, _SPANS_PER_MULTIPROCESSOR * card.multiprocessors), THREADS)
-    spans = ceil_div(t.columns, span)
-
-    def run(stream: Stream, *addresses: int) -> None:
-        row_pointers, indices, values, pointers, out_rows, out_values, workspace = addresses
-        a, table = Csr(row_pointers, indices, t.entries, t.base), workspace + _SPARE_ROWS * pitch
-        striped = Striped(a, t.rows, t.columns, ceil_div(t.entries, stripes), table)
-        sums = {"local_starts": workspace, "span_totals": workspace + pitch, "columns": t.columns, "span": span}
-        moved = {"values": values if t.value_bytes else 0, "out_rows": out_rows, "out_values": out_values}
-        stream.fill(table, 0, stripes * pitch)
-        launch_now(stream, COUNT[()], stripes, striped=striped)
-        launch_now(stream, SCAN[()], spans, table=table, stripes=stripes, **sums)
-        launch_now(stream, BASES[()], spans, pointers=pointers, base=t.base, **sums)
-        launch_now(stream, scatter, stripes, striped=striped, pointers=pointers, **moved)
-
-    return csr2csc_mark.after(card, t, Plan((), workspace_bytes(t.columns, stripes), run))
+    spans, table = ceil_div(t.columns, span), workspace + _SPARE_ROWS * pitch
+    a = Csr(source.first, source.second, t.entries, t.base)
+    striped = Striped(a, t.rows, t.columns, ceil_div(t.entries, stripes), table)
+    sums = {"local_starts": workspace, "span_totals": workspace + pitch, "columns": t.columns, "span": span}
+    p.fill(table, 0, stripes * pitch)
+    p.launch(COUNT[()], stripes, striped=striped)
+    p.launch(SCAN[()], spans, table=table, stripes=stripes, **sums)
+    p.launch(BASES[()], spans, pointers=out.first, base=t.base, **sums)
+    p.launch(
+        SCATTER[VALUE_TYPES[t.value_bytes or 4]], stripes, striped=striped, pointers=out.first,
+        values=source.values if t.value_bytes else None, out_rows=out.second, out_values=out.values,
+    )  # fmt: skip
+    mark_faults(p, t, source, out.first)
+    return p

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, U32, Address, Int, pack, struct
-from ..._core.program import launch_now
+from ..._core.device import Kernel, Source
+from ..._core.device.declarations import U32, Int, Pointer, constant, layout_of, pack, struct
+from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
-from ..._core.specs import Plan, Workspace
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
 SLICE, SPAN, MOST_VISITS, MOST_QUADS, PADDING = 256, 1024, THREADS, 32, 64
@@ -17,7 +16,18 @@ _FULLEST = 0.88  # of its capacity, the most that the average bucket holds
 _PROBE_THREADS = 512  # each warp samples a slice
 _MOST_ENTRIES = 2**32 - 2 * SPAN
 _MOST_BYTES_PER_ENTRY = 14
-_STATE_BYTES = 16
+_COUNTS_BYTES, _VISIT_BYTES = constant("BUCKET_COUNTS_BYTES", 8), constant("VISIT_BYTES", 8)
+_RECORD_BYTES, _ROW_MARKS_BYTES = constant("RECORD_BYTES", 2), constant("ROW_MARKS_BYTES", 8)
+
+
+@struct
+class SurveyState(NamedTuple):
+    """The probe writes it."""
+
+    refused: U32
+    is_halved: U32
+    ticket: U32
+    has_lists: U32
 
 
 @struct
@@ -31,11 +41,13 @@ class Buckets(NamedTuple):
     slice_visits: Int  # slices with more would overflow the buckets' lists
     cached: U32  # how many buckets are gathered before L2 forgets a sector
     sort_time: Int
-    starts: I64  # this and the rest are offsets into the workspace
-    visits: I64
-    records: I64
-    row_marks: I64
-    row_lists: I64
+    state: Annotated[Pointer, "SurveyState*"]
+    counts: Annotated[Pointer, "u64*"]  # the `BucketCounts`, which the probe clears
+    starts: Annotated[Pointer, "u32*"]
+    visits: Annotated[Pointer, "Visit*"]
+    records: Annotated[Pointer, "Record*"]
+    row_marks: Annotated[Pointer, "RowMarks*"]
+    row_lists: Annotated[Pointer, "u32*"]
 
 
 def _source(step: str, threads: int = THREADS) -> Source:
@@ -43,7 +55,7 @@ def _source(step: str, threads: int = THREADS) -> Source:
     return Source(f"sparse/csr2csc_{step}.cu", None, THREADS=threads, **sizes)
 
 
-_INPUT, _SURVEYED = {"t": Transposition, "source": SparseArrays}, {"buckets": Buckets, "workspace": Address}
+_INPUT, _SURVEYED = {"t": Transposition, "source": SparseArrays}, {"buckets": Buckets}
 PROBE = Kernel(_source("probe", _PROBE_THREADS), "csr2csc_probe", _INPUT | _SURVEYED, _PROBE_THREADS)
 SURVEY = Kernel(_source("survey"), "csr2csc_survey", _INPUT | _SURVEYED, THREADS)
 
@@ -61,43 +73,45 @@ GATHER = Kernel(
 )
 
 
-def plan(card: Card, t: Transposition) -> Plan | None:
-    """None where the sizes rule the route out. Afterwards the workspace's first word is 1 if the route refused."""
-    tuning, (value_type, items) = TransposeTuning.on(card), _gather_arguments(t.value_bytes)
-    capacity = THREADS * items
+def attempt(p: Program, t: Transposition, source: SparseArrays, out: SparseArrays) -> Pointer:
+    """Gives the word that is 1 afterwards if the route refused, or None if the sizes rule it out.
+
+    Of its scratch, only that word outlives the call.
+    """
+    tuning, (value_type, items) = TransposeTuning.on(p.card), _gather_arguments(t.value_bytes)
+    capacity, fewest_entries = THREADS * items, tuning.one_pass_entries * p.card.multiprocessors
     bits = min((int(_FULLEST * capacity) * t.columns // t.entries).bit_length() - 1, DIGIT_BITS)
     radix_passes = ceil_div((t.columns - 1).bit_length(), DIGIT_BITS)
-    if bits < 0 or radix_passes < 2 or not tuning.one_pass_entries * card.multiprocessors <= t.entries <= _MOST_ENTRIES:
+    if bits < 0 or radix_passes < 2 or not fewest_entries <= t.entries <= _MOST_ENTRIES:
         return None
-    count, spans, workspace = ceil_div(t.columns, 1 << bits), ceil_div(t.entries, SPAN), Workspace()
+    count, spans = ceil_div(t.columns, 1 << bits), ceil_div(t.entries, SPAN)
     rows_each = (t.rows << bits) // t.columns if t.is_compressed and bits else 0
-    most_buckets = 2 * count if rows_each else count
-    workspace.reserve(_STATE_BYTES + 8 * most_buckets)
-    marked = round_up(t.entries, SPAN) if t.is_compressed else 0
-    buckets = Buckets(
-        count,
-        bits,
-        capacity,
-        rows_each,
-        slice_visits=MOST_VISITS * count * SLICE // t.entries,
-        cached=min(tuning.cached_entries * card.multiprocessors * count // t.entries, count),
-        sort_time=tuning.radix_pass_time * radix_passes,
-        starts=workspace.reserve(4 * most_buckets),
-        visits=workspace.reserve(8 * MOST_VISITS * most_buckets),
-        records=workspace.reserve(2 * (round_up(t.entries, SLICE) + PADDING)),
-        row_marks=workspace.reserve(marked // 4),
-        row_lists=workspace.reserve(4 * marked),
-    )
-    if workspace.nbytes > _MOST_BYTES_PER_ENTRY * t.entries:
+    most_buckets, marked = 2 * count if rows_each else count, spans * SPAN if t.is_compressed else 0
+    nbytes = {
+        "counts": _COUNTS_BYTES * most_buckets,
+        "starts": 4 * most_buckets,
+        "visits": _VISIT_BYTES * MOST_VISITS * most_buckets,
+        "records": _RECORD_BYTES * (round_up(t.entries, SLICE) + PADDING),
+        "row_marks": _ROW_MARKS_BYTES * marked // 32,
+        "row_lists": 4 * marked,
+    }
+    if sum(nbytes.values()) > _MOST_BYTES_PER_ENTRY * t.entries:
         return None
-    probe, survey, gather = PROBE[()], SURVEY[()], GATHER[value_type, items]
-    probe_blocks, survey_blocks = ceil_div(most_buckets, _PROBE_THREADS), ceil_div(spans, THREADS // 32)
-    constants = {"t": pack(t), "buckets": pack(buckets)}
-
-    def run(stream: Stream, *addresses: int) -> None:
-        source, out, workspace = addresses[:3], addresses[3:6], addresses[6]
-        launch_now(stream, probe, probe_blocks, source=source, workspace=workspace, **constants)
-        launch_now(stream, survey, survey_blocks, source=source, workspace=workspace, **constants)
-        launch_now(stream, gather, count, source=source, out=out, workspace=workspace, **constants)
-
-    return Plan((), workspace.nbytes, run)
+    state = p.scratch(layout_of(SurveyState).size)
+    with p.scope():
+        buckets = Buckets(
+            count,
+            bits,
+            capacity,
+            rows_each,
+            slice_visits=MOST_VISITS * count * SLICE // t.entries,
+            cached=min(tuning.cached_entries * p.card.multiprocessors * count // t.entries, count),
+            sort_time=tuning.radix_pass_time * radix_passes,
+            state=state,
+            **{name: p.scratch(size) for name, size in nbytes.items()},
+        )
+        shared = {"t": pack(t), "source": source, "buckets": buckets}
+        p.launch(PROBE[()], ceil_div(most_buckets, _PROBE_THREADS), **shared)
+        p.launch(SURVEY[()], ceil_div(spans, THREADS // 32), **shared)
+        p.launch(GATHER[value_type, items], count, out=out, **shared)
+    return state  # which begins with `refused`

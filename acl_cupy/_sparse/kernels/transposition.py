@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from ..._core.device.declarations import I64, Address, Int, constant, struct
+from ..._core.device.declarations import I64, Address, Int, Pointer, constant, struct
 from ..._core.tuning import Tuning, estimated, modelled
 
-Bytes = Annotated[int, "char*"]
+Bytes = Annotated[Pointer, "char*"]
 
 THREADS = 256
 DIGIT_BITS = constant("DIGIT_BITS", 10)  # the most that a tile is sorted by at once

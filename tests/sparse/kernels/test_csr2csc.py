@@ -1,11 +1,10 @@
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from acl_cupy._core.device import Card
-from acl_cupy._core.program import launch_now
+from acl_cupy._core.program import WORKSPACE_ALIGNMENT, Program
 from acl_cupy._core.sizes import INT32_MAX
 from acl_cupy._sparse.kernels import csr2csc, csr2csc_atomic
 from acl_cupy._sparse.kernels.csr2csc import ONE_BLOCK_LENGTH, SEGMENT_WEIGHT, TILE
@@ -15,7 +14,7 @@ from tests.core.kernels.test_dense_spills import spilling
 from tests.memory import DeviceArray, assert_same_bits, junk, require_free_memory
 from tests.properties import for_all
 from tests.sparse.kernels.sparse import DeviceCsr
-from tests.sparse.kernels.transposes import ROUTES, SORT, banded, check, plan_of, scrambled, transpose
+from tests.sparse.kernels.transposes import ROUTES, SORT, banded, check, program_of, run, scrambled, transpose
 from tests.sparse.patterns import exactly, junk_indices, skewed, unsorted
 
 WIDE_TILE = THREADS * 10  # with values or offsets of 8 bytes
@@ -59,10 +58,10 @@ def test_four_passes_over_the_most_columns(stream):
     a = scrambled(0, 9, INT32_MAX, 500)
     source, out = DeviceCsr.of(stream, a), [junk(stream, a.nnz, kind) for kind in ("i4", "f4")]
     pointers = stream.temporary(4 * 2**31)
-    plan = plan_of("sort", Transposition(*a.shape, a.nnz, 4, 4))
-    workspace = stream.temporary(plan.workspace_bytes)
+    program = program_of("sort", Transposition(*a.shape, a.nnz, 4, 4))
+    workspace = stream.temporary(program.workspace_bytes)
     addresses = pointers.address, out[0].address, out[1].address, workspace.address
-    plan.run(stream, *source.csr[:2], source.values.address, *addresses)
+    program.run(stream, *source.csr[:2], source.values.address, *addresses)
     assert_same_bits(out[1].get(), a.data[np.argsort(a.indices, kind="stable")])
     for column in [*a.indices.tolist(), INT32_MAX]:
         assert stream.read(pointers.address + 4 * column, (), "i4") == np.sum(a.indices < column)
@@ -105,8 +104,8 @@ def test_skewed_inputs(stream, kind, multiprocessors, route):
 @pytest.mark.parametrize("stripes", [SORT.unscanned_stripes, SORT.unscanned_stripes + 1])
 def test_enough_stripes_for_the_scan(stream, stripes, columns, route):
     stream.card, entries = card(132), stripes * THREADS * SORT.fewest_items - 1
-    ((planned, only),) = csr2csc.passes(stream.card, SORT, columns, entries)
-    assert (planned, only.is_scanned) == (stripes, stripes > SORT.unscanned_stripes)
+    ((blocks, only),) = csr2csc.passes(stream.card, SORT, columns, entries)
+    assert (blocks, only.is_scanned) == (stripes, stripes > SORT.unscanned_stripes)
     check(stream, scrambled(3, 999, columns, entries), route)
 
 
@@ -144,7 +143,9 @@ def test_stripes_without_gaps_find_each_long_segment_among_empty_ones(stream, ap
 def test_the_scan_alone(stream):
     counts = np.random.default_rng(5).integers(0, 9999, (263, 256), np.uint32)
     table = DeviceArray(stream, counts, guarded=True)
-    launch_now(stream, csr2csc.SCAN.variant(SORT, "int"), 8, arrays=(0, 0, table.address, 0), stripes=263, digits=256)
+    p, arrays = Program(stream.card), csr2csc.PassArrays(None, None, table.address, None)
+    p.launch(csr2csc.SCAN.variant(SORT, "int"), 8, arrays=arrays, stripes=263, digits=256)
+    p.run(stream, 0)
     np.testing.assert_array_equal(table.get(), counts.cumsum(0) - counts)
 
 
@@ -173,9 +174,8 @@ def test_coordinates_give_their_permutation(stream, route):
     rng, entries = np.random.default_rng(9), ONE_BLOCK_LENGTH + 1
     rows, columns = rng.integers(0, 1100, (2, entries), np.int32)
     source, out = DeviceCsr(stream, rows, columns), [junk(stream, size, "i4") for size in (1101, entries, entries)]
-    plan = plan_of(route, Transposition(1100, 1100, entries, 4, 4, is_compressed=False))
-    workspace = junk(stream, plan.workspace_bytes, "u1")
-    plan.run(stream, *source.csr[:2], 0, *(array.address for array in out), workspace.address)
+    program = program_of(route, Transposition(1100, 1100, entries, 4, 4, is_compressed=False))
+    run(stream, program, *source.csr[:2], 0, *(array.address for array in out))
     order = np.argsort(columns, kind="stable")
     np.testing.assert_array_equal(out[1].get(), rows[order])
     np.testing.assert_array_equal(out[2].get(), order)
@@ -185,8 +185,8 @@ def test_coordinates_give_their_permutation(stream, route):
 @pytest.mark.parametrize("columns", [0, 3, 20_000])
 def test_no_entries(stream, columns, base):
     pointers = junk(stream, columns + 1, "i4")
-    plan = csr2csc.plan(stream.card, Transposition(2, columns, 0, 4, 4, base=base, out_base=base))
-    plan.run(stream, 0, 0, 0, pointers.address, 0, 0, 0)
+    program = csr2csc.program(stream.card, Transposition(2, columns, 0, 4, 4, base=base, out_base=base))
+    program.run(stream, 0, 0, 0, pointers.address, 0, 0, 0)
     assert pointers.get().tolist() == [base] * (columns + 1)
 
 
@@ -281,11 +281,11 @@ def test_one_bad_index_or_pointer_marks_the_result(stream, route, index, rows, e
 @pytest.mark.portable
 @pytest.mark.parametrize("entries", [1, ONE_BLOCK_LENGTH + 1, 10**5, 10**6, 10**7, INT32_MAX, 2**33])
 @pytest.mark.parametrize("columns", [1, 1024, 10**5, 2**20 + 1, 2**30 + 1, INT32_MAX])
-def test_plans_up_to_the_limits(columns, entries):
+def test_programs_up_to_the_limits(columns, entries):
     h100 = card(132)
     for value_bytes in (0, 4, 8):
-        nbytes = csr2csc.plan(h100, Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
-        assert nbytes <= 25 * entries + columns // 250 + 2048
+        nbytes = csr2csc.program(h100, Transposition(9, columns, entries, value_bytes, value_bytes)).workspace_bytes
+        assert nbytes + WORKSPACE_ALIGNMENT <= 25 * entries + columns // 250 + 2048
     passes = csr2csc.passes(h100, TransposeTuning(), columns, entries)
     assert sum(step.bits for _, step in passes) == (columns - 1).bit_length()
     assert passes[-1][1].new_segments == columns
@@ -310,21 +310,20 @@ def test_the_whole_card_writes_the_pointers_of_a_nearly_empty_matrix(entries, va
 def test_the_workspace_of_any_shape_keeps_its_bound(value_bytes):
     sizes = (INT32_MAX ** np.random.default_rng(value_bytes).random((2000, 2))).astype(int).tolist()
     for columns, entries in sizes:
-        nbytes = csr2csc.plan(
+        nbytes = csr2csc.program(
             card(132), Transposition(9, columns, entries, value_bytes, value_bytes, marks_faults=True)
         ).workspace_bytes
         allowance = columns // 250 + 2048 if columns > 200 * entries else 0
-        assert nbytes <= 25 * entries + allowance, (columns, entries)
+        assert nbytes + WORKSPACE_ALIGNMENT <= 25 * entries + allowance, (columns, entries)
 
 
 @pytest.mark.portable
 @pytest.mark.parametrize(("value_sizes", "most"), [([4], 8), ([0, 1, 2, 4, 8], 16)])
 def test_a_stream_of_shapes_compiles_few_kernels(value_sizes, most):
     h100, kernels = card(132), set()
-    stream = SimpleNamespace(launch=lambda kernel, *_, **__: kernels.add(kernel))
     for columns, entries, size, index in itertools.product(range(0, 31, 2), range(4, 31, 2), value_sizes, (4, 8)):
         t = Transposition(9, 1 << columns, 1 << entries, size, size, True, *[index] * 4, 0, 0, index, index, True)
-        csr2csc.plan(h100, t).run(stream, *[0] * 7)
+        kernels.update(csr2csc.program(h100, t).kernels)
     assert len(kernels) == most
 
 
@@ -350,8 +349,8 @@ def test_the_widest_digit_comes_last(digits):
 def test_no_value_size_spills(capability):
     """The kernels' `samples` are the quick part of this."""
     sizes, chosen = itertools.product((10**7, 2**31), VALUE_TYPES), Card(132, capability)
-    plans = [csr2csc.plan(chosen, Transposition(9, 10**6, entries, size, size)) for entries, size in sizes]
-    assert not spilling(chosen, plans, 7)
+    programs = [csr2csc.program(chosen, Transposition(9, 10**6, entries, size, size)) for entries, size in sizes]
+    assert not spilling(chosen, programs, 7)
 
 
 @pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])
@@ -366,10 +365,9 @@ def test_indices_more_than_4_gib_apart(stream, route):
         stream.write(pointers.address + row * step, np.int64([start]))
     source, out = DeviceCsr.of(stream, a), [junk(stream, *each) for each in [(3001, "i8"), (3000, "i8"), (3000, "f4")]]
     widths = {"row_bytes": 8, "row_step": step, "out_pointer_bytes": 8, "out_row_bytes": 8}
-    plan = plan_of(route, Transposition(*a.shape, a.nnz, 4, 4, **widths))
-    workspace = junk(stream, plan.workspace_bytes, "u1")
+    program = program_of(route, Transposition(*a.shape, a.nnz, 4, 4, **widths))
     inputs = pointers.address, source.indices.address, source.values.address
-    plan.run(stream, *inputs, *(array.address for array in out), workspace.address)
+    run(stream, program, *inputs, *(array.address for array in out))
     for actual, expected in zip(out, (np.arange(3001), np.zeros(3000, "i8"), a.data), strict=True):
         assert_same_bits(actual.get(), expected)
 

@@ -1,11 +1,9 @@
-from functools import partial
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from acl_cupy._sparse.kernels import csr2csc_one_pass
+from acl_cupy._core.program import Program
+from acl_cupy._sparse.kernels import csr2csc, csr2csc_one_pass
 from acl_cupy._sparse.kernels.csr2csc_one_pass import MOST_QUADS, MOST_VISITS, SLICE
 from acl_cupy._sparse.kernels.transposition import THREADS, Transposition
 from tests.cards import card
@@ -64,14 +62,18 @@ def test_a_bucket_takes_a_full_tile_and_no_more(stream, dtype, items, before, ex
     check(stream, a, "one pass", dtype=dtype, refuses=extra)
 
 
-def probed(stream, a, value_bytes=4):
+def route_alone(stream, t):
+    p = Program(card(stream.card.multiprocessors, *ROUTES["one pass"]))
+    assert csr2csc_one_pass.attempt(p, t, *csr2csc.declared(p))
+    return p
+
+
+def probed(stream, a):
     """Whether the probe alone refuses, and whether it halves the buckets."""
-    t, source = Transposition(*a.shape, a.nnz, value_bytes, value_bytes), DeviceCsr.of(stream, a)
-    plan = csr2csc_one_pass.plan(card(stream.card.multiprocessors, *ROUTES["one pass"]), t)
-    workspace, launches = stream.temporary(plan.workspace_bytes), []
-    recorder = SimpleNamespace(launch=lambda *args, **named: launches.append(partial(stream.launch, *args, **named)))
-    plan.run(recorder, *source.csr[:2], 0, 0, 0, 0, workspace.address)
-    launches[0]()
+    program, source = route_alone(stream, Transposition(*a.shape, a.nnz, 4, 4)), DeviceCsr.of(stream, a)
+    del program.steps[1:]
+    workspace = stream.temporary(program.workspace_bytes)
+    program.run(stream, *source.csr[:2], 0, 0, 0, 0, workspace.address)
     return stream.read(workspace.address, (2,), "u4").tolist()
 
 
@@ -172,13 +174,13 @@ def many_rows_in_the_last_span(rows, entries):
 def test_junk_pointers_give_the_same_rows_whatever_the_workspace_held(stream, kind):
     """The route runs alone, so that the guard lies right behind its own workspace."""
     rng, good = np.random.default_rng(16), LOCAL["empty rows"]() if kind == "empty rows" else banded(8192, 8192, [0])
-    plan = csr2csc_one_pass.plan(card(None, *ROUTES["one pass"]), Transposition(*good.shape, good.nnz, 0, 0))
+    program = route_alone(stream, Transposition(*good.shape, good.nnz, 0, 0))
     for pointers in [*junk_indices(rng, good.indptr, good.nnz), many_rows_in_the_last_span(good.shape[0], good.nnz)]:
         source, results = DeviceCsr(stream, pointers, good.indices), []
         for byte in (0x00, 0xEE):
             out = junk(stream, good.shape[1] + 1, "i4"), junk(stream, good.nnz, "i4")
-            workspace = DeviceArray(stream, np.full(plan.workspace_bytes, byte, "u1"), guarded=True)
-            plan.run(stream, *source.csr[:2], 0, out[0].address, out[1].address, 0, workspace.address)
+            workspace = DeviceArray(stream, np.full(program.workspace_bytes, byte, "u1"), guarded=True)
+            program.run(stream, *source.csr[:2], 0, out[0].address, out[1].address, 0, workspace.address)
             results.append(out[1].get())
             workspace.get()
         assert 0 <= results[0].min() <= results[0].max() < good.shape[0]

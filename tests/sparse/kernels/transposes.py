@@ -4,9 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from acl_cupy._core.sizes import INT32_MAX, round_up
-from acl_cupy._core.specs import WORKSPACE_ALIGNMENT
-from acl_cupy._sparse.kernels import csr2csc, csr2csc_atomic, csr2csc_one_pass, csr2csc_small
+from acl_cupy._core.sizes import INT32_MAX
+from acl_cupy._sparse.kernels import csr2csc, csr2csc_atomic, csr2csc_one_pass
 from acl_cupy._sparse.kernels.csr import INT64, OffsetTuning, offset_dtype
 from acl_cupy._sparse.kernels.transposition import TransposeTuning, Transposition
 from tests.cards import card
@@ -24,28 +23,37 @@ ROUTES = {
 }
 
 
-def plan_of(route, t, multiprocessors=None):
+def program_of(route, t, multiprocessors=None):
     """It asserts that the route's tuning took effect."""
     imposed = card(multiprocessors, *ROUTES[route])
-    if route == "alg1":
-        return csr2csc_atomic.plan(imposed, t, csr2csc_atomic.stripe_count(t.entries, imposed.multiprocessors))
+    program = csr2csc.program(imposed, t)
     assert (offset_dtype(imposed, t.entries) == INT64) == (route == "wide sort")
-    assert bool(csr2csc_small.plan(imposed, t)) == (route == "small")
-    assert bool(csr2csc_one_pass.plan(imposed, t)) == (route == "one pass")
-    return csr2csc.plan(imposed, t)
+    assert (csr2csc.SMALL[()] in program.kernels) == (route == "small")
+    assert (csr2csc_one_pass.PROBE[()] in program.kernels) == (route == "one pass")
+    return program
+
+
+def run(stream, program, *arrays):
+    """Gives the workspace's first word, having checked its guards."""
+    workspace = junk(stream, program.workspace_bytes, "u1")
+    program.run(stream, *arrays, workspace.address)
+    return workspace.get()[:4].view("u4")
 
 
 def transpose(stream, shape, source, value_bytes=4, route="sort", refuses=None, **layout):
     """`refuses` is the verdict that the one-pass route must come to."""
     entries, columns, base = source.csr.entries, shape[1], source.csr.base
     t = Transposition(*shape, entries, value_bytes, value_bytes, base=base, out_base=base, marks_faults=True, **layout)
-    plan = plan_of(route, t, stream.card.multiprocessors)
     out = junk(stream, columns + 1, "i4"), junk(stream, entries, "i4"), junk(stream, entries, source.values.dtype)
-    workspace = junk(stream, plan.workspace_bytes, "u1", misalign=4 if route == "alg1" else 1)
-    plan.run(stream, *source.csr[:2], source.values.address, *(array.address for array in out), workspace.address)
-    workspace.get()
-    if refuses is not None:
-        assert stream.read(round_up(workspace.address, WORKSPACE_ALIGNMENT), (), "u4") == refuses
+    arrays = source.csr.pointers, source.csr.indices, source.values.address, *(array.address for array in out)
+    if route == "alg1":
+        stripes = csr2csc_atomic.stripe_count(entries, stream.card.multiprocessors)
+        workspace = junk(stream, csr2csc_atomic.workspace_bytes(columns, stripes), "u1", misalign=4)
+        csr2csc_atomic.program(stream.card, t, stripes).run(stream, *arrays, workspace.address, 0)
+        workspace.get()
+    else:
+        verdict = run(stream, program_of(route, t, stream.card.multiprocessors), *arrays)
+        assert refuses is None or verdict.item() == refuses
     return [array.get() for array in out]
 
 
