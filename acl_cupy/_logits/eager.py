@@ -7,6 +7,7 @@ part's first entry and the width of all parts together, as two integers or as an
 
 from __future__ import annotations
 
+import functools
 import math
 from numbers import Real
 from typing import Any
@@ -17,9 +18,10 @@ from .._core.checks import accept_real
 from .._core.interop import Context, context_for
 from .._core.specs import Array, Shape, Spec, cached
 from .._core.types import FLOAT64, REAL_TYPES
-from .._core.walk.axes import broadcast_shape, broadcast_strides
-from .kernels import plans
-from .kernels.losses import COLDEST, HOTTEST, TAILS, Loss, number_type, real_type, saved_size, state_size, token_shape
+from .._core.walk.axes import broadcast_shape
+from .kernels import losses, programs
+from .kernels.losses import COLDEST, HOTTEST, TAILS, Loss, saved_size, state_size, token_shape
+from .kernels.programs import LossSpecs
 
 __all__ = [
     "TAILS",
@@ -35,6 +37,7 @@ __all__ = [
 ]
 
 _INT64 = np.dtype(np.int64)
+_new_specs = functools.partial(tuple.__new__, LossSpecs)  # skips the constructor that `NamedTuple` writes in Python
 
 
 def forward(
@@ -42,9 +45,9 @@ def forward(
 ) -> tuple[Any, ...]:
     """The divergence, the cross-entropy and, if it `saves`, the numbers and the witness that `backward` needs."""
     context = context_for("input", input)
-    specs, inputs, _held = _describe(context, input, target, indices, mask, temperature, loss, None)
-    plan = plans.plan_forward(context.stream.card, loss, specs, reduction, saves)
-    return _delivered(context, context.execute(plan, *inputs))
+    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, None)
+    program = programs.forward(context.stream.card, loss, specs, reduction, saves)
+    return _delivered(context, context.execute(program, *inputs))
 
 
 def shard_states(
@@ -53,11 +56,10 @@ def shard_states(
     """Each token's state over one shard, and the witness. A second pass takes what the first merge saved."""
     context = context_for("input", input)
     shard = "unplaced" if shard is None else shard
-    specs, inputs, _held = _describe(context, input, target, indices, mask, temperature, loss, shard)
-    plan = plans.plan_states(context.stream.card, loss, specs, earlier is not None)
-    witness: Any = plan.outputs[1]
-    saved = None if earlier is None else _view_saved(context, earlier, loss, witness.shape[:-1], witness.dtype)
-    return _delivered(context, context.execute(plan, *inputs, saved.address if saved else 0))
+    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, shard)
+    program = programs.shard_states(context.stream.card, loss, specs, earlier is not None)
+    saved = None if earlier is None else _view_saved(context, earlier, loss, *_tokens_and_real(specs.x, specs.t))
+    return _delivered(context, context.execute(program, *inputs, _address(saved)))
 
 
 def merge_states(
@@ -67,12 +69,14 @@ def merge_states(
     context = context_for("states", states)
     real = context.dtype(accept_real(context, "witness", witness))
     gathered = context.view(accept_real(context, "states", states), packed=True)
-    heat, inverse = _view_temperature(context, temperature)
-    card, second = context.stream.card, earlier is not None
-    plan = plans.plan_merge(card, loss, gathered.spec, real, heat and heat.dtype, reduction, second)
-    saved = _view_saved(context, earlier, loss, gathered.shape[1:-1], real) if second else None
-    inputs: Any = gathered.address, _address(heat), inverse, _address(saved)
-    return _delivered(context, context.execute(plan, *inputs))
+    temperature, inverse = _view_temperature(context, temperature)
+    card, is_second = context.stream.card, earlier is not None
+    program = programs.merge_states(
+        card, loss, gathered.spec, real, temperature and temperature.dtype, reduction, is_second
+    )
+    saved = _view_saved(context, earlier, loss, gathered.shape[1:-1], real) if is_second else None
+    outputs = context.execute(program, gathered.address, _address(temperature), inverse, _address(saved))
+    return _delivered(context, outputs)
 
 
 def backward(
@@ -99,27 +103,20 @@ def backward(
     context = context_for("input", input)
     if shard is None and input.shape[-1:] == (0,):
         shard = "unplaced"
-    specs, inputs, held = _describe(context, input, target, indices, None, temperature, loss, shard)
-    real = real_type(specs[0].dtype, specs[1].dtype)
-    of_divergence, of_cross_entropy = (
-        None if given is None else context.view(accept_real(context, "grad_output", given), real)
-        for given in (grad_divergence, grad_cross_entropy)
-    )
+    specs, inputs, x, _held = _describe(context, input, target, indices, None, temperature, loss, shard)
+    tokens, real = _tokens_and_real(specs.x, specs.t)
+    of_divergence = _view_upstream(context, grad_divergence, real)
+    of_cross_entropy = _view_upstream(context, grad_cross_entropy, real)
     upstreams = of_divergence and of_divergence.spec, of_cross_entropy and of_cross_entropy.spec
-    plan = plans.plan_backward(context.stream.card, loss, specs, upstreams, (*wants,), may_be_rounded)
-    tokens = _token_shape(specs[0].shape, specs[1].shape)
+    program = programs.backward(context.stream.card, loss, specs, *upstreams, (*wants,), overwrite, may_be_rounded)
     numbers, seen = _view_saved(context, saved, loss, tokens, real), None
     if witness is not None and not overwrite:
         seen = context.view(accept_real(context, "witness", witness), real, packed=True)
-        if seen.shape != (*tokens, 2):
+        if seen.shape != (*tokens, losses.WITNESS_NUMBERS):
             raise ValueError(f"witness must come from a forward pass over tokens of shape {tokens}")
     inputs += numbers.address, _address(seen), _address(of_divergence), _address(of_cross_entropy)
-    if not overwrite:
-        return _delivered(context, context.execute(plan, *inputs))
-    if loss.tail or wants[1] or not _is_laid_out_as(specs[0], plan.outputs[0]):
-        raise ValueError("only the student's gradient can overwrite its logits, which must be whole and C-contiguous")
-    in_place = plan._replace(outputs=plan.outputs[1:])
-    return _delivered(context, [held[0], *context.execute(in_place, *inputs, held[0].address)])
+    of_x, of_t, of_temperature = context.execute(program, *inputs)
+    return _delivered(context, [x if overwrite else of_x, of_t, of_temperature])
 
 
 def check_temperature(temperature: Any) -> float:
@@ -135,25 +132,36 @@ def check_temperature(temperature: Any) -> float:
 
 def _describe(
     context: Context, input: Any, target: Any, indices: Any, mask: Any, temperature: Any, loss: Loss, shard: Any
-) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
-    """The fields of `LossSpecs`, those of `LossInputs` up to `shard`, and the arrays that must outlive the launches."""
+) -> tuple[LossSpecs, tuple[Any, ...], Array, object]:
+    """The operands' specs, a program's first arguments, the student, and the other arrays that the caller holds."""
     x = context.view(accept_real(context, "input", input))
     t = context.view(accept_real(context, "target_logprobs" if loss.tail else "target", target))
     if loss.tail or loss.ignore_index is not None:
         indices = _view_integers(context, "target_indices" if loss.tail else "labels", indices, "iu")
     if mask is not None:
         mask = _view_integers(context, "mask", mask, "biu")
-    heat, inverse = _view_temperature(context, temperature)
+    temperature, inverse = _view_temperature(context, temperature)
     bounds = None
+    if shard is not None:
+        shard, bounds = _view_shard(context, shard)
+    specs = x.spec, t.spec, indices and indices.spec, mask and mask.spec, temperature and temperature.dtype, shard
+    inputs = (
+        x.address, t.address, indices and indices.address, mask and mask.address,
+        temperature and temperature.address, inverse, bounds and bounds.address,
+    )  # fmt: skip
+    return _new_specs(specs), inputs, x, (t, indices, mask, temperature, bounds)
+
+
+def _view_shard(context: Context, shard: Any) -> tuple[Any, Array | None]:
+    """As `LossSpecs` has it, and its bounds if they are on the device."""
+    if isinstance(shard, str):
+        return shard, None
     if isinstance(shard, list | tuple):
-        shard = (*shard,)
-    elif shard is not None and not isinstance(shard, str):
-        bounds, shard = context.view(context.accept("shard", shard), _INT64, packed=True), "on device"
-        if bounds.shape != (2,):
-            raise ValueError(f"shard must be a first entry and a total width, but has shape {bounds.shape}")
-    specs = x.spec, t.spec, indices and indices.spec, mask and mask.spec, heat and heat.dtype, shard
-    inputs = x.address, t.address, _address(indices), _address(mask), _address(heat), inverse, _address(bounds)
-    return specs, inputs, (x, t, indices, mask, heat, bounds)
+        return (*shard,), None
+    bounds = context.view(context.accept("shard", shard), _INT64, packed=True)
+    if bounds.shape != (2,):
+        raise ValueError(f"shard must be a first entry and a total width, but has shape {bounds.shape}")
+    return "on device", bounds
 
 
 def _address(array: Array | None) -> int:
@@ -176,7 +184,9 @@ def _view_integers(context: Context, name: str, array: Any, kinds: str) -> Array
 
 def _view_temperature(context: Context, temperature: Any) -> tuple[Array | None, float]:
     """The temperature on the device, or else its inverse."""
-    if isinstance(temperature, (float, int, Real)):
+    if type(temperature) in (float, int) and COLDEST <= temperature <= HOTTEST:
+        return None, 1 / temperature
+    if isinstance(temperature, Real):
         return None, 1 / check_temperature(temperature)
     is_numpy = isinstance(temperature, np.ndarray | np.generic)
     if not (is_numpy or hasattr(temperature, "__dlpack__") or hasattr(temperature, "__cuda_array_interface__")):
@@ -194,22 +204,18 @@ def _view_temperature(context: Context, temperature: Any) -> tuple[Array | None,
     return context.view(array, None if dtype in REAL_TYPES else FLOAT64), 0.0
 
 
+def _view_upstream(context: Context, gradient: Any, real: np.dtype) -> Array | None:
+    return None if gradient is None else context.view(accept_real(context, "grad_output", gradient), real)
+
+
 def _view_saved(context: Context, saved: Any, loss: Loss, tokens: Shape, real: np.dtype) -> Array:
-    numbers = context.view(accept_real(context, "saved", saved), number_type(loss, real), packed=True)
-    if numbers.shape != (saved_size(loss, math.prod(tokens)),):
+    expected = losses.saved_spec(loss, tokens, real)
+    numbers = context.view(accept_real(context, "saved", saved), expected.dtype, packed=True)
+    if numbers.shape != expected.shape:
         raise ValueError(f"saved must come from a forward pass over tokens of shape {tokens}")
     return numbers
 
 
 @cached
-def _token_shape(input: Shape, target: Shape) -> Shape:
-    return broadcast_shape(input[:-1], target[:-1])
-
-
-def _is_laid_out_as(spec: Spec, packed: Spec | None) -> bool:
-    rank = len(spec.shape)
-    return (
-        packed is not None
-        and (spec.shape, spec.misalignment) == (packed.shape, 0)
-        and (0 in spec.shape or broadcast_strides(spec, rank) == broadcast_strides(packed, rank))
-    )
+def _tokens_and_real(x: Spec, t: Spec) -> tuple[Shape, np.dtype]:
+    return broadcast_shape(x.shape[:-1], t.shape[:-1]), losses.real_type(x.dtype, t.dtype)

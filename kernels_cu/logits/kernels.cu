@@ -3,6 +3,19 @@
 #include "logits/labels.cuh"
 #include "logits/top_k.cuh"
 
+// The host allocates by these sizes.
+template <class Policy> DEVICE constexpr bool has_numbers(int in_state, int in_saved) {
+  constexpr int BYTES = sizeof(typename Policy::Number);
+  return sizeof(typename Policy::State) == in_state * BYTES && sizeof(typename Policy::Saved) == in_saved * BYTES;
+}
+static_assert(has_numbers<Kl<float, true, false>>(KL_STATE_NUMBERS, KL_SAVED_NUMBERS));
+static_assert(has_numbers<Normalisers<float>>(MIXTURE_STATE_NUMBERS, MIXTURE_SAVED_NUMBERS));
+static_assert(has_numbers<Mixture<float, true, false>>(MIXTURE_STATE_NUMBERS, MIXTURE_SAVED_NUMBERS));
+static_assert(has_numbers<TopK<float>>(TOP_K_STATE_NUMBERS, TOP_K_SAVED_NUMBERS));
+static_assert(has_numbers<Labelled<Kl<float, true, false>>>(KL_STATE_NUMBERS + LABEL_NUMBERS,
+                                                            KL_SAVED_NUMBERS + LABEL_NUMBERS));
+static_assert(sizeof(Witness<float>) == WITNESS_NUMBERS * sizeof(float));
+
 // Only the usual variants are held to the few registers that BLOCKS_PER_MULTIPROCESSOR leaves, since they are few
 // enough for a test to see that none spills. Two blocks still keep 32 KB of loads in flight.
 template <class Policy, class Reader, bool IS_USUAL = true> DEVICE constexpr int resident_blocks() {
@@ -15,6 +28,8 @@ template <class Policy, class Reader, bool IS_USUAL = true> DEVICE constexpr int
 
 // The sums of the terms over the tokens that are kept, and their number.
 template <int TERMS> struct TermTotals {
+  static_assert(TERMS + 1 <= MOST_TOTALS);
+
   double of[TERMS], count;
 
   DEVICE TermTotals operator+(TermTotals more) const {
@@ -107,43 +122,6 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
   sink.finish();
 }
 
-// Calls `take(token, divergence)` for this thread's tokens, which lie along one axis.
-template <class Reader, class Policy, class Take>
-DEVICE void for_each_divergence(const Policy& policy, const TokenLayout& layout, Take take) {
-  using Walk = typename Reader::Walk;
-  i64 token = i64(blockIdx.x) * THREADS + threadIdx.x, step = i64(gridDim.x) * THREADS;
-  TokenOffsets strides = layout.axis[0].strides;
-  Reader reader(policy.call);
-  reader.advance(token * strides.x, token * strides.t);
-  constexpr int TOGETHER = Walk::ENTRIES <= 4 ? 4 : 1;  // so that a thread has more than a few bytes in flight
-  _Pragma("unroll TOGETHER") for (i64 left = ceil_div(layout.tokens - token, step); left > 0; left--, token += step) {
-    typename Policy::State tally;
-    AddTile<Policy, Reader, Walk::ENTRIES <= Walk::TILE> add{policy, reader, tally};
-    Walk::for_each_tile(Walk::ENTRIES, reader.entries_before_pack(), Group(0), add);
-    typename Policy::Saved unused;
-    take(token, policy.finish(tally, token, unused).divergence);
-    reader.advance(step * strides.x, step * strides.t);
-  }
-}
-
-// For tokens so short that `logits_kernel` would spend as much on finding one as on one of its entries. There is no
-// mask, no label and nothing to save, so the loop tests for none of them.
-template <class Policy, class Reader>
-__global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
-    logits_bare_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs) {
-  using Real = typename Policy::Real;
-  __shared__ GridSumStorage<double, THREADS> grid;
-  LossCall call{inputs, options, layout.tokens};
-  Policy policy(call, call.inverse_temperature());
-  Real* results = static_cast<Real*>(outputs.divergence);
-  if (outputs.reduction == NONE)
-    return for_each_divergence<Reader>(policy, layout, [&](i64 token, Real value) { results[token] = value; });
-  double total = 0;
-  for_each_divergence<Reader>(policy, layout, [&](i64, Real value) { total += value; });
-  if (grid_sum(total, outputs.ticket, outputs.partials, grid))
-    *results = outputs.reduction == MEAN ? total / layout.tokens : total;
-}
-
 // Merges the `parts` tallies of each token, which are its stripes' or its shards', in an order that is fixed.
 template <class Policy>
 __global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
@@ -213,19 +191,19 @@ template <class Policy, class Reader, class Out> struct DifferentiateTile {
   const Reader& reader;
   typename Policy::Slopes slopes;
   Out out;
-  double& stretch;
+  double& of_temperature;  // this thread's sum, as in EntrySlopes
 
   template <class... Starts> DEVICE void operator()(Starts... starts) const {
     take(reader.template load<Real>(starts)...);
   }
 
   template <class... Parts> DEVICE void take(Parts... parts) const {
-    Real tile_stretch = 0;
-    (differentiate(parts, tile_stretch), ...);
-    stretch += tile_stretch;
+    Real tile_sum = 0;
+    (differentiate(parts, tile_sum), ...);
+    of_temperature += tile_sum;
   }
 
-  template <int N, int DEPTH> DEVICE void differentiate(LogitTile<Real, N, DEPTH>& tile, Real& tile_stretch) const {
+  template <int N, int DEPTH> DEVICE void differentiate(LogitTile<Real, N, DEPTH>& tile, Real& tile_sum) const {
     UNROLL for (int run = 0; run < DEPTH; run++) {
       // Only fp64 skips a repeated run: elsewhere the branch would hold back the loads for more than it saves.
       if (is_same<Real, double> && run > 0 && run >= tile.count) break;
@@ -235,7 +213,7 @@ template <class Policy, class Reader, class Out> struct DifferentiateTile {
         EntrySlopes<Real> entry = slopes.at(own.x[i], own.t[i], own.start + i);
         own.x[i] = reader.through_cap(entry.x, own.x[i], reader.call.options.softcap);
         own.t[i] = reader.through_cap(entry.t, own.t[i], reader.call.options.target_softcap);
-        if (run < tile.count) tile_stretch += entry.stretch;
+        if (run < tile.count) tile_sum += entry.temperature;
       }
       out.store(own);
     }
@@ -268,9 +246,9 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
   __shared__ typename Policy::State::Storage storage;
   __shared__ GridSumStorage<double, THREADS> grid;
   LossCall call{inputs, options, layout.tokens};
-  double inverse = call.inverse_temperature(), stretch = 0;
-  Policy policy(call, inverse);
-  Real weight = call.saved_weight<Policy>(), cooled_weight = weight * Real(inverse);
+  double inverse_temperature = call.inverse_temperature(), of_temperature = 0;
+  Policy policy(call, inverse_temperature);
+  Real weight = call.saved_weight<Policy>(), divergence_weight = weight * Real(inverse_temperature);
   Out gradients{static_cast<typename Out::X*>(arrays.x), static_cast<typename Out::T*>(arrays.t)};
   constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
   Group group(IS_WHOLE ? 0 : layout.group_bits);
@@ -281,22 +259,24 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
     if (exists && !saved.is_masked() && (upstream.divergence != 0 || upstream.cross_entropy != 0))
       stripe.open(call.counted_entries(), IS_WHOLE);
     Reader reader(call, stripe);
-    upstream = {upstream.divergence * cooled_weight, upstream.cross_entropy * weight};
+    upstream = {upstream.divergence * divergence_weight, upstream.cross_entropy * weight};
     if (was_overwritten(reader, stripe, policy.tops(saved), arrays.may_be_rounded))
       upstream.divergence = not_a_number<Real>();
 
     if constexpr (Reader::HAS_TEACHER) policy.begin(stripe);
     else policy.mark(stripe, group, storage);
     Out out = gradients.after(stripe.token * layout.entries + stripe.first);
-    int head = WANTS_X || WANTS_T ? out.entries_before_pack() : reader.entries_before_pack();
-    DifferentiateTile<Policy, Reader, Out> differentiate{policy, reader, policy.slopes(saved, upstream), out, stretch};
-    Reader::Walk::for_each_tile(stripe.length, head, group, differentiate);
+    int lead = WANTS_X || WANTS_T ? out.entries_before_pack() : reader.entries_before_pack();
+    DifferentiateTile<Policy, Reader, Out> differentiate{policy, reader, policy.slopes(saved, upstream), out,
+                                                         of_temperature};
+    Reader::Walk::for_each_tile(stripe.length, lead, group, differentiate);
     if (exists && stripe.length < stripe.width) out.after(stripe.length).clear(stripe.width - stripe.length, group);
     if constexpr (!Reader::HAS_TEACHER)
-      stretch += policy.differentiate_head(reader, stripe, group, storage, upstream.divergence, out.of_x, arrays.t);
+      of_temperature +=
+          policy.differentiate_head(reader, stripe, group, storage, upstream.divergence, out.of_x, arrays.t);
   });
   if constexpr (WANTS_TEMPERATURE) {
-    bool has_total = grid_sum(stretch, arrays.ticket, arrays.partials, grid);
-    if (has_total) *static_cast<Real*>(arrays.temperature) = -stretch * inverse;
+    bool has_total = grid_sum(of_temperature, arrays.ticket, arrays.partials, grid);
+    if (has_total) *static_cast<Real*>(arrays.temperature) = -of_temperature * inverse_temperature;
   }
 }

@@ -80,7 +80,7 @@ template <class Real, bool FINE, bool REVERSED> struct Kl : TallyPolicy<Real, Pa
   using Sums = KlSums<Real>;
   using TallyPolicy<Real, Tops, Sums>::TallyPolicy;
 
-  // Exported PyTorch programs hold these five numbers, so they stay as they are. Zeros stand for a masked token.
+  // Stored PyTorch programs expect five numbers. Zeros stand for a masked token.
   struct Saved {
     Tops tops;
     Real inverse_b, log_ratio, mean_gap;  // 1 / B, L and D / B

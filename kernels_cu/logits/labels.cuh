@@ -91,7 +91,7 @@ template <class Divergence> struct Labelled {
       EntrySlopes<Real> slopes = divergence.at(x, t, entry);
       Real of_x = pick(entry == label, of_label, weight(x - top) * per_weight);
       if (!has_divergence) return {of_x, 0, 0};
-      return {slopes.x + of_x, slopes.t, slopes.stretch};
+      return {slopes.x + of_x, slopes.t, slopes.temperature};
     }
   };
 

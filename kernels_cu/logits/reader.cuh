@@ -20,11 +20,16 @@ template <class Real, int N, int DEPTH> struct LogitTile {
 template <class Real> struct Witness {
   Real x, t;
 
+  // A rounding to float16 may turn any logit past this into an infinity. No smaller one can pass for that.
+  DEVICE static Real within_half(Real logit) { return logit < -65504 ? -65504 : logit > 65504 ? 65504 : logit; }
+
   // A logit that was recomputed errs in proportion to the token's largest, however small it is itself. The slack is
-  // dozens of bfloat16's roundings, since a single false alarm ends a training run.
+  // dozens of bfloat16's roundings, since a single false alarm ends the training.
   DEVICE static bool agree(Real a, Real b, Real top, bool may_be_rounded) {
     if (a == b || (a != a && b != b)) return true;
-    return may_be_rounded && fabs(a - b) <= Real(0.5) + max(max(fabs(a), fabs(b)), fabs(top)) / 8;
+    if (!may_be_rounded) return false;
+    a = within_half(a), b = within_half(b);
+    return fabs(a - b) <= Real(0.5) + max(max(fabs(a), fabs(b)), fabs(top)) / 8;
   }
 };
 
@@ -48,16 +53,10 @@ struct LogitReader {
   const X* x;  // at the stripe's first entry
   const T* t;
 
-  DEVICE explicit LogitReader(LossCall call)
-      : call(call), x(static_cast<const X*>(call.inputs.x)), t(static_cast<const T*>(call.inputs.t)) {}
-
-  DEVICE LogitReader(LossCall call, const TokenStripe& stripe) : LogitReader(call) {
-    advance(stripe.offsets.x + stripe.first * x_step(), stripe.offsets.t + stripe.first * t_step());
-  }
-
-  DEVICE void advance(i64 in_x, i64 in_t) {
-    x += in_x;
-    if constexpr (HAS_TEACHER) t += in_t;
+  DEVICE LogitReader(LossCall call, const TokenStripe& stripe)
+      : call(call), x(static_cast<const X*>(call.inputs.x)), t(static_cast<const T*>(call.inputs.t)) {
+    x += stripe.offsets.x + stripe.first * x_step();
+    if constexpr (HAS_TEACHER) t += stripe.offsets.t + stripe.first * t_step();
   }
 
   DEVICE i64 x_step() const { return X_ACCESS == Access::strided ? call.options.x_step : 1; }

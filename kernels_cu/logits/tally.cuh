@@ -66,7 +66,7 @@ template <class Real> struct LossTerms { Real divergence, cross_entropy; };
 // One entry's gradients, and its share of -T times the temperature's. The logits enter the divergence as x / T and
 // t / T, so that share is each logit times its gradient. A token's gradients sum to 0, so any origin will do.
 template <class Real> struct EntrySlopes {
-  Real x, t, stretch;
+  Real x, t, temperature;
 
   DEVICE static EntrySlopes of(Real x, Real t, Real x_from_origin, Real t_from_origin) {
     return {x, t, pick(x == 0, Real(0), x * x_from_origin) + pick(t == 0, Real(0), t * t_from_origin)};
@@ -134,8 +134,7 @@ template <class Sums, class Real> DEVICE Sums minus_zeros() {
   return sums.whole;
 }
 
-// IS_LONE says that the tile is its whole token. Its tops then need not be finite: if one is -inf, NaN is the result.
-template <class Policy, class Reader, bool IS_LONE = false> struct AddTile {
+template <class Policy, class Reader> struct AddTile {
   using Real = typename Policy::Real;
   using Tops = typename Policy::Tops;
   using Sums = typename Policy::Sums;
@@ -151,7 +150,7 @@ template <class Policy, class Reader, bool IS_LONE = false> struct AddTile {
   template <bool OPENS, class... Parts> DEVICE void take(Parts... parts) const {
     (hide(parts), ...);
     if constexpr (!Policy::KNOWS_TOPS) {
-      Tops tops = IS_LONE ? first_entry(parts...) : tally.tops;
+      Tops tops = tally.tops;
       (raise_tops(tops, parts), ...);
       if (!OPENS) tally.sums = policy.rebased(tally.sums, tally.tops, tops);
       tally.tops = tops;
@@ -163,10 +162,6 @@ template <class Policy, class Reader, bool IS_LONE = false> struct AddTile {
 
   template <int N, int DEPTH> DEVICE void hide(LogitTile<Real, N, DEPTH>& tile) const {
     UNROLL for (int run = 0; run < DEPTH; run++) policy.hide(tile.run[run]);
-  }
-
-  template <class Part, class... Others> DEVICE static Tops first_entry(const Part& part, const Others&...) {
-    return Tops::of(part.run[0].x[0], part.run[0].t[0]);
   }
 
   template <int N, int DEPTH> DEVICE static void raise_tops(Tops& tops, const LogitTile<Real, N, DEPTH>& tile) {

@@ -54,15 +54,15 @@ struct Group {
 
   DEVICE explicit Group(int bits) : bits(bits), size(1 << bits), member(threadIdx.x & (size - 1)) {}
 
-  // Calls `visit(job, job < jobs)` for this group's jobs. A block's threads all make the same number of calls.
+  // Calls `work(job, job < jobs)` for this group's jobs. A block's threads all make the same number of calls.
   // A warp's jobs are `spacing` apart, which is a power of two. Above 1, a group must fit a warp.
-  template <class Visit> DEVICE void for_each_job(i64 jobs, u32 spacing, Visit visit) const {
+  template <class Work> DEVICE void for_each_job(i64 jobs, u32 spacing, Work work) const {
     int groups = THREADS >> bits;
     u32 turn = warp_id() & (spacing - 1);
     u32 own = ((threadIdx.x - turn * WARP) >> bits) + (lane_id() >> bits) * (spacing - 1) + turn;
     for (i64 first = i64(blockIdx.x) * groups; first < jobs; first += i64(gridDim.x) * groups) {
       i64 job = first + own;
-      visit(job, job < jobs);
+      work(job, job < jobs);
     }
   }
 
@@ -82,15 +82,15 @@ struct Group {
 template <int N, int DEPTH, bool OPENS = false> struct RunStarts { int of[DEPTH], count; };
 
 // A walk calls `visit(starts...)` for this thread's tiles of `length` entries; a tile may have runs of several lengths.
-// Runs of N are aligned from entry `head` on, which is below N. This walk takes the entries on either side one by one.
+// Runs of N are aligned from entry `lead` on, which is below N. This walk takes the entries on either side one by one.
 template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
   static constexpr int N = RUN;
   static constexpr bool TAKES_WHOLE_TOKENS = false;
 
-  template <class Visit> DEVICE static void for_each_tile(int length, int head, Group group, Visit visit) {
-    int runs = length >= 2 * N ? (length - head) / N : 0, body = runs * N;
-    share<N, DEPTH>(runs, group, visit, [&](int run) { return head + run * N; });
-    share<1, SINGLES_IN_FLIGHT>(length - body, group, visit, [&](int i) { return i < head ? i : i + body; });
+  template <class Visit> DEVICE static void for_each_tile(int length, int lead, Group group, Visit visit) {
+    int runs = length >= 2 * N ? (length - lead) / N : 0, body = runs * N;
+    share<N, DEPTH>(runs, group, visit, [&](int run) { return lead + run * N; });
+    share<1, SINGLES_IN_FLIGHT>(length - body, group, visit, [&](int i) { return i < lead ? i : i + body; });
   }
 
   template <int M, int RUNS, class Visit, class Start>
@@ -106,21 +106,21 @@ template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
 };
 
 // For a short vocabulary: a thread takes a whole token, or none of it. Every token is cut into the same runs, whatever
-// its `head`, so the lanes never part and no run is repeated. After TILES whole tiles, a last one takes the rest in
+// its `lead`, so the lanes never part and no run is repeated. After TILES whole tiles, a last one takes the rest in
 // runs of the rising lengths REST. One shorter than N comes off the token's front if that aligns the others, and
-// otherwise off its back. HEAD_BITS are the bits that some token's `head` has.
-template <int RUN, int DEPTH, int TILES, int HEAD_BITS, int... REST> struct FixedLength {
-  static constexpr int N = RUN, TILE = DEPTH * RUN, ENTRIES = (REST + ... + (TILES * TILE));
+// otherwise off its back. LEAD_BITS are the bits that some token's `lead` has.
+template <int RUN, int DEPTH, int TILES, int LEAD_BITS, int... REST> struct FixedLength {
+  static constexpr int N = RUN, TILE = DEPTH * RUN;
   static constexpr bool TAKES_WHOLE_TOKENS = true;
 
-  template <class Visit> DEVICE static void for_each_tile(int length, int head, Group, Visit visit) {
+  template <class Visit> DEVICE static void for_each_tile(int length, int lead, Group, Visit visit) {
     if (length == 0) return;
-    head &= HEAD_BITS;
+    lead &= LEAD_BITS;
     if constexpr (TILES > 0) {
-      visit(tile_from<true>(head));
+      visit(tile_from<true>(lead));
     }
-    ROLLED for (int tile = 1; tile < TILES; tile++) visit(tile_from<false>(head + tile * TILE));
-    if constexpr (sizeof...(REST) > 0) visit_rest<(REST + ...), REST...>(0, head, visit);
+    ROLLED for (int tile = 1; tile < TILES; tile++) visit(tile_from<false>(lead + tile * TILE));
+    if constexpr (sizeof...(REST) > 0) visit_rest<(REST + ...), REST...>(0, lead, visit);
   }
 
   template <bool OPENS> DEVICE static RunStarts<N, DEPTH, OPENS> tile_from(int start) {
@@ -131,10 +131,10 @@ template <int RUN, int DEPTH, int TILES, int HEAD_BITS, int... REST> struct Fixe
 
   // The runs `placed` took `front` entries off the front, and leave LEFT for this one and the later ones.
   template <int LEFT, int M, int... LONGER, class Visit, class... Placed>
-  DEVICE static void visit_rest(int front, int head, Visit visit, Placed... placed) {
-    int leading = (head ^ front) & M, past_tiles = front + TILES * TILE;
+  DEVICE static void visit_rest(int front, int lead, Visit visit, Placed... placed) {
+    int leading = (lead ^ front) & M, past_tiles = front + TILES * TILE;
     RunStarts<M, 1, TILES == 0> run{{M == N ? past_tiles : leading ? front : past_tiles + LEFT - M}, 1};
     if constexpr (sizeof...(LONGER) == 0) visit(placed..., run);
-    else visit_rest<LEFT - M, LONGER...>(M == N ? front + M : front | leading, head, visit, placed..., run);
+    else visit_rest<LEFT - M, LONGER...>(M == N ? front + M : front | leading, lead, visit, placed..., run);
   }
 };

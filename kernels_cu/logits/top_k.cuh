@@ -109,18 +109,19 @@ template <class Wide> struct TopK {
   };
 
   LossCall call;
-  double inverse;
+  double inverse_temperature;
   Tail<Real> tiles;
 
-  DEVICE TopK(LossCall call, double inverse) : call(call), inverse(inverse), tiles(call, inverse) {}
+  DEVICE TopK(LossCall call, double inverse_temperature)
+      : call(call), inverse_temperature(inverse_temperature), tiles(call, inverse_temperature) {}
   DEVICE Head head() const { return {call, 1}; }  // its student's logits are already divided by the temperature
-  DEVICE Tail<double> tail() const { return {call, inverse}; }
+  DEVICE Tail<double> tail() const { return {call, inverse_temperature}; }
   DEVICE bool keeps(const TokenStripe& stripe) const { return call.mask_keeps(stripe); }
   template <class Run> DEVICE void hide(Run& run) const { tiles.hide(run); }
 
-  template <class Visit> DEVICE void for_each_pair(const TokenStripe& stripe, Group group, Visit visit) const {
+  template <class Take> DEVICE void for_each_pair(const TokenStripe& stripe, Group group, Take take) const {
     ROLLED for (int j = group.member; stripe.is_live && j < call.options.k; j += group.size)
-      visit(TeacherPair(call, stripe, j), j);
+      take(TeacherPair(call, stripe, j), j);
   }
 
   DEVICE static Contest& contest_of(TeacherPair pair, Group group, typename State::Storage& storage) {
@@ -160,10 +161,10 @@ template <class Wide> struct TopK {
     }
   }
 
-  // Visits one pair for each place of S in the stripe. Without repeats, that is one round with nothing to decide.
+  // Takes one pair for each place of S in the stripe. Without repeats, that is one round with nothing to decide.
   // All threads call it, after `mark`. Repeats spoil the marks. The rounds are one loop, as nested ones would spill.
-  template <class Visit>
-  DEVICE void for_each_place(const TokenStripe& stripe, Group group, typename State::Storage& storage, Visit visit) {
+  template <class Take>
+  DEVICE void for_each_place(const TokenStripe& stripe, Group group, typename State::Storage& storage, Take take) {
     ROLLED for (int first = 0;; first += group.size) {
       if (first >= call.options.k) {
         if (!storage.has_repeats) return;
@@ -174,12 +175,12 @@ template <class Wide> struct TopK {
       int j = first + group.member;
       if (!stripe.is_live || j >= call.options.k) continue;
       TeacherPair pair(call, stripe, j);
-      if (pair.is_in(stripe) && contest_of(pair, group, storage).admits(int(pair.place), j)) visit(pair, j);
+      if (pair.is_in(stripe) && contest_of(pair, group, storage).admits(int(pair.place), j)) take(pair, j);
     }
   }
 
   template <class Reader> DEVICE double scaled_logit(const Reader& reader, TeacherPair pair) const {
-    return widen(reader.x[i64(pair.place) * reader.x_step()]) * inverse;
+    return widen(reader.x[i64(pair.place) * reader.x_step()]) * inverse_temperature;
   }
 
   // All threads call it. The tops come first, so that a thread with no pair takes no exponential in fp64.
@@ -212,7 +213,7 @@ template <class Wide> struct TopK {
     Head::Saved unused;
     double within = sums.a == 0 || sums.b == 0 ? 0 : head().finish(tally.head, token, unused).divergence;
     double log_p = tally.head.tops.t + log(sums.b), p = exp(log_p);
-    double tail_top = tally.tail.tops.x * inverse, top = max(tally.head.tops.x, tail_top);
+    double tail_top = tally.tail.tops.x * inverse_temperature, top = max(tally.head.tops.x, tail_top);
     double log_head = (tally.head.tops.x - top) + log(sums.a), log_tail = (tail_top - top) + log(tally.tail.sums);
     double odds = log_tail - log_head, rest = log1p(exp(-fabs(odds)));
     double log_q = -max(odds, 0.0) - rest, log_tail_q = min(odds, 0.0) - rest;
@@ -220,7 +221,7 @@ template <class Wide> struct TopK {
     // The products with 0 pass on a NaN, from a student that has no softmax or from a bad index.
     double value = p == 0 ? 0 * rest : p * (within + log_p - log_q), bucket = 0;
     saved = {p, 0, top, max(log_head, log_tail) + rest, tally.tail.tops.x, 0, -1};
-    TailRule rule = TailRule(call.options.tail);
+    TailRule rule = TailRule(call.options.tail_rule);
     if (rule == TailRule::renormalize && sums.b != 0) {
       value = within - log_q + 0 * log_p;
       saved.total_weight = 1;
@@ -249,31 +250,31 @@ template <class Wide> struct TopK {
     }
   };
 
-  DEVICE PairTops<Real> tops(Saved saved) const { return {Real(saved.top / inverse), 0}; }
+  DEVICE PairTops<Real> tops(Saved saved) const { return {Real(saved.top / inverse_temperature), 0}; }
 
   DEVICE Slopes slopes(Saved saved, LossTerms<Real> upstream) const {
     Real per_weight = saved.per_tail_weight * upstream.divergence;
     return {tiles.temperature, Real(saved.tail_top), per_weight, tops(saved).x};
   }
 
-  // All threads call it; its barrier puts these writes after the tiles'. It returns this thread's part of the stretch.
-  // Either gradient may be null: `of_x` is the stripe's, and `of_t` the whole array.
+  // All threads call it; its barrier puts these writes after the tiles'. Either gradient may be null: `of_x` is the
+  // stripe's, and `of_t` the whole array. It returns this thread's sum for the temperature, as in EntrySlopes.
   template <class Reader, class X>
   DEVICE double differentiate_head(const Reader& reader, const TokenStripe& stripe, Group group,
                                    typename State::Storage& storage, double scale, X* of_x, void* of_t) {
     __syncthreads();
-    double stretch = 0;
+    double of_temperature = 0;
     for_each_place(stripe, group, storage, [&](TeacherPair pair, int j) {
       Saved saved = call.saved<TopK>(stripe.token);
       double below_top = scaled_logit(reader, pair) - saved.top, log_q = below_top - saved.log_total;
       double log_w = pair.logprob + saved.log_scale, w = exp(log_w);
       double slope = scale * (saved.total_weight * exp(log_q) - w);
-      if (slope != 0) stretch += slope * (below_top / inverse);
+      if (slope != 0) of_temperature += slope * (below_top / inverse_temperature);
       if (of_x) of_x[pair.place] = narrow<X>(slope);
-      double by_logprob = w == 0 ? 0 : scale / inverse * w * (log_w - log_q - saved.teacher_offset);
+      double by_logprob = w == 0 ? 0 : scale / inverse_temperature * w * (log_w - log_q - saved.teacher_offset);
       if (of_t) store_rounded(of_t, stripe.token * call.options.k + j, RealType(call.options.t_type), by_logprob);
     });
-    return stretch;
+    return of_temperature;
   }
 };
 

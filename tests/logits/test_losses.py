@@ -132,6 +132,20 @@ def test_overwritten_logits_give_nan_for_their_token(loss, changed):
     np.testing.assert_array_equal(np.isnan(gradient), [[False] * 4, [True] * 4])
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "is_rounding"),
+    [(-np.inf, 0, False), (0, -np.inf, False), (1, np.nan, False), (-1e9, -np.inf, True), (1, 1.01, True)],
+)
+def test_only_a_huge_logit_can_round_to_infinity(before, after, is_rounding):
+    student, one = STUDENT.copy(), np.ones((), "f4")
+    student[0, 0] = before
+    _, _, saved, witness = forward(student, TEACHER, None, None, 1, "sum", Loss())
+    student[0, 0] = after
+    wants = True, False, False
+    gradient = backward(one, None, student, TEACHER, None, 1, saved, witness, Loss(), wants, may_be_rounded=True)[0]
+    np.testing.assert_array_equal(np.isnan(gradient), not is_rounding)
+
+
 def value_and_gradients(student, teacher, indices, loss):
     value, _, saved, witness = forward(student, teacher, indices, None, 3, "sum", loss)
     one, wants = np.ones((), "f4"), (True, True, True)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from math import prod
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..._core.specs import Shape
+from ..._core.device.declarations import constant
+from ..._core.specs import Shape, Spec, cached, packed_spec
 from ..._core.types import C_NAMES, FLOAT32, FLOAT64
 from ..._core.walk.axes import broadcast_shape
 
 TAILS = ("drop", "bucket", "renormalize")  # `enum class TailRule`
 COLDEST, HOTTEST = 1e-30, 1e30  # so that the temperature's inverse is an ordinary float32
 _ROUGH_BETAS = 0.1, 0.9  # nearer to 0 or 1, the divergence is too small beside the hardware logarithm's error
+
+# The numbers in each policy's `State` and `Saved`, and in a `Witness`. kernels.cu asserts them.
+_KL_STATE, _KL_SAVED = constant("KL_STATE_NUMBERS", 6), constant("KL_SAVED_NUMBERS", 5)
+_MIXTURE_STATE, _MIXTURE_SAVED = constant("MIXTURE_STATE_NUMBERS", 4), constant("MIXTURE_SAVED_NUMBERS", 6)
+_TOP_K_STATE, _TOP_K_SAVED = constant("TOP_K_STATE_NUMBERS", 8), constant("TOP_K_SAVED_NUMBERS", 7)
+_LABEL_NUMBERS = constant("LABEL_NUMBERS", 2)  # that `Labelled` adds to each
+WITNESS_NUMBERS = constant("WITNESS_NUMBERS", 2)
+
+Stage = Literal["first", "second", "backward"]  # the passes over the logits
 
 
 class Loss(NamedTuple):
@@ -31,6 +42,10 @@ class Loss(NamedTuple):
         return 2 if 0 < self.beta < 1 else 1
 
     @property
+    def is_top_k(self) -> bool:
+        return self.tail is not None
+
+    @property
     def has_labels(self) -> bool:
         return self.ignore_index is not None
 
@@ -42,12 +57,14 @@ def real_type(x_type: np.dtype, t_type: np.dtype) -> np.dtype:
 
 def number_type(loss: Loss, real: np.dtype) -> np.dtype:
     """Of the saved numbers and the states."""
-    return FLOAT64 if loss.tail else real
+    return FLOAT64 if loss.is_top_k else real
 
 
 def saved_numbers(loss: Loss) -> int:
     """In the policy's `Saved`."""
-    return (7 if loss.tail else 6 if loss.exchanges == 2 else 5) + (2 if loss.has_labels else 0)
+    if loss.is_top_k:
+        return _TOP_K_SAVED
+    return (_MIXTURE_SAVED if loss.exchanges == 2 else _KL_SAVED) + (_LABEL_NUMBERS if loss.has_labels else 0)
 
 
 def saved_size(loss: Loss, tokens: int) -> int:
@@ -57,15 +74,25 @@ def saved_size(loss: Loss, tokens: int) -> int:
 
 def state_size(loss: Loss, second: bool = False) -> int:
     """The numbers in the policy's `State`, in the first pass or the second."""
-    if loss.tail:
-        return 8
-    return (4 if loss.exchanges == 2 else 6) + (2 if loss.has_labels and not second else 0)
+    if loss.is_top_k:
+        return _TOP_K_STATE
+    of_labels = _LABEL_NUMBERS if loss.has_labels and not second else 0
+    return (_MIXTURE_STATE if loss.exchanges == 2 else _KL_STATE) + of_labels
 
 
-def policy(loss: Loss, real: np.dtype, stage: str, fine: bool = True) -> str:
-    """The CUDA type for the stage "first", "second" or "backward". Logits are `fine` unless both have 16 bits."""
+@cached
+def saved_spec(loss: Loss, tokens: Shape, real: np.dtype) -> Spec:
+    return packed_spec((saved_size(loss, prod(tokens)),), number_type(loss, real))
+
+
+def states_spec(loss: Loss, tokens: Shape, real: np.dtype, second: bool) -> Spec:
+    return packed_spec((*tokens, state_size(loss, second)), number_type(loss, real))
+
+
+def policy(loss: Loss, real: np.dtype, stage: Stage, fine: bool = True) -> str:
+    """The CUDA type. Logits are `fine` unless both have 16 bits."""
     wide = C_NAMES[real]
-    if loss.tail:
+    if loss.is_top_k:
         return f"TopK<{wide}>"
     if loss.exchanges == 1:
         name = f"Kl<{wide}, {_spelled(fine)}, {_spelled(loss.beta == 1)}>"
@@ -103,8 +130,8 @@ def token_shape(
     shard: bool = False,
 ) -> Shape:
     """Checks the shapes. Sizes may be symbolic, when PyTorch traces. A `shard` of the vocabulary may be empty."""
-    teacher = "target_logprobs" if loss.tail else "target"
-    if loss.tail:
+    teacher = "target_logprobs" if loss.is_top_k else "target"
+    if loss.is_top_k:
         if not input or not target or target[-1] == 0 or (input[-1] == 0 and not shard):
             raise ValueError(
                 f"input and {teacher} must each have a last axis with entries, but have shapes {input} and {target}"
@@ -121,7 +148,7 @@ def token_shape(
             f"input and target must have one last axis, and not an empty one, but have shapes {input} and {target}"
         )
     if loss.vocab_size is not None and not shard:
-        for name, shape in (("input", input),) if loss.tail else (("input", input), ("target", target)):
+        for name, shape in (("input", input),) if loss.is_top_k else (("input", input), ("target", target)):
             if shape[-1] < loss.vocab_size:
                 raise ValueError(
                     f"vocab_size is {loss.vocab_size}, but the last axis of {name} has {shape[-1]} entries"

@@ -21,18 +21,18 @@ MOST_MARKED_ENTRIES = constant("MOST_MARKED_ENTRIES", 512)  # per thread, where 
 
 @dataclass(frozen=True)
 class LogitsTuning(Tuning):
-    threads: int = modelled(256)
-    blocks_per_multiprocessor: int = modelled(3)  # at 80 registers per thread; 64 would spill
+    threads: int = modelled(256, sweep=(128, 256))
+    blocks_per_multiprocessor: int = modelled(3, sweep=(2, 3))  # 3 leave a thread 80 registers; 64 would spill
     # Enough entries for a thread to pay for starting and ending a stripe.
     forward_entries: int = modelled(128, sweep=(64, 128, 256))
     backward_entries: int = modelled(64, sweep=(32, 64, 128))
     top_k_entries: int = modelled(256, sweep=(128, 256))
-    least_stripe_tiles: int = modelled(2)  # of a whole block; below this, a second launch costs more than it saves
+    least_stripe_tiles: int = modelled(2, sweep=(1, 2, 4))  # below this, a second launch costs more than it saves
     waves: int = modelled(8, sweep=(2, 8))  # times the blocks that fit at once, so that the last leaves little idle
     short_entries: int = modelled(96, sweep=(0, 48, 96))  # up to here, kernels are compiled for the vocabulary's size
-    short_backward_entries: int = modelled(127)  # the same, as far as one thread takes a token
-    bare_bytes: int = modelled(24)  # of a token in one operand; up to here, `logits_bare_kernel` may serve
-    transposed_group: int = modelled(4)  # where neighbouring tokens share sectors, a warp takes eight of them
+    short_backward_entries: int = modelled(127, sweep=(0, 63, 127))  # the same, while one thread takes a token
+    short_waves: int = modelled(2, sweep=(1, 2, 8))  # for those kernels, where a block's end costs as much as a token
+    transposed_group: int = modelled(4, sweep=(2, 4, 8))  # small, so that a warp's neighbouring tokens share sectors
 
 
 @struct
@@ -62,6 +62,19 @@ class TokenLayout(NamedTuple):
     spacing: I64 = 1  # between the tokens of a warp that gathers strided entries
 
 
+_ONE_TOKEN = TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))
+
+
+class TokenOperands(NamedTuple):
+    """The arrays that `TokenOffsets` points into, each with one value per token."""
+
+    x: Spec
+    t: Spec
+    indices: Spec | None = None
+    gate: Spec | None = None
+    label_gate: Spec | None = None
+
+
 def per_token(spec: Spec) -> Spec:
     """Each token's first entry."""
     return Spec(spec.dtype, spec.shape[:-1], spec.strides[:-1])
@@ -77,62 +90,74 @@ def blocks_for(card: Card, jobs: int, group_bits: int, waves: int | None = None)
     return min(max(ceil_div(jobs << group_bits, tuning.threads), 1), most)
 
 
-def token_spacing(tuning: LogitsTuning, layout: TokenLayout, run: int) -> int:
+def token_spacing(tuning: LogitsTuning, layout: TokenLayout, run_entries: int) -> int:
     """Where runs are aligned in contiguous rows, the distance between tokens whose runs start at the same entry.
 
     Only those share the lines of a transposed operand. With short runs and small groups, the lines are few anyway.
     """
     group = 1 << layout.group_bits
-    if group > tuning.transposed_group or (run <= 4 and group <= 2):
+    if group > tuning.transposed_group or (run_entries <= 4 and group <= 2):
         return 1
-    return min(run // math.gcd(run, layout.entries), tuning.threads // WARP)
+    return min(run_entries // math.gcd(run_entries, layout.entries), tuning.threads // WARP)
 
 
-def any_length(run: int, operands: int) -> str:
+def any_length(run_entries: int, operands: int) -> str:
     """The walk that has as many loads in flight as the registers hold, once the entries are widened."""
-    return f"AnyLength<{run}, {4 if run == 4 or operands == 1 else 2}, {_singles_in_flight(run)}>"
+    return (
+        f"AnyLength<{run_entries}, {4 if run_entries == 4 or operands == 1 else 2}, {_singles_in_flight(run_entries)}>"
+    )
 
 
-def single_entries(run: int) -> str:
+def single_entries(run_entries: int) -> str:
     """The walk with no runs. Its short tiles round less, but 16-bit logits could not afford to rescale so often."""
-    return f"AnyLength<1, {_singles_in_flight(run)}, 1>"
+    return f"AnyLength<1, {_singles_in_flight(run_entries)}, 1>"
 
 
-def _singles_in_flight(run: int) -> int:
-    return 2 if run == 2 else 4
+def _singles_in_flight(run_entries: int) -> int:
+    return 2 if run_entries == 2 else 4
 
 
-def fixed_length(entries: int, run: int, places: Sequence[int]) -> str:
+def fixed_length(entries: int, run_entries: int, places: Sequence[int]) -> str:
     """The walk that takes a token in the fewest aligned loads. Tokens start at sums of multiples of `places`."""
-    head_bits, depth = -math.gcd(run, *places) % run, min(TILE_ENTRIES // run, run)
-    ends: list[int] = []
-    for length in (length for length in (1, 2, 4) if length < run):
-        left = entries - sum(ends)
-        ends += [length] * (1 if left & length else 2 if left and head_bits & length else 0)
-    tiles, spare = divmod((entries - sum(ends)) // run, depth)
-    return f"FixedLength<{', '.join(map(str, [run, depth, tiles, head_bits, *ends, *[run] * spare]))}>"
+    lead_bits = run_entries - math.gcd(
+        run_entries, *places
+    )  # that some token's count of entries before its first whole run has
+    short_runs: list[int] = []
+    left = entries
+    for length in (1, 2, 4):
+        if length == run_entries or not left:
+            break
+        if left & length:  # it comes off whichever end needs it
+            short_runs.append(length)
+        elif lead_bits & length:  # a token that needs one off its front then needs another off its back
+            short_runs += [length, length]
+        left = entries - sum(short_runs)
+    depth = min(TILE_ENTRIES // run_entries, run_entries)
+    tiles, spare_runs = divmod(left // run_entries, depth)
+    last_tile = short_runs + [run_entries] * spare_runs
+    return f"FixedLength<{', '.join(map(str, [run_entries, depth, tiles, lead_bits, *last_tile]))}>"
 
 
 def share_out(
     card: Card,
     shape: Shape,
-    operands: Sequence[Spec | None],
+    operands: TokenOperands,
     steps: Sequence[int],
     thread_entries: int,
     marks: bool = False,
 ) -> TokenLayout:
     """A thread gets `thread_entries` of a stripe, or fewer where there are too few to fill the device.
 
-    `operands` have one value per token, in the order of `TokenOffsets`. `steps` lie between the entries of the first
-    one or two, which the tiles read. With `marks`, a stripe must fit its group's bitmap.
+    `steps` lie between the entries of `x` and, if the tiles read it, of `t`. With `marks`, a stripe must fit its
+    group's bitmap.
     """
     tuning, tokens, entries = LogitsTuning.on(card), math.prod(shape[:-1]), max(shape[-1], 1)
     joined = merged(reversed(axes_of(shape[:-1], operands)), keeps_order=True) if tokens else []
     if len(joined) > TOKEN_AXES:
         raise ValueError(f"the logits have {len(joined)} token axes that cannot be merged; at most {TOKEN_AXES} work")
-    axes = [TokenAxis(axis.size, TokenOffsets(*axis.strides)) for axis in joined]
-    axes += [TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))] * (TOKEN_AXES - len(axes))
-    transposed = any(abs(across) == 1 < abs(along) for across, along in zip(axes[0].strides, steps, strict=False))
+    axes = [TokenAxis(axis.size, TokenOffsets(*axis.strides)) for axis in joined] or [_ONE_TOKEN]
+    across = axes[0].strides.x, axes[0].strides.t
+    transposed = any(abs(stride) == 1 and abs(step) > 1 for stride, step in zip(across, steps, strict=False))
     largest_group = tuning.transposed_group if transposed else tuning.threads
 
     share = tokens * entries // (card.multiprocessors * tuning.blocks_per_multiprocessor * tuning.threads)
@@ -141,4 +166,4 @@ def share_out(
     wanted = max(share // tuning.waves, thread_entries, tuning.least_stripe_tiles * TILE_ENTRIES) << bits
     stripes = max(entries // wanted, ceil_div(entries, MOST_MARKED_ENTRIES << bits if marks else MOST_STRIPE_ENTRIES))
     length = round_up(ceil_div(entries, stripes), TILE_ENTRIES << bits)
-    return TokenLayout(tokens, shape[-1], ceil_div(entries, length), length, bits, max(len(joined), 1), (*axes,))
+    return TokenLayout(tokens, shape[-1], ceil_div(entries, length), length, bits, len(axes), (*axes,))

@@ -1,4 +1,4 @@
-"""Runs the plans of the losses from logits on guarded memory, and compares them with their definitions."""
+"""Runs the programs of the losses from logits on guarded memory, and compares them with their definitions."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import numpy as np
 
 from acl_cupy._core.specs import Array, array_at
 from acl_cupy._core.types import FLOAT32, FLOAT64
-from acl_cupy._logits.kernels import plans
-from acl_cupy._logits.kernels.launches import LossSpecs
+from acl_cupy._logits.kernels import programs
 from acl_cupy._logits.kernels.losses import Loss
+from acl_cupy._logits.kernels.programs import LossSpecs
 from tests.logits import reference
 from tests.memory import DeviceArray, junk
 
@@ -38,10 +38,10 @@ def logits(shape, x_type=FLOAT32, t_type=None, spread=2):
     return [(spread * rng.standard_normal(shape)).astype(dtype) for dtype in (x_type, t_type or x_type)]
 
 
-def run_plan(stream, plan, *inputs):
-    outputs = [spec and junk(stream, spec.shape, spec.dtype) for spec in plan.outputs]
-    workspace = junk(stream, plan.workspace_bytes, "u1")
-    plan.run(stream, *inputs, *(output.address if output else 0 for output in outputs), workspace.address)
+def run_program(stream, program, *inputs):
+    outputs = [spec and junk(stream, spec.shape, spec.dtype) for spec in program.outputs]
+    workspace = junk(stream, program.workspace_bytes, "u1")
+    program.run(stream, *inputs, *(output.address if output else 0 for output in outputs), workspace.address)
     workspace.get()
     return outputs
 
@@ -55,8 +55,8 @@ def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=Non
     operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, indices, mask)]
     specs = LossSpecs(*(of and of.tensor.spec for of in operands), None, None)
     inputs = *(of.tensor.address if of else 0 for of in operands), 0, 1 / temperature, 0
-    plan = plans.plan_forward(stream.card, loss, specs, reduction, upstream is not None)
-    divergence, cross_entropy, saved, witness = run_plan(stream, plan, *inputs)
+    program = programs.forward(stream.card, loss, specs, reduction, upstream is not None)
+    divergence, cross_entropy, saved, witness = run_program(stream, program, *inputs)
     result = np.stack([divergence.get(), cross_entropy.get()]) if cross_entropy else divergence.get()
     if upstream is None:
         return result
@@ -64,9 +64,9 @@ def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=Non
     first, second = upstream if cross_entropy else (upstream, 0)
     first, second = (upload(stream, np.array(of, result.dtype)) for of in (first, second))
     upstreams = first.tensor.spec, second.tensor.spec
-    plan = plans.plan_backward(stream.card, loss, specs._replace(mask=None), upstreams, (*wanted, False)[:3])
-    gradients = run_plan(
-        stream, plan, *inputs, saved.address, witness.address, first.tensor.address, second.tensor.address
+    program = programs.backward(stream.card, loss, specs._replace(mask=None), *upstreams, (*wanted, False)[:3])
+    gradients = run_program(
+        stream, program, *inputs, saved.address, witness.address, first.tensor.address, second.tensor.address
     )
     return result, *(gradient and gradient.get() for gradient in gradients[: len(wanted)])
 

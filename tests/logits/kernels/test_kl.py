@@ -4,13 +4,14 @@ import re
 import numpy as np
 import pytest
 
+from acl_cupy._core.program import Program
 from acl_cupy._core.specs import Spec, array_at
 from acl_cupy._core.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from acl_cupy._logits.kernels.losses import Loss
 from acl_cupy._logits.kernels.tokens import (
     MOST_STRIPE_ENTRIES,
     TOKEN_AXES,
     LogitsTuning,
+    TokenOperands,
     blocks_for,
     fixed_length,
     share_out,
@@ -27,17 +28,20 @@ TUNING = LogitsTuning()
 
 def layout_of(card, tokens, entries, transposed=False):
     across, along = (1, 9) if transposed else (entries, 1)
-    operands = [Spec(FLOAT32, (tokens,), (across,))] * 2 + [None] * 3
+    operands = TokenOperands(*[Spec(FLOAT32, (tokens,), (across,))] * 2)
     return share_out(card, (tokens, entries), operands, [along] * 2, TUNING.forward_entries)
 
 
 @pytest.fixture
-def kernels(stream, monkeypatch):
-    """The variants that the stream has launched."""
-    launch, launched = stream.launch, []
-    monkeypatch.setattr(
-        stream, "launch", lambda kernel, *rest, **named: launch(launched.append(kernel) or kernel, *rest, **named)
-    )
+def kernels(monkeypatch):
+    """The variants that programs have launched."""
+    run_program, launched = Program.run, []
+
+    def run_and_note(program, *arguments):
+        launched.extend(program.kernels)
+        run_program(program, *arguments)
+
+    monkeypatch.setattr(Program, "run", run_and_note)
     return launched
 
 
@@ -88,51 +92,36 @@ def test_many_tokens_of_a_short_vocabulary_have_a_walk_of_their_own(stream, kern
 @pytest.mark.parametrize(
     ("dtype", "entries", "take", "access"),
     [
-        (BFLOAT16, 5, lambda x, t: (x, t), "shifted"),
+        (BFLOAT16, 5, lambda x, t: (x, t), "aligned"),
         (FLOAT32, 4, lambda x, t: (x.T.copy().T, t[::-1]), "strided"),
         pytest.param(FLOAT16, 9, lambda x, t: (x[:, 1:8], t[:, 1:8]), "aligned", marks=pytest.mark.slow),
         pytest.param(FLOAT64, 3, lambda x, t: (x, t[5]), "shifted", marks=pytest.mark.slow),
     ],
 )
-def test_the_shortest_tokens_have_a_bare_kernel(stream, kernels, dtype, entries, take, access):
+def test_the_shortest_tokens(stream, kernels, dtype, entries, take, access):
     """A thread takes four tokens or five."""
     stream.card = card(1)
     x, t = take(*logits((29 * TUNING.threads + 5, entries), dtype))
     exact = from_logits(x, t, 2.0).tokens
     for reduction, expected in ("none", exact), ("sum", exact.sum()), ("mean", exact.mean()):
         np.testing.assert_allclose(run(stream, x, t, reduction, 2.0), expected, 1e-10 if dtype == FLOAT64 else 1e-5)
-    assert all("bare" in kernel.expression and access in kernel.expression for kernel in kernels)
+    assert all("FixedLength" in kernel.expression and access in kernel.expression for kernel in kernels)
 
 
-def test_the_bare_kernel_gives_the_bits_of_a_call_that_saves(stream):
+def test_saving_changes_no_bit(stream):
     stream.card = card(1)
     x, t = logits((13 * TUNING.threads + 5, 5), BFLOAT16)
     for reduction in ("none", "mean"):
         assert_same_bits(run(stream, x, t, reduction), run(stream, x, t, reduction, upstream=1)[0])
 
 
-def test_the_bare_kernel_hides_no_infinite_or_undefined_divergence(stream, kernels):
+def test_the_short_walk_hides_no_infinite_or_undefined_divergence(stream, kernels):
     stream.card = card(1)
     x, t = logits((3 * TUNING.threads, 5), BFLOAT16)
     x[0, 1] = x[1] = t[2] = x[5, 0] = t[5, 0] = -INF
     x[3, 2], t[3, 2], x[4, 0], x[5] = np.nan, -INF, INF, t[5]
     np.testing.assert_array_equal(run(stream, x, t)[:6], [INF, np.nan, np.nan, np.nan, np.nan, 0])
-    assert "bare" in kernels[0].expression
-
-
-def test_the_bare_kernel_gets_no_call_that_needs_more(stream, monkeypatch):
-    stream.card, kernels = card(1), []
-    monkeypatch.setattr(stream, "launch", lambda kernel, *rest, **named: kernels.append(kernel))  # nothing compiles
-    x, t = logits((3, TUNING.threads, 5))
-    ones = np.ones(x.shape[:-1], int)
-    run(stream, x, t, mask=ones)
-    run(stream, x, t, upstream=1)
-    run(stream, x, t[0])
-    run(stream, x, t, loss=Loss(ignore_index=-100), indices=ones)
-    run(stream, x, t, loss=Loss(beta=0.5))
-    assert not any("bare" in kernel.expression for kernel in kernels)
-    run(stream, x, t)
-    assert "bare" in kernels[-1].expression
+    assert "FixedLength" in kernels[0].expression
 
 
 def test_the_short_walk_keeps_the_bits_of_tokens_that_are_whole_runs(stream):
@@ -147,13 +136,13 @@ def test_the_short_walk_keeps_the_bits_of_tokens_that_are_whole_runs(stream):
 @pytest.mark.parametrize("run", [2, 4, 8])
 def test_every_short_token_is_cut_into_aligned_runs(run):
     for entries, step in itertools.product(range(1, TUNING.short_backward_entries + 1), (1, 2, 4, 8)):
-        _, depth, tiles, head_bits, *ends = map(int, re.findall(r"\d+", fixed_length(entries, run, [step])))
+        _, depth, tiles, lead_bits, *ends = map(int, re.findall(r"\d+", fixed_length(entries, run, [step])))
         for first in range(0, run, step):
-            assert -first % run & ~head_bits == 0
+            assert -first % run & ~lead_bits == 0
             end = first + entries
             for length in ends:
                 assert (first if first & length and length < run else end) % length == 0
-                first, end = (first + length, end) if first & length & head_bits else (first, end - length)
+                first, end = (first + length, end) if first & length & lead_bits else (first, end - length)
             assert end - first == tiles * depth * run
             assert not tiles or first % run == 0
 

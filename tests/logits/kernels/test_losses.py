@@ -1,4 +1,6 @@
-"""Jensen-Shannon, labels and top-k teachers. test_kl_logits.py tests the traversal that they share."""
+"""Jensen-Shannon, labels and top-k teachers. test_kl.py tests the traversal that they share."""
+
+import dataclasses
 
 import numpy as np
 import pytest
@@ -310,6 +312,20 @@ def test_infinite_and_undefined_top_k_divergences_are_not_hidden(stream, tail):
     np.testing.assert_array_equal(
         run(stream, x, logprobs, loss=Loss(tail=tail), indices=indices), [INF] * 2 + [np.nan] * 4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", [min, max], ids=["least", "most"])
+def test_the_ends_of_the_sweep_give_right_results(stream, end):
+    tuning = LogitsTuning(**{field.name: end(field.metadata["sweep"]) for field in dataclasses.fields(LogitsTuning)})
+    stream.card = card(1, tuning)
+    for shape in (300, 9), (2, 17001):
+        x, t = logits(shape)
+        check(stream, x, t, "mean", rtol=1e-4)
+        t, options = teacher_for(BUCKET, t)
+        check(stream, x, t, "mean", rtol=1e-4, **options)
+    x, t = logits((1301, 70))
+    check(stream, x.T, t.T, "mean")
 
 
 def test_stripes_as_long_as_the_bitmap(stream):

@@ -8,7 +8,7 @@ import pytest
 
 from acl_cupy._core.specs import PACK_BYTES
 from acl_cupy._core.types import C_NAMES, REAL_TYPES
-from acl_cupy._logits.kernels import kernels, losses
+from acl_cupy._logits.kernels import declarations, losses
 from acl_cupy._logits.kernels.losses import Loss
 from acl_cupy._logits.kernels.tokens import LogitsTuning, any_length, fixed_length, single_entries
 
@@ -24,12 +24,12 @@ def variants(loss, x, t, accesses=("aligned", "aligned"), wants=(True, False, Fa
     walk = fixed_length(entries, run, [1]) if entries else any_length(run, len(read))
     for stage in [*("first", "second")[: loss.exchanges], "backward"]:
         own = single_entries(run) if "strided" in accesses and size > 2 and stage != "backward" else walk
-        reader = kernels.reader(C_NAMES[x], "NoLogits" if loss.tail else C_NAMES[t], own, *accesses)
+        reader = declarations.reader(C_NAMES[x], "NoLogits" if loss.tail else C_NAMES[t], own, *accesses)
         arguments = losses.policy(loss, losses.real_type(x, t), stage, size > 2), reader
         if stage == "backward":
-            yield kernels.BACKWARD.variant(LogitsTuning(), *arguments, *wants)
+            yield declarations.BACKWARD.variant(LogitsTuning(), *arguments, *wants)
         else:
-            yield kernels.FORWARD.variant(LogitsTuning(), *arguments)
+            yield declarations.FORWARD.variant(LogitsTuning(), *arguments)
 
 
 def all_variants():
@@ -38,11 +38,6 @@ def all_variants():
             yield from variants(loss, dtype, dtype)
         for loss in (Loss(), Loss(0.01, None, -100)):  # these sizes give the longest first tiles
             yield from variants(loss, dtype, dtype, wants=(True, True, True), entries=37 if dtype.itemsize == 2 else 33)
-        for access in ("aligned", "strided"):  # the longest bare token
-            walk = fixed_length(LogitsTuning().bare_bytes // dtype.itemsize, PACK_BYTES // dtype.itemsize, [1])
-            reader = kernels.reader(C_NAMES[dtype], C_NAMES[dtype], walk, access, access)
-            policy = losses.policy(Loss(), losses.real_type(dtype, dtype), "first", dtype.itemsize > 2)
-            yield kernels.BARE_FORWARD.variant(LogitsTuning(), policy, reader)
     for x, t in itertools.product(REAL_TYPES, repeat=2):
         yield from variants(Loss(ignore_index=-100), x, t, ("strided", "strided"), (True, True, True))
 

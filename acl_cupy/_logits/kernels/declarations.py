@@ -1,16 +1,24 @@
 """The kernels of the losses from logits, and their arguments."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
 
 from ..._core.device import Kernel, Source
-from ..._core.device.declarations import I64, Address, Double, Int, struct
+from ..._core.device.declarations import I64, Address, Argument, Double, Int, Pointer, pack, struct
+from ..._core.specs import Spec, cached
+from ..._core.types import REAL_TYPES
+from . import losses
+from .losses import Loss
 from .tokens import LogitsTuning, TokenLayout, any_length, fixed_length
 
 REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 FLOAT_COEFFICIENTS, DOUBLE_COEFFICIENTS = 9, 15
+MOST_TOTALS = 3  # the doubles in `TermTotals`: two terms and a count
+_LEAST_FLOAT32 = 2.0**-149
 
 Float = Annotated[float, "float"]
-Ticket = Annotated[int, "u32*"]
+Ticket = Annotated[Pointer, "u32*"]
 
 
 @struct
@@ -33,14 +41,14 @@ class MixtureSeries(NamedTuple):
 
 @struct
 class LossOptions(NamedTuple):
-    """What is the same in every call of a plan."""
+    """What is the same in every call of a program."""
 
     series: MixtureSeries
     saved_numbers: I64  # per token
     coldest: Double
     hottest: Double
     temperature_type: Int
-    tail: Int
+    tail_rule: Int
     softcap: Double = 0
     target_softcap: Double = 0
     ignore_index: I64 = 0
@@ -58,25 +66,25 @@ class LossOptions(NamedTuple):
 
 @struct
 class LossInputs(NamedTuple):
-    x: Address
-    t: Address
-    indices: Address
-    mask: Address
-    temperature: Address  # or null, and then its inverse is given
-    inverse_temperature: Double
-    shard: Annotated[int, "const i64*"]  # null, or this shard's first entry and the width of all shards together
-    saved: Address
-    witness: Address
+    x: Address = None
+    t: Address = None
+    indices: Address = None
+    mask: Address = None
+    temperature: Address = None  # or null, and then its inverse is given
+    inverse_temperature: Annotated[Argument | None, "double"] = None
+    shard: Annotated[Pointer, "const i64*"] = None  # this shard's first entry, and the width of all shards together
+    saved: Address = None
+    witness: Address = None
 
 
 @struct
 class LossOutputs(NamedTuple):
-    divergence: Address
-    cross_entropy: Address
-    states: Address  # if given, the tallies go here and nothing else is written
-    ticket: Ticket
-    partials: Address
-    reduction: Int
+    divergence: Address = None
+    cross_entropy: Address = None
+    states: Address = None  # if given, the tallies go here and nothing else is written
+    ticket: Ticket = None
+    partials: Address = None
+    reduction: Int = 0
 
 
 @struct
@@ -91,13 +99,50 @@ class GradientArrays(NamedTuple):
     may_be_rounded: Int  # whether the logits may differ from the witness by a rounding
 
 
+def integer_type(spec: Spec | None) -> IntegerType:
+    return IntegerType(spec.dtype.itemsize, spec.dtype.kind == "i") if spec else IntegerType(0, 0)
+
+
+def _cap(value: float | None) -> float:
+    """It divides the logits, so it is held to a temperature's range. Past either end, no loss could tell."""
+    return min(max(value, losses.COLDEST), losses.HOTTEST) if value else 0
+
+
+def _series(beta: float) -> MixtureSeries:
+    term, log = map(tuple, losses.mixture_series(beta, DOUBLE_COEFFICIENTS))
+    float_weights = max(beta, _LEAST_FLOAT32), 1 - beta  # the kernel divides by beta
+    return MixtureSeries(
+        (beta, 1 - beta), term, log, float_weights, term[:FLOAT_COEFFICIENTS], log[:FLOAT_COEFFICIENTS]
+    )
+
+
+@cached
+def packed_options(loss: Loss, temperature: np.dtype | None, **of_operands: Any) -> bytes:
+    """`LossOptions`. None of them depends on the number of tokens."""
+    options = LossOptions(
+        series=_series(loss.beta) if loss.exchanges == 2 else MixtureSeries((), (), (), (), (), ()),
+        saved_numbers=losses.saved_numbers(loss),
+        coldest=losses.COLDEST,
+        hottest=losses.HOTTEST,
+        temperature_type=0 if temperature is None else REAL_TYPES[temperature],
+        tail_rule=losses.TAILS.index(loss.tail) if loss.tail else 0,
+        softcap=_cap(loss.softcap),
+        target_softcap=_cap(loss.target_softcap),
+        ignore_index=loss.ignore_index or 0,
+        **of_operands,
+    )
+    return pack(options)
+
+
 def reader(
     x: str, t: str, walk: str, x_access: str = "aligned", t_access: str = "aligned", capped: bool = False
 ) -> str:
     return f"LogitReader<{x}, {t}, Access::{x_access}, Access::{t_access}, {walk}, {str(capped).lower()}>"
 
 
-_SOURCE = Source("logits/kernels.cu", LogitsTuning, NONE=REDUCTIONS["none"], MEAN=REDUCTIONS["mean"])
+_SOURCE = Source(
+    "logits/kernels.cu", LogitsTuning, NONE=REDUCTIONS["none"], MEAN=REDUCTIONS["mean"], MOST_TOTALS=MOST_TOTALS
+)
 _CALL = {"inputs": LossInputs, "options": LossOptions}
 
 FORWARD = Kernel(
@@ -114,13 +159,6 @@ FORWARD = Kernel(
         ("Mixture<float, false, true>", reader("BFloat16", "BFloat16", fixed_length(33, 8, [33]))),
         ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
     ],
-)
-BARE_FORWARD = Kernel(
-    _SOURCE,
-    "logits_bare_kernel",
-    {**_CALL, "layout": TokenLayout, "outputs": LossOutputs},
-    "threads",
-    samples=[("Kl<float, false, false>", reader("BFloat16", "Half", fixed_length(6, 8, [6]), "aligned", "strided"))],
 )
 MERGE = Kernel(
     _SOURCE,
