@@ -52,7 +52,7 @@ def records_read(machine: Machine, case: Case) -> list[type[Tuning]]:
         return look_up(kind, card)
 
     new_card = dataclasses.replace(machine.stream.card)
-    with mock.patch.object(Tuning, "on", classmethod(noting)), machine.device.planning_for(new_card):
+    with mock.patch.object(Tuning, "on", classmethod(noting)), machine.device.tuned_as(new_card):
         case.contenders[OURS]().run()
     return list(read)
 
@@ -102,7 +102,7 @@ class Sweep:
         for record in [None, *candidates] if candidates else ():
             if time.monotonic() > deadline:
                 raise _OutOfTime
-            with self._noting_faults(input, record) as row, self.machine.device.planning_for(self._card_with(record)):
+            with self._noting_faults(input, record) as row, self.machine.device.tuned_as(self._card_with(record)):
                 job = case.contenders[OURS]()
                 with self.machine.spoiling_new_memory():  # or else it would hold the last candidate's result
                     check(job, row, case.tolerance)
@@ -111,7 +111,7 @@ class Sweep:
 
         def timer(record: Tuning | None, job: Job) -> Callable[[], float]:
             def seconds() -> float:
-                with self.machine.device.planning_for(self._card_with(record)):
+                with self.machine.device.tuned_as(self._card_with(record)):
                     return job.seconds(self.machine, from_idle=False)
 
             return seconds

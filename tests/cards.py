@@ -1,4 +1,4 @@
-"""Other cards and other tunings. A card is part of every plan's key, so no cached plan can hide the change."""
+"""Other cards and other tunings. A card is part of every program's key, so no cached one can hide the change."""
 
 import dataclasses
 

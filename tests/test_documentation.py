@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -57,7 +58,9 @@ def test_the_guide_adds_an_operator_to_a_copy_of_the_project(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     files = re.findall(r"```(?:cuda|py)\n(?://|#) (\S+)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert [name for name, _ in files if (tmp_path / name).exists()] == ["acl_cupy/__init__.py"]
+    assert {str(Path(name).parent) for name, _ in files} == {"acl_cupy", "acl_cupy/_scale", "kernels_cu/scale"}
     for name, code in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         with (tmp_path / name).open("a", encoding="utf-8") as file:
             file.write(code)
     done = subprocess.run([sys.executable, "-m", "doctest", "-v", page], cwd=tmp_path, capture_output=True, text=True)

@@ -4,7 +4,7 @@
     class SumTuning(Tuning):
         steps: int = modelled(31, sweep=(7, 15, 31))
 
-A planner asks for `SumTuning.on(card)`. A kernel sees the fields as macros, such as `STEPS`, so they are part of its
+A builder asks for `SumTuning.on(card)`. A kernel sees the fields as macros, such as `STEPS`, so they are part of its
 cache key.
 """
 

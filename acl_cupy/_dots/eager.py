@@ -19,13 +19,14 @@ TYPE_NAMES = "16 to 64-bit floats, complex numbers, integers or booleans"
 def compute(x: Any, y: Any, conjugate: bool, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
     """The sums of `x * y` along `axis`, with `x` conjugated if asked. With no axis it is `dot`, or `vdot`."""
     context = context_for("x", x)
-    x, x_is_conjugated, x_is_negated = context.unflagged(context.accept("x", x))
-    y, y_is_conjugated, y_is_negated = context.unflagged(context.accept("y", y))
+    x, y, signs = context.accept("x", x), context.accept("y", y), (conjugate, False, False)
+    if context.has_lazy_flags:
+        (x, x_is_conjugated, x_is_negated), (y, y_is_conjugated, y_is_negated) = map(context.unflagged, (x, y))
+        signs = conjugate != x_is_conjugated, y_is_conjugated, x_is_negated != y_is_negated
     result_type = context.dtype(x)
     if dtype is not None or out is not None or x.dtype is not y.dtype or result_type not in C_NAMES:
         result_type = _result_type(context, x, y, axis, dtype, out)
     xs, ys, card = context.view(x), context.view(y), context.stream.card
-    signs = conjugate != x_is_conjugated, y_is_conjugated, x_is_negated != y_is_negated
     if axis is not None:
         result = _vecdot_spec(xs.spec.shape, ys.spec.shape, axis, result_type)
         program = along_axis(card, xs.spec, ys.spec, result, axis, signs)

@@ -21,7 +21,7 @@ from .._core.walk.axes import axes_of, broadcast_shape, merged
 
 @dataclass(frozen=True)
 class DotTuning(Tuning):
-    threads: int = estimated(256)
+    threads: int = estimated(256, sweep=(128, 256))
     blocks_per_multiprocessor: int = estimated(4, sweep=(2, 3, 4))  # 4 leave a thread 64 registers
     loads: int = estimated(4, sweep=(2, 4))  # packs of each operand that a thread has in flight
     one_block_tiles: int = estimated(4, sweep=(1, 4, 16))  # up to here, a lone block beats several that take tickets

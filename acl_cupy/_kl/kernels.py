@@ -135,14 +135,15 @@ def _launch(
     is_rough = takes_log and all(array.spec.dtype.itemsize == 2 for array in (x, t, first, second) if array)
     term += f"<{'double' if is_float64 else 'float'}, {bool(formula.log_target)}, {is_rough}>".lower()
     shared = {"x": x, "t": t, "grad": grad, "ignored": nan if formula.zero_target_is_nan else 0.0}
-    specs, divisor, tuning = [array and array.spec for array in inputs], formula.divisor, WalkTuning.on(p.card)
+    read, written = ([array.spec if array else None for array in arrays] for arrays in (inputs, outputs))
+    divisor, tuning = formula.divisor, WalkTuning.on(p.card)
 
     if not sums_anything(shape, summed):
-        walk = schedule(p.card, shape, summed, specs + [array and array.spec for array in outputs], is_float64)
+        walk = schedule(p.card, shape, summed, read + written, is_float64)
         kernel, scale = _MAP.variant(tuning, term, walk.visitor), 1 / divisor if divisor else inf
         p.launch(kernel, walk.blocks, first=first, second=second, walk=walk.walk, scale=scale, **shared)
         return
     result, out = next((place, array) for place, array in enumerate(outputs) if array)
-    walk = schedule(p.card, shape, summed, [*specs, out.spec, None], is_float64, FLOAT64.itemsize)
+    walk = schedule(p.card, shape, summed, [*read, out.spec, None], is_float64, FLOAT64.itemsize)
     kernel, out_type = _SUM.variant(tuning, term, walk.visitor, walk.sums, result), REAL_TYPES[out.spec.dtype]
     p.launch(kernel, walk.blocks, out=out, divisor=divisor, out_type=out_type, **shared, **walk.sum_parameters(p))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from acl_cupy._core.device import Buffer, Device, Kernel, Source, Stream
 from acl_cupy._core.device.declarations import I64, Address
-from acl_cupy._core.program import launch_now
+from acl_cupy._core.program import Program
 from acl_cupy._core.sizes import ceil_div
 from acl_cupy._core.specs import PACK_BYTES
 
@@ -42,9 +42,14 @@ class Clock:
         return end.milliseconds_since(start) / 1000
 
     def _clear_l2(self) -> None:
-        kernel, zeros = READ_THROUGH[()], self._zeros
-        blocks = ceil_div(zeros.nbytes, PACK_BYTES * kernel.threads)
-        launch_now(self._stream, kernel, blocks, zeros=zeros.address, words=zeros.nbytes // 4)
+        self._reading.run(self._stream, self._zeros.address, 0)
+
+    @functools.cached_property
+    def _reading(self) -> Program:
+        p, kernel = Program(self._stream.card), READ_THROUGH[()]
+        blocks = ceil_div(self.clearing_bytes, PACK_BYTES * kernel.threads)
+        p.launch(kernel, blocks, zeros=p.input(), words=self.clearing_bytes // 4)
+        return p
 
     @functools.cached_property
     def _zeros(self) -> Buffer:

@@ -1,6 +1,7 @@
 """The dense functions on the caller's stream and device, in graphs, and from several threads."""
 
 import gc
+import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -158,11 +159,12 @@ def test_a_collection_in_a_capture_frees_nothing_until_afterwards(device):
         del cycle
         gc.collect()
         total = acl_cupy.dot(x, x)
-    assert device.unfreed
+    unfreed = importlib.import_module("acl_cupy._core.device.cuda").unfreed
+    assert unfreed
     graph.replay()
     assert total.item() == 3
     device.allocate(8, device.current())
-    assert not device.unfreed
+    assert not unfreed
 
 
 @pytest.mark.cuda

@@ -18,12 +18,11 @@ from . import cache, nvrtc
 from .kernel import Variant
 from .locking import LOCK
 from .protocol import BoundLaunch, Buffer, Card, Device, DeviceError, Event, Location, Stream
-from .selection import get_device
 from .tickets import recycle_slot
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _SMALL_READ_BYTES = 16384
-_Staging = ctypes.c_char * _SMALL_READ_BYTES
+_Staging = ctypes.c_uint8 * _SMALL_READ_BYTES
 
 
 class _Thread(threading.local):
@@ -31,6 +30,9 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+unfreed: list[object] = []  # unpooled memory that nothing uses any more
 
 
 def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -50,8 +52,7 @@ def allocating(ordinal: int, wanted: str, function: Callable[..., Any], *argumen
 
 
 def _release_unused() -> None:
-    device: Any = get_device()
-    device.free_unfreed()
+    unfreed.clear()
     cupy.get_default_memory_pool().free_all_blocks()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
@@ -138,18 +139,22 @@ class CudaStream(Stream):
         self._call(runtime.streamSynchronize, self.ptr)
 
     def read_later(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> Callable[[], np.ndarray]:
-        result, spare = np.empty(shape, dtype), self.device.staging
-        if not 0 < result.nbytes <= _SMALL_READ_BYTES:
-            return super().read_later(address, shape, dtype)
         # Straight into page-locked memory: the driver stages a pageable copy, and waits for it by itself.
+        spare = self.device.staging
         try:
-            staging = spare.pop()
+            staging = buffer, memory = spare.pop()
         except IndexError:
-            staging = self.device.allocate_host(_SMALL_READ_BYTES)
-        self.copy(staging.address, address, result.nbytes)
+            buffer = self.device.allocate_host(_SMALL_READ_BYTES)
+            staging = buffer, memory = buffer, np.ctypeslib.as_array(_Staging.from_address(buffer.address))
+        try:
+            staged = np.ndarray(shape, dtype, memory)
+        except TypeError:  # it is too large
+            spare.append(staging)
+            return super().read_later(address, shape, dtype)
+        self.copy(buffer.address, address, staged.nbytes)
 
         def collect() -> np.ndarray:
-            result[...] = np.ndarray(shape, dtype, memoryview(_Staging.from_address(staging.address)))
+            result = staged.copy()
             spare.append(staging)  # only now, or an abandoned copy could land in a later read
             return result
 
@@ -182,8 +187,7 @@ class Cuda(Device):
         # handle. So the caller's streams are held until they are idle.
         self._borrowed: dict[tuple[int, int], CudaStream] = {}
         self._created: weakref.WeakSet[CudaStream] = weakref.WeakSet()
-        self.unfreed: list[object] = []
-        self.staging: list[Buffer] = []  # for small reads
+        self.staging: list[tuple[Buffer, np.ndarray]] = []  # for small reads
         self._lock = threading.Lock()
         self._target(self.current())  # so that a missing or too new NVRTC shows now
 
@@ -262,9 +266,9 @@ class Cuda(Device):
 
     def free_unfreed(self, *more: object) -> None:
         """Freeing spoils a capture, and a collection can run in the middle of one. It is then put off."""
-        self.unfreed += more
-        if self.unfreed and not self.may_be_capturing():
-            self.unfreed.clear()
+        unfreed.extend(more)
+        if unfreed and not self.may_be_capturing():
+            unfreed.clear()
 
     def release_unused(self, ordinal: int) -> None:
         with cupy.cuda.Device(ordinal):

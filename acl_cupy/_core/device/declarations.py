@@ -68,7 +68,7 @@ def struct(fields: _Fields) -> _Fields:
 
 def pack(value: Any) -> bytes:
     """The bytes of a struct that holds no `Argument`. They can stand for it, where several launches take the same."""
-    layout = layout_of(type(value))
+    layout = layout_of(value.__class__)
     layout.write(packed := bytearray(layout.size), 0, value, [])
     return bytes(packed)
 

@@ -23,7 +23,7 @@ class Source:
     """A file in `kernels_cu`, or at an absolute path.
 
     It sees as macros those that it mentions of: `constants`, the declared structs and constants, and the fields of its
-    `tuning` record, in capitals. So a choice that only the planner reads compiles nothing anew.
+    `tuning` record, in capitals. So a choice that only Python reads compiles nothing anew.
     """
 
     def __init__(self, filename: str, tuning: type | None = None, **constants: int) -> None:

@@ -190,7 +190,7 @@ class Device(ABC):
     def create_event(self, ordinal: int) -> Event: ...
 
     @contextlib.contextmanager
-    def planning_for(self, card: Card) -> Iterator[None]:
+    def tuned_as(self, card: Card) -> Iterator[None]:
         """For tests and the sweep: the current device's default stream, and those opened meanwhile, have this card."""
         ordinal = self.current()
         actual = self.cards[ordinal]

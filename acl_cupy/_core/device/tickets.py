@@ -1,4 +1,4 @@
-"""Memory that each stream keeps: tickets that are already zero, and room for calls that have no allocator.
+"""Memory that each stream keeps: tickets that are already zero, and a small workspace.
 
 A stream's launches run one after another, so they can share it, provided that each launch leaves the tickets zero.
 Streams are told apart by their handles, so only one that `is_lasting` keeps any. A call takes no lock here, so neither
@@ -36,14 +36,21 @@ def zeroed_tickets(stream: Stream, spare: int, count: int = 1) -> int:
     Usually they are the stream's own, at no cost. A graph may be replayed beside any other work, and a handle that does
     not last may pass to another stream, so there they are `spare`: room in the call's workspace, which a memset clears.
     """
-    if count > KEPT_TICKETS or not stream.is_lasting or stream.is_capturing():
+    if count > KEPT_TICKETS or (stream.ptr and not _may_keep(stream)):
         stream.fill(spare, 0, count * TICKET_BYTES)
         return spare
     return _slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream)
 
 
+def stream_workspace(stream: Stream) -> int:
+    """The address of KEPT_WORKSPACE_BYTES that one launch may use, or 0 where it may not use the stream's tickets."""
+    if stream.ptr and not _may_keep(stream):
+        return 0
+    return (_slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream)) + KEPT_TICKETS * TICKET_BYTES
+
+
 def kept_workspace(stream: Stream, nbytes: int) -> int | None:
-    """The address of up to KEPT_WORKSPACE_BYTES that one launch may use, or None if the stream can keep none.
+    """As `stream_workspace`, for a call that has no allocator. It is None if the stream can keep none.
 
     A captured launch gets memory of its own, for good. Other calls set that aside, even if they need 0 bytes.
     """
@@ -55,15 +62,18 @@ def kept_workspace(stream: Stream, nbytes: int) -> int | None:
         return nbytes and _part_for_good(stream, nbytes + -nbytes % _PART_BYTES)
     while len(_free[stream.ordinal]) <= _SPARED_FOR_CAPTURES:
         _add_slab(stream)
-    if not stream.is_lasting:
-        return None
-    return (_slots.get((stream.ordinal, stream.ptr)) or _new_slot(stream)) + KEPT_TICKETS * TICKET_BYTES
+    return stream_workspace(stream) or None
 
 
 def recycle_slot(stream: Stream) -> None:
     """The stream must have finished its work for good."""
     if slot := _slots.pop((stream.ordinal, stream.ptr), 0):
         _free[stream.ordinal].append(slot)
+
+
+def _may_keep(stream: Stream) -> bool:
+    """The default stream always may."""
+    return stream.is_lasting and not stream.is_capturing()
 
 
 def _add_slab(stream: Stream) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..device import Buffer, Stream, get_device
+from ..device.tickets import KEPT_WORKSPACE_BYTES, stream_workspace
 from ..overlap import overlap, overlaps_itself
 from ..program import Program
 from ..specs import Array, Shape, Spec
@@ -34,6 +35,7 @@ class Context(ABC):
 
     kind: str  # what this context's arrays are called in a message
     on_host: bool  # operands are uploaded and results downloaded
+    has_lazy_flags = False  # whether an operand may be conjugated or negated without its memory showing it
     stream: Stream
 
     @abstractmethod
@@ -82,14 +84,17 @@ class Context(ABC):
         for spec in program.outputs:  # one loop costs less than two comprehensions, each of which is a call
             outputs.append(output := spec and self.empty(spec))
             addresses.append(output[0] if output else 0)
-        nbytes = program.workspace_bytes
-        program.run(self.stream, *inputs, *addresses, nbytes and self.scratch(nbytes))
+        program.run(self.stream, *inputs, *addresses, program.workspace_bytes and self._workspace(program))
         return outputs
 
     def run(self, program: Program, *arguments: Any) -> None:
         """As `execute`, where the caller has the outputs' memory."""
-        nbytes = program.workspace_bytes
-        program.run(self.stream, *arguments, nbytes and self.scratch(nbytes))
+        program.run(self.stream, *arguments, program.workspace_bytes and self._workspace(program))
+
+    def _workspace(self, program: Program) -> int:
+        """The stream's own spares an allocation. Between two steps, another thread's launch could overwrite it."""
+        fits = program.workspace_bytes <= KEPT_WORKSPACE_BYTES and len(program.steps) == 1
+        return (fits and stream_workspace(self.stream)) or self.scratch(program.workspace_bytes)
 
     def allocate(self, nbytes: int) -> Buffer:
         """Unpooled memory, which outlives the call: any stream may use it, and freeing it waits for queued work."""

@@ -18,6 +18,7 @@ from .context import Context, new_array, spec_of_bytes
 _FAILED_ALLOCATION = MemoryError, OverflowError, cupy.cuda.runtime.CUDARuntimeError  # the last with the pool off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream, _alloc = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.alloc
+_ndarray, _MemoryPointer = cupy.ndarray, cupy.cuda.MemoryPointer
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -66,7 +67,7 @@ class CupyContext(Context):
             holding.release_finished()
 
     def accept(self, name: str, array: Any) -> Any:
-        if not isinstance(array, cupy.ndarray):
+        if not isinstance(array, _ndarray):
             if foreign.place_of(array) != foreign.CUDA:
                 raise self._refusal(name, array)
             origin, array = array, _as_cupy(name, array)
@@ -88,12 +89,15 @@ class CupyContext(Context):
             return self.view(self._temporary(array.copy))
         return new_array((address, spec, array))
 
+    def _memory(self, nbytes: int) -> Any:
+        try:
+            if not self._is_elsewhere:
+                return _alloc(nbytes)
+        except _FAILED_ALLOCATION:
+            pass
+        return self._allocating(_alloc, nbytes)
+
     def _allocating(self, function: Any, *arguments: Any) -> Any:
-        if not self._is_elsewhere:
-            try:
-                return function(*arguments)
-            except _FAILED_ALLOCATION:
-                pass
         return allocating(self.stream.ordinal, f"memory on GPU {self.stream.ordinal}", function, *arguments)
 
     def _temporary(self, function: Any, *arguments: Any) -> Any:
@@ -103,13 +107,13 @@ class CupyContext(Context):
 
     def empty(self, spec: Spec) -> Array:
         """Only memory. `deliver` makes the CuPy array, so a step's own arrays need none."""
-        memory = self._allocating(_alloc, math.prod(spec.shape) * spec.dtype.itemsize)
+        memory = self._memory(math.prod(spec.shape) * spec.dtype.itemsize)
         if self._is_capturing:
             self._temporaries.append(memory)  # the caller may keep only some of a call's results
         return new_array((memory.ptr, spec, memory))
 
     def scratch(self, nbytes: int) -> int:
-        self._temporaries.append(memory := self._allocating(_alloc, nbytes or 1))
+        self._temporaries.append(memory := self._memory(nbytes or 1))
         return memory.ptr
 
     def scalar(self, value: float, dtype: np.dtype) -> Any:
@@ -117,7 +121,7 @@ class CupyContext(Context):
 
     def deliver(self, result: Array) -> Any:
         _, spec, owner = result
-        array = owner if isinstance(owner, cupy.ndarray) else cupy.ndarray(spec.shape, spec.dtype, owner)
+        array = _ndarray(spec.shape, spec.dtype, owner) if type(owner) is _MemoryPointer else owner
         if self._is_capturing or self._foreign:
             self._hold_memory(array)
         return foreign.like(self._foreign[-1], array, default=array) if self._foreign else array

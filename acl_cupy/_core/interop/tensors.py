@@ -41,6 +41,7 @@ def _spec_of(dtype: torch.dtype, shape: torch.Size, strides: Shape, misalignment
 
 class TensorContext(Context):
     kind = "a PyTorch tensor"
+    has_lazy_flags = True
     device: torch.device
 
     def accept(self, name: str, array: Any) -> Any:

@@ -22,13 +22,13 @@ Specs = Sequence[Spec | None]
 
 @dataclass(frozen=True)
 class WalkTuning(Tuning):
-    threads: int = estimated(256)
+    threads: int = estimated(256, sweep=(128, 256))
     float32_blocks: int = modelled(3, sweep=(2, 3))  # per multiprocessor; more leave too few registers for the loads
-    float64_blocks: int = modelled(2)
+    float64_blocks: int = modelled(2, sweep=(1, 2))
     held_words: int = modelled(36, sweep=(18, 36))  # registers for the loads in flight
-    shortest_ragged_row: int = modelled(16)  # in packs; below it, peeling costs more than packs save
+    shortest_ragged_row: int = modelled(16, sweep=(4, 16, 64))  # in packs; below it, peeling costs more than packs save
     few_visits: int = estimated(4, sweep=(1, 4, 16))  # that a thread makes before more threads or blocks are worth it
-    most_waves: int = estimated(32)  # of resident blocks; beyond, each block takes several turns
+    most_waves: int = estimated(32, sweep=(2, 8, 32))  # of resident blocks; beyond, each block takes several turns
 
 
 class Packing(NamedTuple):
