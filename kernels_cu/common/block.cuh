@@ -17,6 +17,15 @@ DEVICE T block_reduce(T value, WarpTotals<T, BLOCK>& totals, Op op = {}) {
   return value;
 }
 
+// Every thread gets the sum of `count_of(block)` over the blocks before this one, from `first` on.
+template <class T, int BLOCK, class CountOf>
+DEVICE T sum_earlier_blocks(WarpTotals<T, BLOCK>& totals, CountOf count_of, u32 first = 0) {
+  T sum = 0;
+  for (u32 block = first + threadIdx.x; block < blockIdx.x; block += BLOCK) sum += count_of(block);
+  __syncwarp();  // the lanes come from loops of different lengths
+  return block_reduce(sum, totals);
+}
+
 template <class T> struct Prefix { T before, total; };
 
 // Every thread gets the sum over the threads before it, and over the whole block.

@@ -13,6 +13,7 @@ static_assert(ITEMS <= 16 && WARP % ITEMS == 0 && OWN_ENTRIES % ITEMS == 0);
 struct JoinedRows { Index first_row; int begin, distinct; };
 struct AssemblyReport { ASSEMBLY_REPORT_FIELDS; };
 struct Assembly { ASSEMBLY_FIELDS; };
+static_assert(sizeof(JoinedRows) == 12 && sizeof(AssemblyReport) == 12, "assembly.py sizes the workspace");
 
 // A sort key is an entry's row, counted within the tile, then its column and its value's place in shared memory.
 constexpr int PLACE_BITS = 16;
@@ -135,7 +136,9 @@ template <class Value> struct RowJoiner {
     u32 *columns = a.joined_columns + origin + begin, largest = 0;
     Value* sums = static_cast<Value*>(a.sums) + origin + begin;
     ROLLED for (int run = threadIdx.x; run < distinct; run += THREADS) {
-      largest = max(largest, columns[run] = shared.runs.columns[spaced(run)]);
+      const u32 column = shared.runs.columns[spaced(run)];
+      largest = max(largest, column);
+      columns[run] = column;
       sums[run] = shared.runs.sums[spaced(run)];
     }
     if (largest >= u32(a.column_count)) atomicOr(&a.report->is_outside, 1u);
@@ -180,10 +183,7 @@ __global__ void __launch_bounds__(THREADS)
 close_gaps(Assembly a, int tiles, void* pointers, void* indices, Value* values, int index_bytes) {
   __shared__ WarpTotals<u32, THREADS> totals;
   const int first = blockIdx.x * a.stripe_tiles, end = min(first + a.stripe_tiles, tiles);
-  u32 next = 0;
-  for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) next += a.stripe_counts[earlier];
-  __syncwarp();
-  next = block_reduce(next, totals);
+  u32 next = sum_earlier_blocks(totals, [&](u32 block) { return a.stripe_counts[block]; });
   for (int tile = first; tile < end; tile++) {
     const auto [first_row, begin, distinct] = a.joined[tile];
     const Index end_row = tile + 1 < tiles ? a.joined[tile + 1].first_row : a.rows;

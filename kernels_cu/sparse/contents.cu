@@ -2,6 +2,7 @@
 #include "sparse/entry_tiles.cuh"
 
 template <class Position> struct FirstFaults { Position pointer, range, order; };
+static_assert(sizeof(FirstFaults<u64>) == 24, "contents.py sizes the scratch");
 template <class Position> constexpr Position NONE = ~Position(0);
 
 struct Minimum {

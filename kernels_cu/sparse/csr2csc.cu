@@ -13,11 +13,11 @@ csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays
   if (arrays.is_idle()) return;
   const Segments<Offset> segments(t, pass, arrays);
   const StripeCounts<Unsigned<Offset>> counts(pass, arrays);
-  const Piece<Offset> first = segments.piece(segments.at(segments.stripe_begin()));
-  const Piece<Offset> last = segments.piece(segments.at(segments.stripe_end() - 1));
-  auto count = [&](const Piece<Offset>& piece) {  // more counters than entries would cost more than they save
-    const int counter_bits = min(30 - __clz(u32(piece.end - piece.begin)), COUNTER_BITS);
-    return count_digits(t, pass, source, piece, counters, clamp(counter_bits - pass.bits, 0, LANE_BITS), stray);
+  const Portion<Offset> first = segments.portion(segments.at(segments.stripe_begin()));
+  const Portion<Offset> last = segments.portion(segments.at(segments.stripe_end() - 1));
+  auto count = [&](const Portion<Offset>& portion) {  // more counters than entries would cost more than they save
+    const int counter_bits = min(30 - __clz(u32(portion.end - portion.begin)), COUNTER_BITS);
+    return count_digits(t, pass, source, portion, counters, clamp(counter_bits - pass.bits, 0, LANE_BITS), stray);
   };
   const bool is_owner = threadIdx.x < owners(pass.bits);
   if (!first.is_first() && first.last_stripe == blockIdx.x) {
@@ -30,21 +30,21 @@ csr2csc_count(Transposition t, Pass pass, SparseArrays source, PassArrays arrays
   if (is_owner) counts.open(blockIdx.x) = open;
 }
 
-// Replaces each row of counts with the sum of those before it. A block takes 32 digits, and each warp a run of stripes.
+// Replaces each row of counts with the sum of those before it. A block takes 32 digits, and its warps share the rows.
 template <class Offset>
 __global__ void __launch_bounds__(SCAN_THREADS) csr2csc_scan(PassArrays arrays, int stripes, int digits) {
   using Count = Unsigned<Offset>;
-  constexpr int RUNS = SCAN_THREADS / WARP, BATCH = 8;
-  __shared__ Count run_sums[RUNS][WARP];
+  constexpr int SCAN_WARPS = SCAN_THREADS / WARP, BATCH = 8;
+  __shared__ Count warp_sums[SCAN_WARPS][WARP];
   if (arrays.is_idle()) return;
-  const int digit = blockIdx.x * WARP + lane_id(), length = ceil_div(stripes, RUNS), begin = warp_id() * length;
+  const int digit = blockIdx.x * WARP + lane_id(), length = ceil_div(stripes, SCAN_WARPS), begin = warp_id() * length;
   const int end = digit < digits ? min(begin + length, stripes) : 0;
   Count *counts = static_cast<Count*>(arrays.counts) + digit, sum = 0;
   _Pragma("unroll 8") for (int stripe = begin; stripe < end; stripe++) sum += counts[stripe * digits];
-  run_sums[warp_id()][lane_id()] = sum;
+  warp_sums[warp_id()][lane_id()] = sum;
   __syncthreads();
   sum = 0;
-  for (int run = 0; run < warp_id(); run++) sum += run_sums[run][lane_id()];
+  for (int warp = 0; warp < warp_id(); warp++) sum += warp_sums[warp][lane_id()];
   ROLLED for (int batch = begin; batch < end; batch += BATCH) {
     Count count[BATCH];
     UNROLL for (int i = 0; i < BATCH; i++) count[i] = batch + i < end ? counts[(batch + i) * digits] : 0;
@@ -65,7 +65,7 @@ template <class Value, class Offset, int N> struct Scatter {
   using Place = Unsigned<Offset>;
   using Expansion = RowExpansion<N>;
 
-  struct CurrentPiece { Offset begin, end; int segment; };
+  struct CurrentPortion { Offset begin, end; int segment; };
 
   struct Storage {
     union {
@@ -82,7 +82,7 @@ template <class Value, class Offset, int N> struct Scatter {
     Digits<Place> displacements[THREADS];  // from a digit's slot in the sorted tile to its place in the output
     // What only outlasts a tile is kept here, since three resident blocks leave no register for it.
     PackedCounts bounds[THREADS];
-    CurrentPiece current[WARPS];
+    CurrentPortion current[WARPS];
     WarpTotals<u32, THREADS> totals;
     WarpTotals<Place, THREADS> segment_totals;
     Expansion expansion;
@@ -101,28 +101,28 @@ template <class Value, class Offset, int N> struct Scatter {
   }
 
   // Where this stripe's first entry of each digit goes.
-  DEVICE Digits<Place> place_piece(int segment, const Piece<Offset>& piece) const {
+  DEVICE Digits<Place> place_portion(int segment, const Portion<Offset>& portion) const {
     Digits<Place> earlier{}, total{};
     __syncthreads();
-    if (piece.is_whole()) {
-      total = count_digits(t, pass, source, piece, shared.histogram, 0);
+    if (portion.is_whole()) {
+      total = count_digits(t, pass, source, portion, shared.histogram, 0);
     } else if (threadIdx.x < owners(pass.bits)) {
       const StripeCounts<Place> counts(pass, arrays);
-      counts.add_open(earlier, piece.first_stripe, blockIdx.x);
+      counts.add_open(earlier, portion.first_stripe, blockIdx.x);
       total = earlier;
-      counts.add_open(total, blockIdx.x, piece.last_stripe);
-      total.add(counts.closing(piece.last_stripe));
+      counts.add_open(total, blockIdx.x, portion.last_stripe);
+      total.add(counts.closing(portion.last_stripe));
     }
-    Place next = piece.segment_begin + block_prefix_sum(total.sum(), shared.segment_totals).before;
+    Place next = portion.segment_begin + block_prefix_sum(total.sum(), shared.segment_totals).before;
     UNROLL for (int d = 0; d < OWNED; d++) {
       earlier.of[d] += next;
       next += total.of[d];
     }
-    if (piece.is_first()) write_starts(segment, threadIdx.x, earlier);
+    if (portion.is_first()) write_starts(segment, threadIdx.x, earlier);
     return earlier;
   }
 
-  // Ranks each entry among those of its digit in its warp's run. Keys of 2 bytes come from an earlier pass.
+  // Ranks each entry among those of its digit in its warp's share. Keys of 2 bytes come from an earlier pass.
   DEVICE void rank_in_warp(const EntryTile& tile, u32 (&key)[N], u32 (&slot)[N]) const {
     shared.ranking.counters.clear(pass.bits);
     if (t.column_bytes > 2) UNROLL for (int i = 0; i < N; i++) key[i] = t.checked(key[i]);
@@ -135,7 +135,7 @@ template <class Value, class Offset, int N> struct Scatter {
 
   // Marks where rows start, in a first pass over row pointers. It has one barrier inside.
   DEVICE void mark_rows(const EntryTile& tile) const {
-    const CurrentPiece current = shared.current[warp_id()];
+    const CurrentPortion current = shared.current[warp_id()];
     const int number = u32(tile.begin - current.begin) / TILE;
     const auto pointers = t.pointers_of<Offset>(source);
     shared.expansion.clear(pointers, t.rows, tile, number, current.end, shared.ranking.marks);
@@ -246,15 +246,15 @@ template <class Value, class Offset, int N> struct Scatter {
   }
 
   // The whole block calls it. Gives the next segment.
-  DEVICE int scatter_piece(int segment, const Piece<Offset>& piece) const {
-    const bool is_segment = piece.is_whole() && piece.end - piece.begin <= TILE;
+  DEVICE int scatter_portion(int segment, const Portion<Offset>& portion) const {
+    const bool is_segment = portion.is_whole() && portion.end - portion.begin <= TILE;
     __syncwarp();
-    CurrentPiece& current = shared.current[warp_id()];
-    if (lane_id() == 0) current = {piece.begin, piece.end, segment};
+    CurrentPortion& current = shared.current[warp_id()];
+    if (lane_id() == 0) current = {portion.begin, portion.end, segment};
     __syncwarp();
     if (!is_segment) shared.bounds[threadIdx.x] = {0};
-    if (!is_segment) shared.displacements[threadIdx.x] = place_piece(segment, piece);
-    for (Place begin = piece.begin; begin < current.end; begin += TILE) {
+    if (!is_segment) shared.displacements[threadIdx.x] = place_portion(segment, portion);
+    for (Place begin = portion.begin; begin < current.end; begin += TILE) {
       if (current.end - begin >= TILE) scatter_tile(EntryTile::full<N>(begin), is_segment);
       else scatter_tile(EntryTile(begin, current.end - begin).trimmed(), is_segment);
     }
@@ -285,8 +285,8 @@ template <class Value, class Offset, int N> struct Scatter {
     }
   }
 
-  DEVICE bool is_long(const Piece<Offset>& piece) const {
-    return piece.end - piece.begin > (t.is_compressed || !piece.is_whole() ? 0 : SHORT);
+  DEVICE bool is_long(const Portion<Offset>& portion) const {
+    return portion.end - portion.begin > (t.is_compressed || !portion.is_whole() ? 0 : SHORT);
   }
 
   // The warps share the short segments that start in the stripe, from `first` on. Past the stripes, each has one.
@@ -300,14 +300,14 @@ template <class Value, class Offset, int N> struct Scatter {
     }
   }
 
-  // The first segment from `first` on that has a long piece here, or else the number of segments.
-  DEVICE int next_long_piece(const Segments<Offset>& segments, int first) const {
+  // The first segment from `first` on that has a long portion here, or else the number of segments.
+  DEVICE int next_long_portion(const Segments<Offset>& segments, int first) const {
     while (first < pass.segments) {
-      const Piece<Offset> piece = segments.piece(min(first + lane_id(), pass.segments - 1));
-      const u32 found = __ballot_sync(ALL_LANES, is_long(piece));
+      const Portion<Offset> portion = segments.portion(min(first + lane_id(), pass.segments - 1));
+      const u32 found = __ballot_sync(ALL_LANES, is_long(portion));
       if (found) return first + __ffs(found) - 1;
       first += WARP;
-      if (first >= pass.segments || __any_sync(ALL_LANES, piece.first_stripe > blockIdx.x)) break;
+      if (first >= pass.segments || __any_sync(ALL_LANES, portion.first_stripe > blockIdx.x)) break;
       // Any number of segments may end within the next SHORT entries, and none of them is long.
       if (!pass.gap)
         first = max(first, segments.at(min(i64(segments.start(first)) + SHORT, segments.stripe_end() - 1)));
@@ -331,8 +331,8 @@ csr2csc_scatter(Transposition t, Pass pass, SparseArrays source, SparseArrays ou
   if (!has_stripe) return;
   __syncthreads();
   for (int segment = first; segment < pass.segments;) {
-    const Piece<Offset> piece = segments.piece(segment);
-    if (block.is_long(piece)) segment = block.scatter_piece(segment, piece);
-    else segment = block.next_long_piece(segments, segment);
+    const Portion<Offset> portion = segments.portion(segment);
+    if (block.is_long(portion)) segment = block.scatter_portion(segment, portion);
+    else segment = block.next_long_portion(segments, segment);
   }
 }

@@ -35,16 +35,16 @@ __global__ void __launch_bounds__(THREADS) csr2csc_atomic_count(Striped striped)
   }
 }
 
-// A block takes `span` columns. Each count becomes that of the earlier stripes, and each column gets its start in
-// the span.
+// A block takes `width` columns. Each count becomes that of the earlier stripes, and each column gets its start among
+// the block's entries.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
-csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local_starts, u32* span_totals) {
+csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 width, u32* local_starts, u32* block_totals) {
   constexpr int BATCH = 8;
   __shared__ WarpTotals<u32, THREADS> totals;
-  i64 end = min((blockIdx.x + 1) * span, i64(columns)), pitch = i64(columns) + 1;
+  i64 end = min((blockIdx.x + 1) * width, i64(columns)), pitch = i64(columns) + 1;
   u32 before = 0;
-  for (i64 first = blockIdx.x * span; first < end; first += THREADS) {
+  for (i64 first = blockIdx.x * width; first < end; first += THREADS) {
     i64 column = first + threadIdx.x;
     u32 sum = 0;
     ROLLED for (int batch = 0; column < end && batch < stripes; batch += BATCH) {
@@ -60,22 +60,20 @@ csr2csc_atomic_scan(u32* table, int stripes, Index columns, i64 span, u32* local
     before += prefix.total;
     __syncthreads();
   }
-  if (threadIdx.x == 0) span_totals[blockIdx.x] = before;
+  if (threadIdx.x == 0) block_totals[blockIdx.x] = before;
 }
 
 // A stripe's base in a column is that column's pointer plus the stripe's cell of the table.
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS)
-csr2csc_atomic_bases(const u32* local_starts, const u32* span_totals, Index columns, i64 span, int* pointers,
+csr2csc_atomic_bases(const u32* local_starts, const u32* block_totals, Index columns, i64 width, int* pointers,
                      int base) {
   __shared__ WarpTotals<u32, THREADS> totals;
-  u32 before = 0;
-  for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) before += span_totals[earlier];
-  before = base + block_reduce(before, totals);
-  i64 end = min((blockIdx.x + 1) * span, i64(columns));
-  for (i64 column = blockIdx.x * span + threadIdx.x; column < end; column += THREADS)
+  const u32 before = base + sum_earlier_blocks(totals, [&](u32 block) { return block_totals[block]; });
+  i64 end = min((blockIdx.x + 1) * width, i64(columns));
+  for (i64 column = blockIdx.x * width + threadIdx.x; column < end; column += THREADS)
     pointers[column] = before + local_starts[column];
-  if (end == columns && threadIdx.x == 0) pointers[columns] = before + span_totals[blockIdx.x];
+  if (end == columns && threadIdx.x == 0) pointers[columns] = before + block_totals[blockIdx.x];
 }
 
 // The warps load and match together, and take turns only for the atomics, which keeps the entries in order.

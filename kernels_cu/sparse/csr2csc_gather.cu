@@ -3,18 +3,18 @@
 #include "sparse/buckets.cuh"
 #include "sparse/ranking.cuh"
 
-static_assert(MOST_VISITS == THREADS);
+static_assert(MOST_PARCELS == THREADS);
 
-constexpr int FOUR = 4;
+constexpr int PACK = PACK_SIZE<u32>;
 
-// Where a visit's entries come from.
+// Where a parcel's entries come from.
 struct alignas(8) Origin {
-  u32 displacement;   // from an entry's slot in the tile to its record, modulo 2^32
-  u32 slice_and_zone; // the slice's first place, whose low byte is free for the zone
+  u32 displacement;    // from an entry's slot in the tile to its record, modulo 2^32
+  u32 slice_and_zone;  // the slice's first place, whose low byte is free for the zone
 };
 
-// The visits of 32 entries. An entry's visit, counted from 1, is `before` plus the marks up to its own.
-struct alignas(8) VisitMarks { u32 before, marks; };
+// The parcels of 32 entries. An entry's parcel, counted from 1, is `before` plus the marks up to its own.
+struct alignas(8) ParcelMarks { u32 before, marks; };
 
 // N is the entries per thread in a full bucket.
 template <class Value, int N> struct Gather {
@@ -25,9 +25,9 @@ template <class Value, int N> struct Gather {
     union {
       struct {
         DigitCounters counters;
-        alignas(PACK_BYTES) u32 first_records[MOST_VISITS], weights[MOST_VISITS];  // in the order of their arrival
-        Origin origins[MOST_VISITS + 2];  // in order, from 1 on, with the padding's last
-        VisitMarks marks[MARKS];
+        alignas(PACK_BYTES) u32 first_records[MOST_PARCELS], weights[MOST_PARCELS];  // in the order of their arrival
+        Origin origins[MOST_PARCELS + 2];  // in order, from 1 on, with the padding's last
+        ParcelMarks marks[MARKS];
       } ranking;
       struct {
         Value values[PADDED_TILE<N>];
@@ -43,49 +43,50 @@ template <class Value, int N> struct Gather {
   Storage& shared;
   u32 bucket;
 
-  DEVICE u32 weight_before(u32 first_record, int visits) const {
+  DEVICE u32 weight_before(u32 first_record, int parcels) const {
     u32 earlier = 0;
-    ROLLED for (int batch = 0; batch < visits; batch += 2 * FOUR) {
-      UNROLL for (int four = batch; four < batch + 2 * FOUR; four += FOUR) {
-        const auto others = load_pack<FOUR, true>(shared.ranking.first_records + four);
-        const auto weights = load_pack<FOUR, true>(shared.ranking.weights + four);
-        UNROLL for (int i = 0; i < FOUR; i++) earlier += others.of[i] < first_record ? weights.of[i] : 0;
+    ROLLED for (int batch = 0; batch < parcels; batch += 2 * PACK) {
+      UNROLL for (int first = batch; first < batch + 2 * PACK; first += PACK) {
+        const auto others = load_pack<PACK, true>(shared.ranking.first_records + first);
+        const auto weights = load_pack<PACK, true>(shared.ranking.weights + first);
+        UNROLL for (int i = 0; i < PACK; i++) earlier += others.of[i] < first_record ? weights.of[i] : 0;
       }
     }
     return earlier;
   }
 
-  // The visit is the `number`th, and fills the tile from `slot` on.
-  DEVICE void mark_visit(u32 number, u32 slot, u32 count, Origin origin) const {
+  // The parcel is the `number`th, and fills the tile from `slot` on.
+  DEVICE void mark_parcel(u32 number, u32 slot, u32 count, Origin origin) const {
     shared.ranking.origins[number] = origin;
     atomicOr(&shared.ranking.marks[slot / WARP].marks, 1u << slot % WARP);
     ROLLED for (u32 word = slot / WARP + 1; word <= (slot + count) / WARP; word++)
       shared.ranking.marks[word].before = number;
   }
 
-  // Lays the visits out in their stored order, so the order of the survey's atomics leaves no trace.
-  DEVICE void order_visits(Visit visit, int visits, int count) const {
-    if (threadIdx.x == THREADS - 1) mark_visit(visits + 1, count, PADDING, {survey.first_padding(t) - count, QUAD - 1});
-    if (threadIdx.x >= visits) return;
-    const u32 before = weight_before(visit.first_record, visits), slot = u16(before);
-    const Origin origin{visit.first_record - slot, visit.first_record / SLICE * SLICE + visit.zone};
-    mark_visit((before >> 16) + 1, slot, visit.count, origin);
+  // Lays the parcels out in their stored order, so the order of the survey's atomics leaves no trace.
+  DEVICE void order_parcels(Parcel parcel, int parcels, int count) const {
+    if (threadIdx.x == THREADS - 1)
+      mark_parcel(parcels + 1, count, PADDING, {survey.first_padding(t) - count, QUAD - 1});
+    if (threadIdx.x >= parcels) return;
+    const u32 before = weight_before(parcel.first_record, parcels), slot = u16(before);
+    const Origin origin{parcel.first_record - slot, parcel.first_record / SLICE * SLICE + parcel.zone};
+    mark_parcel((before >> 16) + 1, slot, parcel.count, origin);
   }
 
   // Without values to read, the entries are numbered. The padding has the last digit, so it sorts behind all else and
   // is never written.
   DEVICE void load_entries(const EntryTile& tile, u32 (&digit)[N], u32 (&place)[N], Value (&value)[N]) const {
-    const VisitMarks* marks = shared.ranking.marks + tile.first / WARP;
+    const ParcelMarks* marks = shared.ranking.marks + tile.first / WARP;
     tile.for_each_item<N>([&](int i) {
-      const VisitMarks own = marks[i];
+      const ParcelMarks own = marks[i];
       const Origin origin = shared.ranking.origins[own.before + __popc(own.marks << WARP - 1 - lane_id())];
       digit[i] = __ldg(survey.records() + (origin.displacement + tile.entry(i)));
       place[i] = origin.slice_and_zone;
     });
     UNROLL for (int i = 0; i < N; i++) {  // unused items too: a second check for the end would make the kernel spill
       const u32 record = digit[i];
-      digit[i] = __byte_perm(record, place[i], 0x2241) & (1u << survey.bits()) - 1;
-      place[i] = __byte_perm(record, place[i], 0x7650);
+      digit[i] = __byte_perm(record, place[i], 0x2241) & (1u << survey.bits()) - 1;  // zone, column's low byte
+      place[i] = __byte_perm(record, place[i], 0x7650);  // the record's place replaces the zone
     }
     if constexpr (HAS_VALUES) {
       const Value* values = static_cast<const Value*>(source.values);
@@ -97,7 +98,7 @@ template <class Value, int N> struct Gather {
   // Replaces each digit with its rank.
   DEVICE void rank_in_warp(const EntryTile& tile, u32 (&item)[N]) const {
     auto digit = [&](int i) { return item[i]; };
-    constexpr int NARROW = 5;  // the bits of a bucket of long columns, which has many visits and no ballot to spare
+    constexpr int NARROW = 5;  // the bits of a bucket of long columns, which has many parcels and no ballot to spare
     if (survey.bits() <= NARROW) shared.ranking.counters.template rank<NARROW>(tile, NARROW, item, digit);
     else shared.ranking.counters.rank(tile, survey.bits(), item, digit);
   }
@@ -106,13 +107,13 @@ template <class Value, int N> struct Gather {
   DEVICE void load_rows(const EntryTile& tile, u32 (&item)[N]) const {
     if (!t.is_compressed) return tile.for_each_item<N>([&](int i) { item[i] = t.rows_of(source).at(item[i]); });
     const bool has_lists = survey.state().has_lists;
-    UNROLL for (int first = 0; first < N; first += FOUR) {  // as many loads in flight as there are registers for
+    UNROLL for (int first = 0; first < N; first += PACK) {  // as many loads in flight as there are registers for
       if (first >= tile.items) break;
-      u32 row[FOUR];
-      UNROLL for (int i = 0; i < FOUR; i++) row[i] = survey.row_marks()[item[first + i] / WARP].row_of(item[first + i]);
-      if (has_lists) UNROLL for (int i = 0; i < FOUR; i++)
+      u32 row[PACK];
+      UNROLL for (int i = 0; i < PACK; i++) row[i] = survey.row_marks()[item[first + i] / WARP].row_of(item[first + i]);
+      if (has_lists) UNROLL for (int i = 0; i < PACK; i++)
         if (row[i] & RowMarks::IS_LISTED) row[i] = survey.row_list(item[first + i])[row[i] % SPAN];
-      UNROLL for (int i = 0; i < FOUR; i++) item[first + i] = row[i];
+      UNROLL for (int i = 0; i < PACK; i++) item[first + i] = row[i];
     }
   }
 
@@ -156,14 +157,14 @@ template <class Value, int N> struct Gather {
   // The storage needs a barrier before it is used again.
   DEVICE void transpose_bucket() const {
     const u32 start = survey.starts()[bucket];
-    const auto [visits, count] = Survey::unpacked(survey.counts()[bucket]);
-    const Visit visit = threadIdx.x < visits ? survey.visits(bucket)[threadIdx.x] : Visit{~0u};
-    shared.ranking.first_records[threadIdx.x] = visit.first_record;
-    shared.ranking.weights[threadIdx.x] = 1 << 16 | visit.count;  // one sum then gives a visit's number and its slot
+    const auto [parcels, count] = Survey::unpacked(survey.counts()[bucket]);
+    const Parcel parcel = threadIdx.x < parcels ? survey.parcels(bucket)[threadIdx.x] : Parcel{~0u};
+    shared.ranking.first_records[threadIdx.x] = parcel.first_record;
+    shared.ranking.weights[threadIdx.x] = 1 << 16 | parcel.count;  // one sum then gives a parcel's number and its slot
     if (threadIdx.x < MARKS) shared.ranking.marks[threadIdx.x] = {};
     shared.ranking.counters.clear(survey.bits());
     __syncthreads();
-    order_visits(visit, visits, count);
+    order_parcels(parcel, parcels, count);
     __syncthreads();
     sort_and_write(count, start);
   }

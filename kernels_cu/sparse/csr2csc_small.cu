@@ -11,9 +11,9 @@ struct SmallTranspose {
   int first_column, width;
   u32 (&cursors)[WARPS][THREADS];  // by warp and column
 
-  // Each warp has a run of the entries. Calls `visit(entry, column)` in order, in all its lanes alike. Columns count
+  // Each warp has a share of the entries. Calls `action(entry, column)` in order, in all its lanes alike. Columns count
   // from the block's first, and are beyond its last where there is no entry.
-  template <class Visit> DEVICE void for_each_entry(Visit visit) const {
+  template <class Action> DEVICE void for_each_entry(Action action) const {
     constexpr int BATCH = 4;
     const int entries = t.entries, length = ceil_div(entries, THREADS) * WARP;
     const int begin = warp_id() * length, end = min(begin + length, entries);
@@ -23,7 +23,7 @@ struct SmallTranspose {
         const int entry = batch + i * WARP + lane_id();
         column[i] = entry < end ? int(t.checked(t.columns_of(source).at(entry))) - first_column : width;
       }
-      UNROLL for (int i = 0; i < BATCH; i++) visit(batch + i * WARP + lane_id(), column[i]);
+      UNROLL for (int i = 0; i < BATCH; i++) action(batch + i * WARP + lane_id(), column[i]);
     }
   }
 

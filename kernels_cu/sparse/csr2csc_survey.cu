@@ -1,4 +1,4 @@
-// The one-pass route's survey: the visits of each bucket, where its output starts, and the rows. See buckets.cuh.
+// The one-pass route's survey: the parcels of each bucket, where its output starts, and the rows. See buckets.cuh.
 #include "common/reduce.cuh"
 #include "sparse/slice_sort.cuh"
 
@@ -35,39 +35,42 @@ struct SpanSurvey {
     }
   }
 
-  // One atomic adds to the bucket's entries and claims a place for the visit.
-  DEVICE void leave_visit(u32 zone, u32 first_record, u32 count) const {
+  // One atomic adds to the bucket's entries and claims a place for the parcel.
+  DEVICE void leave_parcel(u32 zone, u32 first_record, u32 count) const {
     const int zones_bits = survey.bits() - survey.zone_bits();
     const u32 bucket = zone >> zones_bits;
     if (bucket >= survey.total()) return;  // the absent entries of the last slice
     const BucketCounts before = Survey::unpacked(atomicAdd(survey.counts() + bucket, u64(count) << 32 | 1));
-    if (before.visits < MOST_VISITS && before.entries + count <= survey.buckets.capacity)
-      survey.visits(bucket)[before.visits] = {first_record, u16(count), u16(zone - (bucket << zones_bits))};
+    if (before.parcels < MOST_PARCELS && before.entries + count <= survey.buckets.capacity)
+      survey.parcels(bucket)[before.parcels] = {first_record, u16(count), u16(zone - (bucket << zones_bits))};
     else set_flag(survey.state().refused);
   }
 
   // Gives whether the survey goes on. It stops at a scattered slice that the probe missed, and at a column out of
   // range, which the radix passes then find.
-  DEVICE bool visit_slices(const SliceSort& slices) const {
+  DEVICE bool sort_slices(const SliceSort& slices) const {
     LaneWords loaded, column;
     load_slice(0, loaded);
     ROLLED for (int first = 0; first < length; first += SLICE) {
       if (!has_packs()) slices.deal(loaded);
       u32 largest = 0;
-      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) largest = max(largest, column[i] = loaded[i] - t.base);
+      UNROLL for (int i = 0; i < LANE_ENTRIES; i++) {
+        column[i] = loaded[i] - t.base;
+        largest = max(largest, column[i]);
+      }
       if (first + SLICE < length) load_slice(first + SLICE, loaded);
       if (__any_sync(ALL_LANES, largest >= u32(t.columns))) return false;
       if (first + SLICE > length) UNROLL for (int i = 0; i < LANE_ENTRIES; i++)
         if (first + SliceSort::first_entry() + i >= length) column[i] = ~0u;
-      auto leave = [&](u32 zone, u32 slot, u32 count) { leave_visit(zone, begin + first + slot, count); };
+      auto leave = [&](u32 zone, u32 slot, u32 count) { leave_parcel(zone, begin + first + slot, count); };
       if (!slices.sort(column, survey.records() + begin + first, leave)) return false;
     }
     return true;
   }
 
-  // Calls `visit(row, place in the span, number)` for each row in (first, last] that has entries, numbering them from
-  // 1, and gives their count. A long run of empty rows is skipped by a search.
-  template <class VisitRow> DEVICE u32 for_each_row(u32 first, u32 last, VisitRow visit) const {
+  // Calls `action(row, place in the span, number)` for each row in (first, last] that has entries, numbering them from
+  // 1, and gives their count. A long series of empty rows is skipped by a search.
+  template <class Action> DEVICE u32 for_each_row(u32 first, u32 last, Action action) const {
     const auto pointers = t.pointers_of<u32>(source);
     u32 count = 0;
     ROLLED for (u32 batch = first + 1; batch <= last;) {
@@ -75,7 +78,7 @@ struct SpanSurvey {
       const bool has_entries = start != pointers.unchecked_start(row + 1);
       const bool starts_here = batch + lane_id() <= last && has_entries && start - begin < SPAN;
       const u32 starting = __ballot_sync(ALL_LANES, starts_here);
-      if (starts_here) visit(row, start - begin, count + 1 + __popc(starting & lanes_below()));
+      if (starts_here) action(row, start - begin, count + 1 + __popc(starting & lanes_below()));
       count += __popc(starting);
       batch += WARP;
       if (starting || batch > last) continue;
@@ -149,7 +152,7 @@ csr2csc_survey(Transposition t, SparseArrays source, Buckets buckets) {
   const i64 begin = (i64(blockIdx.x) * WARPS + warp_id()) * SPAN;
   if (begin < t.entries) {
     const SpanSurvey span{t, source, survey, u32(begin), int(min(t.entries - begin, i64(SPAN)))};
-    const bool goes_on = span.visit_slices({slices, survey.zone_bits()});
+    const bool goes_on = span.sort_slices({slices, survey.zone_bits()});
     if (goes_on && t.is_compressed) span.mark_rows(marks[warp_id()]);
     if (!goes_on && lane_id() == 0) set_flag(survey.state().refused);
   }

@@ -9,6 +9,7 @@ constexpr u32 REFUSED = ~0u;  // the count of a stripe that is not canonical, wi
 
 // What `count` leaves for `offset_rows`.
 struct StripeCount { u32 outputs; Index end_row; };
+static_assert(sizeof(StripeCount) == 8, "csrgeam2.py sizes the workspace");
 
 // C's last pointer becomes -1 as well if the count does not fit, so that `fill` would write nothing.
 DEVICE void publish_total(i64 outputs, Index rows, int* pointers, int base, int* total) {
@@ -49,13 +50,13 @@ __global__ void __launch_bounds__(OFFSET_THREADS)
 csrgeam2_offset_rows(const StripeCount* counts, i64 rows, int* pointers, int base, int* total) {
   constexpr int BATCH = 8;
   __shared__ WarpTotals<i64, OFFSET_THREADS> totals;
-  i64 before = 0;
-  for (u32 stripe = threadIdx.x; stripe < blockIdx.x; stripe += OFFSET_THREADS) before += counts[stripe].outputs;
-  before = block_reduce(before, totals);
+  const i64 before = sum_earlier_blocks(totals, [&](u32 block) { return counts[block].outputs; });
+  const bool is_last = blockIdx.x == gridDim.x - 1;
 
   if (blockIdx.x > 0) {
     int* row_ends = pointers + 1;
-    u32 end = counts[blockIdx.x].end_row;
+    // On junk an earlier stripe may end the last row, whose pointer only the last block may touch.
+    const u32 end = min(counts[blockIdx.x].end_row, Index(is_last ? rows : rows - 1));
     for (u32 row = counts[blockIdx.x - 1].end_row + threadIdx.x; row < end; row += BATCH * OFFSET_THREADS) {
       int local[BATCH] = {}, *mine = row_ends + row;
       UNROLL for (u32 i = 0; i < BATCH; i++)
@@ -65,8 +66,7 @@ csrgeam2_offset_rows(const StripeCount* counts, i64 rows, int* pointers, int bas
     }
   }
   __syncthreads();
-  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0)
-    publish_total(before + counts[blockIdx.x].outputs, rows, pointers, base, total);
+  if (is_last && threadIdx.x == 0) publish_total(before + counts[blockIdx.x].outputs, rows, pointers, base, total);
 }
 
 // Every thread gets the result.
@@ -98,10 +98,8 @@ DEVICE u32 first_output(const Path& path, i64 stripe_steps, const Csr& c, const 
   Index row = path.row_at<WARP>(begin);
   i64 open_row = min(path.row_start(row), begin);
   if (!tails) return c.start(row) + count_outputs({path.a, path.b, path.rows, STEPS}, {open_row, begin}, shared);
-  u32 outputs = 0;
-  for (u32 earlier = open_row / stripe_steps + threadIdx.x; earlier < blockIdx.x; earlier += THREADS)
-    outputs += tails[earlier];
-  return c.start(row) + block_reduce(outputs, shared.totals);
+  const u32 first_stripe = open_row / stripe_steps;
+  return c.start(row) + sum_earlier_blocks(shared.totals, [&](u32 block) { return tails[block]; }, first_stripe);
 }
 
 ON_DEMAND

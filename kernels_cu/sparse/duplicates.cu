@@ -9,12 +9,7 @@ find_runs(CsrOf<Pointer, Index, Offset> a, Index rows, i64 stripe_entries, Offse
           Pointer* columns) {
   __shared__ WarpTotals<Offset, THREADS> earlier_totals;
   __shared__ WarpTotals<u32, THREADS> totals;
-  Offset next = 0;
-  if (runs) {
-    for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) next += counts[earlier];
-    __syncwarp();
-    next = block_reduce(next, earlier_totals);
-  }
+  Offset next = runs ? sum_earlier_blocks(earlier_totals, [&](u32 block) { return counts[block]; }) : 0;
   for_each_marked_tile<ITEMS>(a, rows, stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
     Neighbours<ITEMS> entries(a, tile);
     u32 heads[ITEMS], in_warp = 0;

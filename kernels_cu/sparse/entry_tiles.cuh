@@ -8,7 +8,7 @@
 
 constexpr int WARPS = THREADS / WARP;
 
-// Each warp has a run of the tile, and a lane every 32nd entry of it: loads coalesce, and the order of the entries is
+// Each warp has a share of the tile, and a lane every 32nd entry of it: loads coalesce, and the order of the entries is
 // by warp, then item, then lane. A short tile is shared evenly among the warps.
 struct EntryTile {
   static constexpr int PAIR = 2;  // items between two checks for the end, so that their latencies overlap
@@ -44,12 +44,12 @@ struct EntryTile {
 
   template <class Place = u32> DEVICE Place entry(int item) const { return Place(begin) + first + item * WARP; }
 
-  // Calls `visit(item)` in order, in every thread alike: some lanes' last items may lie past the end.
-  template <int N, class Visit> DEVICE void for_each_item(Visit visit) const {
+  // Calls `action(item)` in order, in every thread alike: some lanes' last items may lie past the end.
+  template <int N, class Action> DEVICE void for_each_item(Action action) const {
     static_assert(N % PAIR == 0);
     UNROLL for (int i = 0; i < N; i++) {
       if (i % PAIR == 0 && i >= items) break;
-      visit(i);
+      action(i);
     }
   }
 
@@ -123,7 +123,7 @@ template <int N> struct RowExpansion {
     }
   }
 
-  // Gives each entry the nearest mark at or before it in its warp's run.
+  // Gives each entry the nearest mark at or before it in its warp's share.
   template <class Row> DEVICE void spread(const EntryTile& tile, const Index* marks, Row (&rows)[N]) {
     Index row = 0;
     tile.for_each_item<N>([&](int i) {
@@ -157,9 +157,9 @@ template <int N> struct MarkedTile : EntryTile {
   const Index* marks;
 };
 
-// Calls `visit` with each `MarkedTile` of this block's stripe. There is a barrier before and after every call.
-template <int N, class Pattern, class Visit>
-DEVICE void for_each_marked_tile(const Pattern& a, Index rows, i64 stripe_entries, Visit visit) {
+// Calls `action` with each `MarkedTile` of this block's stripe. There is a barrier before and after every call.
+template <int N, class Pattern, class Action>
+DEVICE void for_each_marked_tile(const Pattern& a, Index rows, i64 stripe_entries, Action action) {
   __shared__ RowExpansion<N> expansion;
   __shared__ typename RowExpansion<N>::Marks marks;
   auto [begin, end] = EntryStripe(a.entries, stripe_entries);
@@ -169,7 +169,7 @@ DEVICE void for_each_marked_tile(const Pattern& a, Index rows, i64 stripe_entrie
     __syncthreads();
     expansion.mark(a, tile, number, marks);
     __syncthreads();
-    visit(MarkedTile<N>{tile, expansion, marks});
+    action(MarkedTile<N>{tile, expansion, marks});
     __syncthreads();
     begin += tile.count;
   }

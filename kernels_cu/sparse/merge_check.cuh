@@ -62,16 +62,16 @@ DEVICE void load_and_check_tile(const Path& path, const PathTile<Offset>& tile, 
   }
 }
 
-// Calls `visit(tile)` with each tile of the stripe loaded, in base 0. Every thread learns whether the stripe is free
+// Calls `action(tile)` with each tile of the stripe loaded, in base 0. Every thread learns whether the stripe is free
 // of faults. `shared.totals` needs a barrier afterwards.
-template <class Path, class Offset, class Visit>
-DEVICE bool check_stripe(const Path& path, u32 columns, StepRange stripe, PathStorage<Offset>& shared, Visit visit) {
+template <class Path, class Offset, class Action>
+DEVICE bool check_stripe(const Path& path, u32 columns, StepRange stripe, PathStorage<Offset>& shared, Action action) {
   Suspicion suspicion;
   if (threadIdx.x == 0)
     suspicion.is_sound = spans_its_entries(path.a, path.rows) & spans_its_entries(path.b, path.rows);
   for_each_tile(path, stripe, shared, [&](const PathTile<Offset>& tile) {
     load_and_check_tile(path, tile, shared, suspicion);
-    visit(tile);
+    action(tile);
   });
   bool is_inside = suspicion.largest < columns || path.a.entries + path.b.entries == 0;
   bool is_sound = suspicion.is_sound && is_inside && !suspicion.has_negative_length();

@@ -50,7 +50,10 @@ DEVICE void stage_row_ends(const Merged& merged, const TileCounts& counts, int r
   staged += counts.rows_before;
   // A row's end has as many outputs before it as moves, less the row ends among them.
   u32 outputs = counts.outputs_before;
-  for (u32 ends = merged.row_ends; ends; ends &= ends - 1) *staged++ = --outputs + __ffs(ends);
+  for (u32 ends = merged.row_ends; ends; ends &= ends - 1, staged++) {
+    outputs--;
+    *staged = outputs + __ffs(ends);
+  }
 }
 
 // Needs a barrier after `stage_row_ends`. `first` is the place of the tile's first output.

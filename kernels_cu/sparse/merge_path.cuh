@@ -1,5 +1,5 @@
 // The merge path of two CSR patterns: A's entries, B's entries and the row ends as one sequence of steps, ordered by
-// row and then column. Any run of steps is the same amount of work, however the entries are spread over the rows.
+// row and then column. Any range of steps is the same amount of work, however the entries are spread over the rows.
 //
 // Takes THREADS and STEPS (a thread's share of the largest tile) from Python.
 #pragma once
@@ -208,23 +208,26 @@ DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const P
   const int* row = shared.words + tile.a + tile.b + cut.row;
   u32 end_a = end_in_a(*row), end_b = end_in_b(*row), column_a = shared.at(a), column_b = shared.at(b);
   u32 output = 1, move = 1;
-  for (; int(a + b) < stop; move += move) {
+  for (; int(a + b) < stop; move <<= 1) {
     bool has_a = a < end_a, has_b = b < end_b;
     u32 next_a = has_a ? column_a : NO_COLUMN, next_b = has_b ? column_b : NO_COLUMN;
     bool take_a = has_a & (column_a <= next_b), take_b = has_b & (column_b <= next_a);
     if (take_a) {
       merged.from_a |= output;
-      column_a = shared.at(a += WORD);
+      a += WORD;
+      column_a = shared.at(a);
     }
     if (take_b) {
       merged.from_b |= output;
-      column_b = shared.at(b += WORD);
+      b += WORD;
+      column_b = shared.at(b);
     }
     output <<= take_a | take_b;
     if (!(take_a | take_b)) {
       merged.row_ends |= move;
       stop -= WORD;
-      end_a = end_in_a(*++row);
+      row++;
+      end_a = end_in_a(*row);
       end_b = end_in_b(*row);
     }
   }
@@ -232,9 +235,9 @@ DEVICE Merged merge_tile(const Path& path, const PathTile<Offset>& tile, const P
   return merged;
 }
 
-// Calls `visit(tile)` for each tile of the range, with a barrier before every call.
-template <class Path, class Offset, class Visit>
-DEVICE void for_each_tile(const Path& path, StepRange range, PathStorage<Offset>& shared, Visit visit) {
+// Calls `action(tile)` for each tile of the range, with a barrier before every call.
+template <class Path, class Offset, class Action>
+DEVICE void for_each_tile(const Path& path, StepRange range, PathStorage<Offset>& shared, Action action) {
   const int tile_steps = THREADS * path.thread_steps;
   for (i64 begin = range.begin; begin < range.end; begin += (CUTS - 1) * tile_steps) {
     int mine = threadIdx.x / SEARCH_LANES;
@@ -244,7 +247,7 @@ DEVICE void for_each_tile(const Path& path, StepRange range, PathStorage<Offset>
     int left = min(range.end - begin, i64(CUTS - 1) * tile_steps);
     for (int i = 0; i * tile_steps < left; i++) {
       __syncthreads();
-      visit(PathTile<Offset>(shared.cuts[i], shared.cuts[i + 1]));
+      action(PathTile<Offset>(shared.cuts[i], shared.cuts[i + 1]));
     }
   }
 }

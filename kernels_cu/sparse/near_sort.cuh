@@ -13,17 +13,17 @@ DEVICE void put_in_order(u64& low, u64& high) {
   high = both ^ low;
 }
 
-// Batcher's odd-even merge of each two neighbouring sorted runs of RUN keys.
-template <int RUN, int STEP = RUN, int N> DEVICE void merge_runs(u64 (&key)[N]) {
+// Batcher's odd-even merge of each two neighbouring sorted lists of LENGTH keys.
+template <int LENGTH, int STEP = LENGTH, int N> DEVICE void merge_lists(u64 (&key)[N]) {
   UNROLL for (int i = 0; i < N - STEP; i++)
-    if ((i & STEP) == STEP % RUN && i % (2 * RUN) + STEP < 2 * RUN) put_in_order(key[i], key[i + STEP]);
-  if constexpr (STEP > 1) merge_runs<RUN, STEP / 2>(key);
+    if ((i & STEP) == STEP % LENGTH && i % (2 * LENGTH) + STEP < 2 * LENGTH) put_in_order(key[i], key[i + STEP]);
+  if constexpr (STEP > 1) merge_lists<LENGTH, STEP / 2>(key);
 }
 
-template <int RUN, int N> DEVICE void sort_runs(u64 (&key)[N]) {
-  if constexpr (RUN > 1) {
-    sort_runs<RUN / 2>(key);
-    merge_runs<RUN / 2>(key);
+template <int LENGTH, int N> DEVICE void sort_lists(u64 (&key)[N]) {
+  if constexpr (LENGTH > 1) {
+    sort_lists<LENGTH / 2>(key);
+    merge_lists<LENGTH / 2>(key);
   }
 }
 
@@ -42,7 +42,7 @@ template <int N, int BLOCK> struct NearSort {
       UNROLL for (int i = 0; i < PAIRS; i++) between[i][BLOCK] = {~0ull, ~0ull};
       last_busy_turn = 0;
     }
-    sort_runs<N>(key);
+    sort_lists<N>(key);
     ROLLED for (u32 turn = 1;; turn++) {
       pass_on<0>(key);
       const u64 next = key[HALF];
@@ -70,7 +70,7 @@ template <int N, int BLOCK> struct NearSort {
   // Whether any lane had keys out of order.
   DEVICE bool merge_halves(u64 (&key)[N]) {
     if (!__any_sync(ALL_LANES, key[HALF] < key[HALF - 1])) return false;
-    merge_runs<HALF>(key);
+    merge_lists<HALF>(key);
     return true;
   }
 };

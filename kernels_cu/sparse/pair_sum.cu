@@ -60,18 +60,17 @@ template <class StoredA, class StoredB, class Offset> struct Replay {
   }
 
   // Writes the row pointers of this block's stripe, and calls `write(tile, placed)` for each of its tiles.
-  template <class Stored, class Write> DEVICE void run(i64 entries, Stored* pointers, Write write) const {
+  template <class Stored, class Write> DEVICE void write_stripe(i64 entries, Stored* pointers, Write write) const {
     using Place = Unsigned<Stored>;
     __shared__ WarpTotals<Place, THREADS> totals;
     __shared__ int staged[LARGEST_TILE + 1];
-    Place before = 0;
-    for (u32 earlier = threadIdx.x; earlier < blockIdx.x; earlier += THREADS) before += counts[earlier];
-    OutputCursor<Stored, true> cursor(block_reduce(before, totals), entries, pointers);
+    const Place before = sum_earlier_blocks(totals, [&](u32 block) { return counts[block]; });
+    OutputCursor<Stored, true> cursor(before, entries, pointers);
 
     const KeptTile<Offset>* own = kept + blockIdx.x * stripe_tiles;
-    for (int left = min(stripe_tiles, tiles - blockIdx.x * stripe_tiles); left > 0; left--) {
+    for (int left = min(stripe_tiles, tiles - blockIdx.x * stripe_tiles); left > 0; left--, own++) {
       PathTile<Offset> tile = own->tile;
-      Merged merged = own++->shares[threadIdx.x].merged();
+      Merged merged = own->shares[threadIdx.x].merged();
       __syncthreads();
       write(tile, cursor.place(tile, merged, staged));
     }
@@ -86,7 +85,7 @@ pair_fill(const StoredA* indices_a, const StoredB* indices_b, const i64* counts,
           Factor beta) {
   Replay<StoredA, StoredB, Offset> replay{indices_a, indices_b, counts, kept, tiles, stripe_tiles};
   ValueWriter<T, Stored> write{values_a, values_b, alpha.as<Wide<T>>(), beta.as<Wide<T>>(), indices, values_c};
-  replay.run(entries, pointers, [&](const PathTile<Offset>& tile, PlacedTile<Unsigned<Stored>> placed) {
+  replay.write_stripe(entries, pointers, [&](const PathTile<Offset>& tile, PlacedTile<Unsigned<Stored>> placed) {
     write(tile, placed, [&](const MergedOutput& output) { return replay.column(tile, output); });
   });
 }
@@ -104,7 +103,7 @@ pair_record(const StoredA* indices_a, const StoredB* indices_b, const i64* count
             i64 tiles, i64 stripe_tiles, i64 entries, Stored* __restrict__ pointers, Stored* __restrict__ indices,
             Presence<SumOffset>* in_a, Presence<SumOffset>* in_b) {
   Replay<StoredA, StoredB, Offset> replay{indices_a, indices_b, counts, kept, tiles, stripe_tiles};
-  replay.run(entries, pointers, [&](const PathTile<Offset>& tile, PlacedTile<Unsigned<Stored>> placed) {
+  replay.write_stripe(entries, pointers, [&](const PathTile<Offset>& tile, PlacedTile<Unsigned<Stored>> placed) {
     _Pragma("unroll 4") for (int i = threadIdx.x; i < placed.count; i += THREADS) {
       MergedOutput output;
       output.find(placed.groups[i / WARP], tile);

@@ -13,3 +13,4 @@ template <class Offset> struct alignas(2 * sizeof(Offset)) Presence {
   DEVICE Offset entry(u32 bit) const { return u64(first) + __popc(mask & ((1u << bit) - 1)); }  // wraps on junk
   DEVICE Offset entry_or_none(u32 bit) const { return has(bit) ? entry(bit) : -1; }
 };
+static_assert(sizeof(Presence<int>) == 8 && sizeof(Presence<i64>) == 16, "presence.py sizes the records");

@@ -55,7 +55,7 @@ struct DigitCounters {
       if (i < owners(bits)) of[warp_id()][i + lane_id()] = 0;
   }
 
-  // Gives each item its digit, above the number of entries with it that come earlier in the warp's run: one register
+  // Gives each item its digit, above the number of entries with it that come earlier in the warp's share: one register
   // holds both. A pair of items shares the checks of the digit's size, which start past FEWEST_BITS.
   template <int FEWEST_BITS = 7, int N, class Digit>
   DEVICE void rank(const EntryTile& tile, int bits, u32 (&ranked)[N], Digit digit_of) {
@@ -107,8 +107,8 @@ struct DigitCounters {
     return {starts, counts};
   }
 
-  // As `place`, for a warp that has a tile to itself. It calls `visit(owner, starts)` in place of each owner.
-  template <class Visit> DEVICE void place_alone(int bits, Visit visit) {
+  // As `place`, for a warp that has a tile to itself. It calls `action(owner, starts)` in place of each owner.
+  template <class Action> DEVICE void place_alone(int bits, Action action) {
     __syncwarp();
     u32 before = 0;
     ROLLED for (int first = 0; first < owners(bits); first += WARP) {
@@ -117,7 +117,7 @@ struct DigitCounters {
       const u32 end = before + warp_inclusive_sum(counts.sum());
       const PackedCounts starts = counts.starts(end - counts.sum());
       mine = starts.bits;
-      visit(first + lane_id(), starts);
+      action(first + lane_id(), starts);
       before = __shfl_sync(ALL_LANES, end, WARP - 1);
     }
     __syncwarp();

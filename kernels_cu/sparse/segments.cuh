@@ -16,7 +16,7 @@ struct PassArrays {
 };
 
 // The part of one segment that lies in this block's stripe.
-template <class Offset> struct Piece {
+template <class Offset> struct Portion {
   Offset begin, end;
   Offset segment_begin;
   u32 first_stripe, last_stripe;  // those that have the segment's entries
@@ -45,7 +45,7 @@ template <class Offset> struct Segments {
     return GroupSearch<WARP>{}(0, pass.segments - 1, [&](int s) { return place(s + 1, start(s + 1)) <= on_line; });
   }
 
-  DEVICE Piece<Offset> piece(int segment) const {
+  DEVICE Portion<Offset> portion(int segment) const {
     Offset begin = start(segment), end = start(segment + 1);
     i64 origin = place(segment, 0), first = origin + begin, last = max(origin + end - 1, first);
     auto within = [&](i64 at) { return Offset(clamp(at - origin, i64(begin), i64(end))); };
@@ -53,7 +53,7 @@ template <class Offset> struct Segments {
       return at >= stripe_begin() && at < stripe_end() ? blockIdx.x : u32(at / pass.stripe_length);
     };
     const u32 first_stripe = stripe_of(first);
-    if (!pass.splits_segments || end - begin <= SEGMENT_WEIGHT)  // a further piece would cost more than these entries
+    if (!pass.splits_segments || end - begin <= SEGMENT_WEIGHT)  // a further portion would cost more than these entries
       return {begin, first_stripe == blockIdx.x ? end : begin, begin, first_stripe, first_stripe};
     return {within(stripe_begin()), within(stripe_end()), begin, first_stripe, stripe_of(last)};
   }
@@ -80,20 +80,20 @@ DEVICE bool has_stray_column(const Transposition& t, const SparseArrays& source,
   return stray;
 }
 
-// Counts a piece's digits. Lanes use 2^copy_bits copies of the counters, since neighbours often share a digit.
+// Counts a portion's digits. Lanes use 2^copy_bits copies of the counters, since neighbours often share a digit.
 // The counters need a barrier before the call, and before they are used again.
 // It sets `stray`, unless that is null, if a column is out of range.
 template <class Offset>
 DEVICE Digits<Unsigned<Offset>> count_digits(const Transposition& t, const Pass& pass, const SparseArrays& source,
-                                             const Piece<Offset>& piece, u32* counters, int copy_bits,
+                                             const Portion<Offset>& portion, u32* counters, int copy_bits,
                                              u32* stray = nullptr) {
   constexpr int BATCH = 16;
   const u32 copies = 1 << copy_bits;
   for (int i = threadIdx.x; i < owners(pass.bits) * OWNED << copy_bits; i += THREADS) counters[i] = 0;
   __syncthreads();
   u32* copy = counters + (threadIdx.x & copies - 1);
-  ROLLED for (i64 begin = piece.begin; begin < piece.end; begin += BATCH * THREADS) {
-    const EntryTile tile(begin, min(piece.end - begin, i64(BATCH * THREADS)));
+  ROLLED for (i64 begin = portion.begin; begin < portion.end; begin += BATCH * THREADS) {
+    const EntryTile tile(begin, min(portion.end - begin, i64(BATCH * THREADS)));
     u32 key[BATCH];
     load_keys(t, source, tile, key);
     if (stray && has_stray_column(t, source, tile, key)) *stray = 1;
@@ -110,7 +110,7 @@ DEVICE Digits<Unsigned<Offset>> count_digits(const Transposition& t, const Pass&
   return counts;
 }
 
-// Digit counts, a row per stripe, of the pieces that belong to longer segments. Only the digits' owners use them.
+// Digit counts, a row per stripe, of the portions that belong to longer segments. Only the digits' owners use them.
 template <class Count> struct StripeCounts {
   const Pass& pass;
   Digits<Count>* table;
@@ -118,9 +118,9 @@ template <class Count> struct StripeCounts {
   DEVICE StripeCounts(const Pass& pass, const PassArrays& arrays)
       : pass(pass), table(static_cast<Digits<Count>*>(arrays.counts) + threadIdx.x) {}
 
-  // Of the piece whose segment goes on in the next stripe. After a scan, the sum over the earlier stripes.
+  // Of the portion whose segment goes on in the next stripe. After a scan, the sum over the earlier stripes.
   DEVICE Digits<Count>& open(u32 stripe) const { return table[stripe * owners(pass.bits)]; }
-  // Of the piece that ends a segment from an earlier stripe.
+  // Of the portion that ends a segment from an earlier stripe.
   DEVICE Digits<Count>& closing(u32 stripe) const { return open(pass.stripes + stripe); }
 
   DEVICE void add_open(Digits<Count>& sum, u32 first, u32 end) const {

@@ -56,9 +56,9 @@ struct SliceSort {
   }
 
   // Turns a round's counters into the slots where each lane's entries start, from slot `begin` on. Four lanes share a
-  // quad's counters, and each then visits one of its zones. Gives the next round's first slot.
-  template <class VisitZone>
-  DEVICE u32 place_round(const SliceQuads& quads, u32 first_quad, u32 begin, VisitZone visit) const {
+  // quad's counters, and each then calls `action` for a zone. Gives the next round's first slot.
+  template <class Action>
+  DEVICE u32 place_round(const SliceGroups& quads, u32 first_quad, u32 begin, Action action) const {
     const u32 number = first_quad + lane_id() / QUAD, part = lane_id() % QUAD;
     u32* mine = counters() + first_quad * WARP + first_entry();
     LaneWords counted = {}, before;
@@ -79,14 +79,14 @@ struct SliceSort {
       UNROLL for (int i = 0; i < 4; i++) begins.of[i] = part_begins + before[first + i];
       store_pack<true>(mine + first, begins);
     }
-    const u32 zone = __shfl_sync(ALL_LANES, quads.lanes_quad, number) * QUAD + part;
-    if (count) visit(zone, end - count, count);
+    const u32 zone = __shfl_sync(ALL_LANES, quads.lanes_group, number) * QUAD + part;
+    if (count) action(zone, end - count, count);
     return __shfl_sync(ALL_LANES, end, WARP - 1);
   }
 
-  // Leaves the sorted records in shared memory. Gives false, with none visited, if the slice meets too many quads.
-  template <class VisitZone> DEVICE bool sort_zones(const LaneWords& column, VisitZone visit) const {
-    const SliceQuads quads(column, zone_bits, (warp_id() * MOST_QUADS * WARP + lane_id()) * sizeof(u32));
+  // Leaves the sorted records in shared memory. Gives false, before any `action`, if the slice meets too many quads.
+  template <class Action> DEVICE bool sort_zones(const LaneWords& column, Action action) const {
+    const SliceGroups quads(column, zone_bits + QUAD_BITS, (warp_id() * MOST_QUADS * WARP + lane_id()) * sizeof(u32));
     if (quads.count > MOST_QUADS) return false;
     ROLLED for (u32 word = lane_id() * 4; word < quads.count * WARP; word += 4 * WARP)
       store_pack<true>(counters() + word, FourCounters{});
@@ -100,7 +100,7 @@ struct SliceSort {
     UNROLL for (int i = 0; i < LANE_ENTRIES; i++) take(i);
     __syncwarp();
     u32 begin = 0;
-    ROLLED for (u32 first = 0; first < quads.count; first += ROUND) begin = place_round(quads, first, begin, visit);
+    ROLLED for (u32 first = 0; first < quads.count; first += ROUND) begin = place_round(quads, first, begin, action);
     __syncwarp();
     LaneWords slots;
     UNROLL for (int i = 0; i < LANE_ENTRIES; i++) slots[i] = take(i);
@@ -109,17 +109,17 @@ struct SliceSort {
     return true;
   }
 
-  // Writes the slice's sorted records to `out`, and calls `visit(zone, first slot, count)` in some lane for each zone
+  // Writes the slice's sorted records to `out`, and calls `action(zone, first slot, count)` in some lane for each zone
   // that has entries. Gives false, and does neither, if the slice meets too many quads.
-  template <class VisitZone> DEVICE bool sort(const LaneWords& column, Record* out, VisitZone visit) const {
+  template <class Action> DEVICE bool sort(const LaneWords& column, Record* out, Action action) const {
     if (is_one_zone(column)) {
       Pack<Record, LANE_ENTRIES> sorted;
       UNROLL for (int i = 0; i < LANE_ENTRIES; i++) sorted.of[i] = record(column, i);
       store_pack<true>(out + first_entry(), sorted);
-      if (lane_id() == 0) visit(column[0] >> zone_bits, 0, SLICE);
+      if (lane_id() == 0) action(column[0] >> zone_bits, 0, SLICE);
       return true;
     }
-    if (!sort_zones(column, visit)) return false;
+    if (!sort_zones(column, action)) return false;
     store_pack<true>(out + first_entry(), load_pack<LANE_ENTRIES, true>(shared.records[warp_id()] + first_entry()));
     return true;
   }

@@ -27,7 +27,6 @@ struct FaultSearch {
   template <class Stored> DEVICE bool in_rows_of() const {
     const IndexReader array = t.rows_of(source);
     if (!t.is_compressed) return outside<Stored>(array, t.rows);
-    if (t.rows == 0) return false;  // the pointers may be null
     if (thread == 0 && (array.at<Stored>(0) != t.base || array.at<Stored>(t.rows) != t.entries + t.base)) return true;
     return any(t.rows, [&](i64 row) { return array.at<Stored>(row) > array.at<Stored>(row + 1); });
   }

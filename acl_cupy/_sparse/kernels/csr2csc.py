@@ -26,7 +26,7 @@ ONE_BLOCK_LENGTH = 2 * TILE  # up to here, one block is quicker than the launch 
 _NEARBY_ENTRIES = 2 * TILE  # three blocks finish a segment this long each before L2 forgets its start
 _COUNT_BYTES_PER_ENTRY = 8  # the most that the stripes' counts may add to the workspace
 _MOST_BYTES_PER_ENTRY = 24  # with what the passes carry; the segments' starts come on top
-_LONGEST_STRIPE = 1 << 30  # so that a piece's counts fit a word
+_LONGEST_STRIPE = 1 << 30  # so that a portion's counts fit a word
 _LEAST_MEMORY = TransposeTuning(resident=1, fewest_items=ONE_BLOCK_LENGTH // THREADS)
 
 

@@ -16,7 +16,7 @@ from .transposition import VALUE_TYPES, Transposition
 THREADS, ITEMS = 256, 8
 TILE = THREADS * ITEMS
 FEWEST_STRIPE_ENTRIES = 256  # as specified
-_SPANS_PER_MULTIPROCESSOR = 8
+_BLOCKS_PER_MULTIPROCESSOR = 8
 _SPARE_ROWS = 2  # of the workspace, before the stripes' own
 
 
@@ -30,11 +30,11 @@ class Striped(NamedTuple):
 
 
 _SOURCE = Source("sparse/csr2csc_atomic.cu", THREADS=THREADS, ITEMS=ITEMS)
-_SPANS, _SUMS = {"columns": Int, "span": I64}, {"local_starts": Address, "span_totals": Address}
+_COLUMNS, _SUMS = {"columns": Int, "width": I64}, {"local_starts": Address, "block_totals": Address}
 _MOVED = {"values": Address, "pointers": Address, "out_rows": Address, "out_values": Address}
 COUNT = Kernel(_SOURCE, "csr2csc_atomic_count", {"striped": Striped}, THREADS)
-SCAN = Kernel(_SOURCE, "csr2csc_atomic_scan", {"table": Address, "stripes": Int} | _SPANS | _SUMS, THREADS)
-BASES = Kernel(_SOURCE, "csr2csc_atomic_bases", _SUMS | _SPANS | {"pointers": Address, "base": Int}, THREADS)
+SCAN = Kernel(_SOURCE, "csr2csc_atomic_scan", {"table": Address, "stripes": Int} | _COLUMNS | _SUMS, THREADS)
+BASES = Kernel(_SOURCE, "csr2csc_atomic_bases", _SUMS | _COLUMNS | {"pointers": Address, "base": Int}, THREADS)
 SCATTER = Kernel(_SOURCE, "csr2csc_atomic_scatter", {"striped": Striped} | _MOVED, THREADS, samples=[("u32",)])
 
 
@@ -59,15 +59,15 @@ def program(card: Card, t: Transposition, stripes: int) -> Program:
     p = Program(card)
     (source, out), workspace = declared(p), p.input()
     pitch = 4 * (t.columns + 1)
-    span = round_up(ceil_div(t.columns, _SPANS_PER_MULTIPROCESSOR * card.multiprocessors), THREADS)
-    spans, table = ceil_div(t.columns, span), workspace + _SPARE_ROWS * pitch
+    width = round_up(ceil_div(t.columns, _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors), THREADS)
+    blocks, table = ceil_div(t.columns, width), workspace + _SPARE_ROWS * pitch
     a = Csr(source.first, source.second, t.entries, t.base)
     striped = Striped(a, t.rows, t.columns, ceil_div(t.entries, stripes), table)
-    sums = {"local_starts": workspace, "span_totals": workspace + pitch, "columns": t.columns, "span": span}
+    sums = {"local_starts": workspace, "block_totals": workspace + pitch, "columns": t.columns, "width": width}
     p.fill(table, 0, stripes * pitch)
     p.launch(COUNT[()], stripes, striped=striped)
-    p.launch(SCAN[()], spans, table=table, stripes=stripes, **sums)
-    p.launch(BASES[()], spans, pointers=out.first, base=t.base, **sums)
+    p.launch(SCAN[()], blocks, table=table, stripes=stripes, **sums)
+    p.launch(BASES[()], blocks, pointers=out.first, base=t.base, **sums)
     p.launch(
         SCATTER[VALUE_TYPES[t.value_bytes or 4]], stripes, striped=striped, pointers=out.first,
         values=source.values if t.value_bytes else None, out_rows=out.second, out_values=out.values,

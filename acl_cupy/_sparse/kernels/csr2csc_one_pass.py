@@ -10,13 +10,13 @@ from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
-SLICE, SPAN, MOST_VISITS, MOST_QUADS, PADDING = 256, 1024, THREADS, 32, 64
+SLICE, SPAN, MOST_PARCELS, MOST_QUADS, PADDING = 256, 1024, THREADS, 32, 64
 _ITEMS, _WIDE_ITEMS = 16, 12  # entries per thread that fit shared memory, with values of up to 4 bytes and of 8
 _FULLEST = 0.88  # of its capacity, the most that the average bucket holds
 _PROBE_THREADS = 512  # each warp samples a slice
 _MOST_ENTRIES = 2**32 - 2 * SPAN
 _MOST_BYTES_PER_ENTRY = 14
-_COUNTS_BYTES, _VISIT_BYTES = constant("BUCKET_COUNTS_BYTES", 8), constant("VISIT_BYTES", 8)
+_COUNTS_BYTES, _PARCEL_BYTES = constant("BUCKET_COUNTS_BYTES", 8), constant("PARCEL_BYTES", 8)
 _RECORD_BYTES, _ROW_MARKS_BYTES = constant("RECORD_BYTES", 2), constant("ROW_MARKS_BYTES", 8)
 
 
@@ -38,25 +38,25 @@ class Buckets(NamedTuple):
     bits: Int  # a bucket has 2^bits columns
     capacity: U32
     rows_each: U32  # a bucket's share of the rows; 0 rules halving out
-    slice_visits: Int  # slices with more would overflow the buckets' lists
-    cached: U32  # how many buckets are gathered before L2 forgets a sector
-    sort_time: Int
+    slice_parcels: Int  # slices with more would overflow the buckets' lists
     state: Annotated[Pointer, "SurveyState*"]
     counts: Annotated[Pointer, "u64*"]  # the `BucketCounts`, which the probe clears
     starts: Annotated[Pointer, "u32*"]
-    visits: Annotated[Pointer, "Visit*"]
+    parcels: Annotated[Pointer, "Parcel*"]
     records: Annotated[Pointer, "Record*"]
     row_marks: Annotated[Pointer, "RowMarks*"]
     row_lists: Annotated[Pointer, "u32*"]
 
 
 def _source(step: str, threads: int = THREADS) -> Source:
-    sizes = {"SLICE": SLICE, "SPAN": SPAN, "MOST_VISITS": MOST_VISITS, "MOST_QUADS": MOST_QUADS, "PADDING": PADDING}
+    sizes = {"SLICE": SLICE, "SPAN": SPAN, "MOST_PARCELS": MOST_PARCELS, "MOST_QUADS": MOST_QUADS, "PADDING": PADDING}
     return Source(f"sparse/csr2csc_{step}.cu", None, THREADS=threads, **sizes)
 
 
 _INPUT, _SURVEYED = {"t": Transposition, "source": SparseArrays}, {"buckets": Buckets}
-PROBE = Kernel(_source("probe", _PROBE_THREADS), "csr2csc_probe", _INPUT | _SURVEYED, _PROBE_THREADS)
+PROBE = Kernel(
+    _source("probe", _PROBE_THREADS), "csr2csc_probe", _INPUT | _SURVEYED | {"average_quads": U32}, _PROBE_THREADS
+)
 SURVEY = Kernel(_source("survey"), "csr2csc_survey", _INPUT | _SURVEYED, THREADS)
 
 
@@ -81,8 +81,8 @@ def attempt(p: Program, t: Transposition, source: SparseArrays, out: SparseArray
     tuning, (value_type, items) = TransposeTuning.on(p.card), _gather_arguments(t.value_bytes)
     capacity, fewest_entries = THREADS * items, tuning.one_pass_entries * p.card.multiprocessors
     bits = min((int(_FULLEST * capacity) * t.columns // t.entries).bit_length() - 1, DIGIT_BITS)
-    radix_passes = ceil_div((t.columns - 1).bit_length(), DIGIT_BITS)
-    if bits < 0 or radix_passes < 2 or not fewest_entries <= t.entries <= _MOST_ENTRIES:
+    sorts_in_one_pass = t.columns <= 1 << DIGIT_BITS
+    if bits < 0 or sorts_in_one_pass or not fewest_entries <= t.entries <= _MOST_ENTRIES:
         return None
     count, spans = ceil_div(t.columns, 1 << bits), ceil_div(t.entries, SPAN)
     rows_each = (t.rows << bits) // t.columns if t.is_compressed and bits else 0
@@ -90,7 +90,7 @@ def attempt(p: Program, t: Transposition, source: SparseArrays, out: SparseArray
     nbytes = {
         "counts": _COUNTS_BYTES * most_buckets,
         "starts": 4 * most_buckets,
-        "visits": _VISIT_BYTES * MOST_VISITS * most_buckets,
+        "parcels": _PARCEL_BYTES * MOST_PARCELS * most_buckets,
         "records": _RECORD_BYTES * (round_up(t.entries, SLICE) + PADDING),
         "row_marks": _ROW_MARKS_BYTES * marked // 32,
         "row_lists": 4 * marked,
@@ -104,14 +104,12 @@ def attempt(p: Program, t: Transposition, source: SparseArrays, out: SparseArray
             bits,
             capacity,
             rows_each,
-            slice_visits=MOST_VISITS * count * SLICE // t.entries,
-            cached=min(tuning.cached_entries * p.card.multiprocessors * count // t.entries, count),
-            sort_time=tuning.radix_pass_time * radix_passes,
+            slice_parcels=MOST_PARCELS * count * SLICE // t.entries,
             state=state,
             **{name: p.scratch(size) for name, size in nbytes.items()},
         )
         shared = {"t": pack(t), "source": source, "buckets": buckets}
-        p.launch(PROBE[()], ceil_div(most_buckets, _PROBE_THREADS), **shared)
+        p.launch(PROBE[()], ceil_div(most_buckets, _PROBE_THREADS), average_quads=tuning.one_pass_quads, **shared)
         p.launch(SURVEY[()], ceil_div(spans, THREADS // 32), **shared)
         p.launch(GATHER[value_type, items], count, out=out, **shared)
     return state  # which begins with `refused`

@@ -18,14 +18,15 @@ VALUE_TYPES = {0: "Nothing", 1: "u8", 2: "u16", 4: "u32", 8: "u64"}  # what tile
 @dataclass(frozen=True)
 class TransposeTuning(Tuning):
     one_launch_entries: int = estimated(1 << 15, sweep=(1 << 13, 1 << 15, 1 << 17))
-    one_launch_reads: int = estimated(1 << 17)  # per multiprocessor, where every block reads every index
+    # Per multiprocessor, where every block reads every index
+    one_launch_reads: int = estimated(1 << 17, sweep=(1 << 15, 1 << 17, 1 << 19))
     one_pass_entries: int = estimated(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at least
-    radix_pass_time: int = modelled(130)  # in the units of csr2csc_probe.cu, where one pass has to beat them all
-    cached_entries: int = modelled(8000)  # per multiprocessor, that are gathered before L2 forgets a sector
+    one_pass_quads: int = modelled(11, sweep=(8, 11, 16))  # the most that the average slice may meet
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor
     crowding_digits: int = modelled(192, sweep=(192, 1024))  # with more, a third block may crowd L2
     fewest_items: int = modelled(4, sweep=(4, 12))  # entries per thread, where the scatter's grid is underfilled
-    unscanned_stripes: int = estimated(32)  # up to here, each block adding the counts is quicker than a scan's launch
+    # Up to here, each block adding the counts is quicker than a scan's launch
+    unscanned_stripes: int = estimated(32, sweep=(16, 32, 64))
 
 
 @struct

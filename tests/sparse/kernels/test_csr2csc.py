@@ -37,7 +37,7 @@ def test_alg1_entries_that_end_at_a_boundary(stream, entries, offset):
 
 
 @pytest.mark.parametrize(("columns", "multiprocessors"), [(2, 1), (5000, 1), (258 * csr2csc_atomic.THREADS, 132)])
-def test_alg1_columns_from_one_bit_to_long_and_many_spans(stream, columns, multiprocessors):
+def test_alg1_columns_from_one_bit_to_wide_and_many_blocks(stream, columns, multiprocessors):
     stream.card = card(multiprocessors)
     check(stream, scrambled(columns, 9, columns, 499), route="alg1")
 
@@ -188,6 +188,14 @@ def test_no_entries(stream, columns, base):
     program = csr2csc.program(stream.card, Transposition(2, columns, 0, 4, 4, base=base, out_base=base))
     program.run(stream, 0, 0, 0, pointers.address, 0, 0, 0)
     assert pointers.get().tolist() == [base] * (columns + 1)
+
+
+@pytest.mark.parametrize(("stored", "first"), [([0], 0), ([-1], -1), ([0, 0, 0], 0), ([0, 4, 0], -1)])
+def test_bad_pointers_mark_a_result_with_no_entries(stream, stored, first):
+    source, pointers = DeviceArray(stream, np.int32(stored)), junk(stream, 4, "i4")
+    program = csr2csc.program(stream.card, Transposition(len(stored) - 1, 3, 0, 4, 4, marks_faults=True))
+    program.run(stream, source.address, 0, 0, pointers.address, 0, 0, 0)
+    assert pointers.get().tolist() == [first, 0, 0, 0]
 
 
 def test_a_transpose_twice_over_is_the_matrix(stream):
@@ -350,7 +358,7 @@ def test_no_value_size_spills(capability):
     """The kernels' `samples` are the quick part of this."""
     sizes, chosen = itertools.product((10**7, 2**31), VALUE_TYPES), Card(132, capability)
     programs = [csr2csc.program(chosen, Transposition(9, 10**6, entries, size, size)) for entries, size in sizes]
-    assert not spilling(chosen, programs, 7)
+    assert not spilling(chosen, programs)
 
 
 @pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 from acl_cupy._core.program import Program
 from acl_cupy._sparse.kernels import csr2csc, csr2csc_one_pass
-from acl_cupy._sparse.kernels.csr2csc_one_pass import MOST_QUADS, MOST_VISITS, SLICE
+from acl_cupy._sparse.kernels.csr2csc_one_pass import MOST_QUADS, MOST_PARCELS, SLICE
 from acl_cupy._sparse.kernels.transposition import THREADS, Transposition
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
@@ -62,15 +64,15 @@ def test_a_bucket_takes_a_full_tile_and_no_more(stream, dtype, items, before, ex
     check(stream, a, "one pass", dtype=dtype, refuses=extra)
 
 
-def route_alone(stream, t):
-    p = Program(card(stream.card.multiprocessors, *ROUTES["one pass"]))
+def route_alone(stream, t, **tuning):
+    p = Program(card(stream.card.multiprocessors, replace(*ROUTES["one pass"], **tuning)))
     assert csr2csc_one_pass.attempt(p, t, *csr2csc.declared(p))
     return p
 
 
-def probed(stream, a):
+def probed(stream, a, **tuning):
     """Whether the probe alone refuses, and whether it halves the buckets."""
-    program, source = route_alone(stream, Transposition(*a.shape, a.nnz, 4, 4)), DeviceCsr.of(stream, a)
+    program, source = route_alone(stream, Transposition(*a.shape, a.nnz, 4, 4), **tuning), DeviceCsr.of(stream, a)
     del program.steps[1:]
     workspace = stream.temporary(program.workspace_bytes)
     program.run(stream, *source.csr[:2], 0, 0, 0, 0, workspace.address)
@@ -79,8 +81,8 @@ def probed(stream, a):
 
 @pytest.mark.parametrize("extra", [0, 1])
 @pytest.mark.parametrize("is_halved", [False, True])
-def test_a_bucket_takes_a_full_list_of_visits_and_no_more(stream, is_halved, extra):
-    entries = (MOST_VISITS + extra) * SLICE
+def test_a_bucket_takes_a_full_list_of_parcels_and_no_more(stream, is_halved, extra):
+    entries = (MOST_PARCELS + extra) * SLICE
     columns = 2048 + np.arange(entries) // 8
     columns[::SLICE] = 0
     shape = entries if is_halved else entries // 7 + 1, columns[-1] + 1  # empty rows make the others look dense
@@ -89,9 +91,9 @@ def test_a_bucket_takes_a_full_list_of_visits_and_no_more(stream, is_halved, ext
     check(stream, a, "one pass", refuses=extra)
 
 
-@pytest.mark.parametrize("visits", [32, 33, 39, 64, 65, 128, 129])
-def test_a_bucket_orders_its_visits_however_many_warps_they_fill(stream, visits):
-    rng, entries = np.random.default_rng(visits), visits * SLICE
+@pytest.mark.parametrize("parcels", [32, 33, 39, 64, 65, 128, 129])
+def test_a_bucket_orders_its_parcels_however_many_warps_they_fill(stream, parcels):
+    rng, entries = np.random.default_rng(parcels), parcels * SLICE
     columns = np.where(rng.random(entries) < 0.1, rng.integers(0, 9, entries), 2048 + np.arange(entries) // 4)
     a = unsorted(rng, np.arange(entries) // 7, columns, (entries // 7 + 1, columns.max() + 1))
     check(stream, a, "one pass", refuses=False)
@@ -127,21 +129,21 @@ def test_a_pattern_that_sorts_sooner_is_refused_before_the_survey(stream, kind):
 
 
 @pytest.mark.parametrize(("bands", "width"), [(6, 1), (9, 3), (9, 9)])
-def test_distant_bands_that_the_cache_holds_pass_the_probe(stream, bands, width):
+def test_a_few_distant_bands_pass_the_probe(stream, bands, width):
     stream.card, starts = card(132), 600 * (np.arange(bands) - bands // 2)
     assert not probed(stream, banded(9000, 9000, np.add.outer(starts, np.arange(width)).ravel()))[0]
 
 
-@pytest.mark.parametrize(("value_bytes", "refuses"), [(4, True), (8, False)])
-def test_wide_values_pay_for_more_visits(stream, value_bytes, refuses):
-    stream.card = card(8)
-    assert probed(stream, SLOW_TO_GATHER["crowded in whole sectors"](), value_bytes)[0] == refuses
+@pytest.mark.parametrize(("threshold", "refuses"), [(11, True), (12, False)])
+def test_the_probe_takes_slices_of_as_many_quads_as_the_tuning_says(stream, threshold, refuses):
+    assert probed(stream, cycling(12, 1), one_pass_quads=threshold)[0] == refuses
 
 
-@pytest.mark.parametrize(("multiprocessors", "refuses"), [(1, True), (8, False)])
-def test_bands_are_refused_if_the_cache_cannot_hold_their_spread(stream, multiprocessors, refuses):
-    stream.card = card(multiprocessors)
-    check(stream, banded(20_000, 20_000, range(-4800, 4801, 1200)), "one pass", refuses=refuses)
+@pytest.mark.parametrize(("zones", "refuses"), [(MOST_QUADS, False), (MOST_QUADS + 1, True)])
+def test_the_probe_refuses_too_many_zones_in_few_quads(stream, zones, refuses):
+    a = banded(2**16, 2**16, [0])
+    a.indices[:] = np.arange(a.nnz) % zones * 256
+    assert probed(stream, a)[0] == refuses
 
 
 @pytest.mark.parametrize(("buckets", "refuses"), [(32, False), (33, True), (65, True)])
@@ -206,7 +208,7 @@ def test_a_slice_that_fills_its_byte_counters(stream, step, counts):
 
 
 @pytest.mark.parametrize("quads", [1, 7, 8, 9, 16, 17, 25, MOST_QUADS])
-def test_a_slice_visits_every_zone_of_its_quads(stream, quads):
+def test_a_slice_meets_every_zone_of_its_quads(stream, quads):
     rng = np.random.default_rng(quads)
     columns = 256 * rng.permutation(np.arange(SLICE) % (4 * quads)) + rng.integers(0, 256, SLICE)
     check(stream, with_first_slice(columns, 1), "one pass", refuses=False)
