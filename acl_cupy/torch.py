@@ -3,126 +3,13 @@
 `acl_cupy`'s functions take tensors without it.
 """
 
-from __future__ import annotations
-
-import math
-from numbers import Real
-
-import torch
-
-from ._core.checks import check_choice as _check_choice
-from ._dots import torch as dots  # noqa: F401
-from ._kl import torch as kl_div  # noqa: F401
-from ._kl.api import kl_div as _kl_div
-from ._logits import api as _logits
-from ._logits.torch import exported_logits, logits  # noqa: F401
-from ._logits.torch import linear as _linear
-from ._sparse.torch import sparse_plans  # noqa: F401
+from ._dots import torch as _dots  # noqa: F401
+from ._kl import torch as _kl  # noqa: F401
+from ._kl.torch_api import KLDivLoss
+from ._logits.torch import losses as _losses  # noqa: F401
+from ._logits.torch_api import linear_distillation_loss
+from ._sparse.torch import plans as _plans  # noqa: F401
 
 __all__ = ["KLDivLoss", "linear_distillation_loss"]
 
-torch.fx.wrap("_kl_div")  # `symbolic_trace` records the call, as it does PyTorch's
-
-
-class KLDivLoss(torch.nn.KLDivLoss):
-    """`torch.nn.KLDivLoss`, computed by `acl_cupy.kl_div`.
-
-    Args:
-        size_average, reduce: deprecated spellings of `reduction`, as in PyTorch.
-        reduction: "none", "sum", "mean", or "batchmean", which is the sum divided by `input.shape[0]`.
-        log_target: whether the target holds log-probabilities.
-
-    Returns:
-        When it is called with `input` and `target`, the tensor that `acl_cupy.kl_div` gives.
-
-    Raises:
-        TypeError, ValueError: when it is called, as `acl_cupy.kl_div` does.
-
-    >>> import acl_cupy.torch, torch
-    >>> loss = acl_cupy.torch.KLDivLoss(reduction="batchmean")
-    >>> loss(torch.tensor([[0.25, 0.75]]).log(), torch.tensor([[0.5, 0.5]]))
-    tensor(0.1438)
-    """
-
-    def forward(self, input: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        return _kl_div(input, target, self.reduction, self.log_target)
-
-
-def linear_distillation_loss(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    target_hidden: torch.Tensor,
-    target_weight: torch.Tensor,
-    labels: torch.Tensor | None = None,
-    reduction: str = "mean",
-    *,
-    bias: torch.Tensor | None = None,
-    target_bias: torch.Tensor | None = None,
-    softcap: float | None = None,
-    target_softcap: float | None = None,
-    beta: float = 0,
-    temperature: float | torch.Tensor = 1,
-    mask: torch.Tensor | None = None,
-    ignore_index: int = -100,
-    divergence_weight: float = 1,
-    label_weight: float = 0,
-    chunk_tokens: int | None = None,
-) -> torch.Tensor:
-    """`divergence_weight * divergence + label_weight * cross_entropy` of the logits `hidden @ weight.T + bias`.
-
-    The terms are those of `acl_cupy.distillation_terms`, with no T² factor. The logits exist a chunk of tokens at a
-    time, in float32 or float64, and the gradients are made in the same visit.
-
-    Plain `hidden` beside a DTensor `weight` means data parallelism, as under `fully_shard`. The loss is this rank's,
-    the weight is gathered in `hidden`'s type, and its gradient is averaged over the ranks.
-
-    Args:
-        hidden: the student's hidden states. The last axis holds the features, and the others are tokens.
-        weight, bias: the student's last layer, with a row per vocabulary entry, as in `torch.nn.Linear`.
-        target_hidden, target_weight, target_bias: the teacher's, with the same tokens and vocabulary. They get no
-            gradient.
-        labels: an integer per token. One outside the vocabulary gives NaN.
-        reduction: "sum", or "mean" over the tokens that are kept.
-        softcap, target_softcap: a number c, to cap that model's logits as `c * tanh(z / c)`.
-        beta, temperature, mask, ignore_index: as for `acl_cupy.distillation_terms`.
-        divergence_weight, label_weight: numbers. A `label_weight` other than 0 needs `labels`.
-        chunk_tokens: the tokens in a chunk. By default, both models' logits together take at most 1 GiB.
-
-    Returns:
-        A tensor of rank 0: float32, or float64 if either model is. It has first derivatives by `hidden`, `weight`,
-        `bias` and `temperature`.
-
-    Raises:
-        TypeError: an argument is of another library or type, or `hidden` is plain and another tensor of tokens is not.
-        ValueError: the shapes do not fit, an option is out of range, or `hidden` is sharded while `weight` is
-            sharded over the same ranks, or is plain and needs a gradient.
-
-    >>> import acl_cupy.torch, torch
-    >>> hidden, student, teacher = torch.ones(1, 1), torch.tensor([0.0, 0, 1, 3]), torch.tensor([2.0, 1, 0, -1])
-    >>> acl_cupy.torch.linear_distillation_loss(hidden, student[:, None], hidden, teacher[:, None])
-    tensor(2.0801)
-    """
-    _check_choice("reduction", reduction, ("mean", "sum"))
-    factors = _number("divergence_weight", divergence_weight), _number("label_weight", label_weight)
-    if labels is None and label_weight != 0:
-        raise ValueError("labels must be given when label_weight is not 0")
-    if chunk_tokens is not None:
-        chunk_tokens = _logits.check_integer("chunk_tokens", chunk_tokens, 1)
-    ignored = _logits.check_ignore_index(ignore_index)
-    caps = _cap("softcap", softcap), _cap("target_softcap", target_softcap)
-    loss = _logits.Loss(_logits.check_beta(beta), None, None if labels is None else ignored, None, *caps)
-    student = _linear.Projection(hidden, weight, bias)
-    teacher = _linear.Projection(target_hidden, target_weight, target_bias)
-    return _linear.linear_loss(student, teacher, labels, mask, temperature, factors, reduction, loss, chunk_tokens)
-
-
-def _number(name: str, value: float) -> float:
-    if not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{name} must be a real number, but is a {type(value).__name__}")
-    return value if isinstance(value, (float, int)) else float(value)
-
-
-def _cap(name: str, value: float | None) -> float | None:
-    if value is not None and not 0 < _number(name, value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, or None, but is {value}")
-    return None if value is None else float(value)
+KLDivLoss.__module__ = linear_distillation_loss.__module__ = __name__  # for `help()` and pickles

@@ -1,6 +1,8 @@
 """Exported programs name the `acl_cupy::` operators, so a released operator keeps its schema and its meaning."""
 
 import importlib
+import pickle
+import pydoc
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +13,13 @@ importlib.import_module("acl_cupy.torch")
 
 STORED = Path(__file__).with_name("stored")
 SCHEMAS = (STORED / "schemas.txt").read_text(encoding="utf-8").splitlines()
-# What version 0.1.0, which exported the program, computes with it.
+# What version 0.1.0, which exported the program, computes with it, but for the saved numbers, which are private.
 RESULTS = [
     -3.0,
     [15.024878, -14.873127],
     [[-0.92363203, -0.33978522, -0.125, -0.04598493], [-0.125, -0.33978522, -0.125, -0.33978522]],
     [[2.770896, 0.67957044, 0.0, -0.1379548], [0.0, 0.0, -0.25, -0.67957044]],
     0.614554,
-    [3.0, 2.0, 0.45505422, -0.19172724, -0.8062812, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0],
     [[-0.1660296, -0.07650466, 0.017689703, 0.22484455], [0.0] * 4],
     [[0.15783983, 0.026733615, -0.06748779, -0.11708566], [0.0] * 4],
 ]
@@ -43,7 +44,8 @@ def test_a_released_schema_stays(schema):
 
 
 def test_every_operator_is_pinned():
-    assert {str(each) for each in torch._C._jit_get_all_schemas() if each.name.startswith("acl_cupy::")} == {*SCHEMAS}
+    ours = {str(each) for each in torch._C._jit_get_all_schemas() if each.name.startswith("acl_cupy::")}
+    assert {each for each in ours if not each.startswith("acl_cupy::tested_")} == {*SCHEMAS}  # the registry's tests'
 
 
 def test_a_program_exported_with_the_losses_still_runs_and_trains():
@@ -60,8 +62,10 @@ def test_a_program_exported_with_the_losses_still_runs_and_trains():
 def test_a_program_exported_with_all_five_operators_still_runs():
     program = torch.export.load(STORED / "five_operators.pt2")
     student, teacher = torch.tensor([[0.0, 0, 1, 3], [1, 2, 3, 4]]), torch.tensor([[2.0, 1, 0, -1], [0, 1, 0, 1]])
-    results = program.module()(student, teacher, torch.tensor([True, False]))
-    torch.testing.assert_close(list(results), [torch.tensor(each) for each in RESULTS], rtol=2e-6, atol=1e-7)
+    results = [*program.module()(student, teacher, torch.tensor([True, False]))]
+    saved = results.pop(5)
+    assert (saved.shape, saved.dtype) == ((11,), torch.float32)
+    torch.testing.assert_close(results, [torch.tensor(each) for each in RESULTS], rtol=2e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 3, 7])
@@ -80,3 +84,12 @@ def test_the_released_loss_from_logits_can_be_traced():
     student, teacher = torch.randn(2, 3, 6, generator=torch.Generator().manual_seed(0))
     arguments = student.requires_grad_(), teacher, None, "mean", 2.0
     assert {*torch.library.opcheck(torch.ops.acl_cupy.kl_div_from_logits, arguments).values()} == {"SUCCESS"}
+
+
+def test_the_public_names_show_the_public_module():
+    public = importlib.import_module("acl_cupy.torch")
+    assert {getattr(public, name).__module__ for name in public.__all__} == {"acl_cupy.torch"}
+    assert "class KLDivLoss in module acl_cupy.torch" in pydoc.render_doc(public.KLDivLoss)
+    pickled = pickle.dumps(public.KLDivLoss(reduction="sum"), protocol=0)
+    assert b"acl_cupy.torch\nKLDivLoss" in pickled
+    assert pickle.loads(pickled).reduction == "sum"

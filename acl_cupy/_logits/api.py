@@ -214,7 +214,7 @@ def _from_logits(
     """The divergence, and the cross-entropy or None."""
     check_choice("reduction", reduction, ("none", "mean", "sum"))
     if is_tensor(input):
-        import acl_cupy._logits.torch.logits as of_tensors
+        import acl_cupy._logits.torch.losses as of_tensors
 
         return of_tensors.from_logits(input, target, indices, mask, temperature, reduction, loss, group)
     if group is not None:

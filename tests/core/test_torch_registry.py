@@ -1,50 +1,62 @@
 """What an `Operator` record gets, shown on an operator that needs no kernel."""
 
+from typing import NamedTuple
+
 import pytest
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.portable, pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")]
 
-from acl_cupy._core.torch.derivatives import save_tensors  # noqa: E402
-from acl_cupy._core.torch.registry import Operator, register  # noqa: E402
+from acl_cupy._core.torch.records import Operator, signature_of  # noqa: E402
+from acl_cupy._core.torch.registry import register  # noqa: E402
 
 
-def _compute(values, factor, power):
-    return [torch.from_numpy(each.detach().numpy() ** power * factor.detach().numpy()) for each in values]
+class Powers(NamedTuple):
+    values: list[torch.Tensor]
+    factor: torch.Tensor
+    power: int
 
 
-def _save(ctx, arguments, output):
-    values, factor, ctx.power = arguments
-    save_tensors(ctx, factor, *values)
+def _compute(arguments):
+    factor = arguments.factor.detach().numpy()
+    return [torch.from_numpy(each.detach().numpy() ** arguments.power * factor) for each in arguments.values]
 
 
-def _backward(ctx, *gradients):
-    factor, *values = ctx.saved_tensors
-    assert len(ctx.needs_input_grad[0]) == len(values)
-    slopes, plain = powers(values, ctx.power * factor, ctx.power - 1), powers(values, factor**0, ctx.power)
-    by_values = [None if grad is None else grad * slope for grad, slope in zip(gradients, slopes, strict=True)]
-    return by_values, sum((grad * each).sum() for grad, each in zip(gradients, plain, strict=True) if grad is not None)
+def _derivatives(arguments):
+    values, factor, power = arguments.values, arguments.factor, arguments.power
+    return powers(values, power * factor, power - 1), powers(values, factor**0, power)
+
+
+def _backward(arguments, needs, *gradients):
+    assert len(needs.values) == len(arguments.values)
+    slopes, plain = _derivatives(arguments)
+    return {
+        "factor": sum((grad * each).sum() for grad, each in zip(gradients, plain, strict=True) if grad is not None),
+        "values": [None if grad is None else grad * slope for grad, slope in zip(gradients, slopes, strict=True)],
+    }
 
 
 def _tangent(arguments, tangents):
-    (values, factor, power), (by_values, by_factor, _) = arguments, tangents
-    slopes, plain = powers(values, power * factor, power - 1), powers(values, factor**0, power)
     return [
-        slope * (0 if change is None else change) + each * (0 if by_factor is None else by_factor)
-        for slope, each, change in zip(slopes, plain, by_values, strict=True)
+        slope * (0 if change is None else change) + each * (0 if tangents.factor is None else tangents.factor)
+        for slope, each, change in zip(*_derivatives(arguments), tangents.values, strict=True)
     ]
 
 
-powers = register(
-    Operator(
-        "tested_powers(Tensor[] values, Tensor factor, int power) -> Tensor[]",
-        _compute,
-        lambda values, factor, power: [torch.empty_like(each) for each in values],
-        _save,
-        _backward,
-        _tangent,
-    )
+POWERS = Operator(
+    "tested_powers",
+    Powers,
+    _compute,
+    lambda arguments: [torch.empty_like(each) for each in arguments.values],
+    results=list[torch.Tensor],
+    backward=_backward,
+    tangent=_tangent,
 )
+_powers = register(POWERS)
+
+
+def powers(values, factor, power):
+    return _powers(Powers(values, factor, power))
 
 
 def ours(x):
@@ -98,3 +110,26 @@ def test_a_small_inference_tensor_is_saved_as_it_was():
     with torch.inference_mode():
         values.zero_()
     torch.testing.assert_close(torch.autograd.grad(result.sum(), factor)[0], (X**2).sum())
+
+
+def test_the_annotations_give_the_schema():
+    assert signature_of(POWERS).schema == "tested_powers(Tensor[] values, Tensor factor, int power) -> Tensor[]"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ([("power", int), ("values", torch.Tensor)], "the tensors must come first"),
+        ([("values", torch.Tensor), ("power", int | str)], "schema has no type for"),
+    ],
+)
+def test_arguments_that_make_no_schema_are_refused(fields, message):
+    with pytest.raises(TypeError, match=message):
+        register(POWERS._replace(arguments=NamedTuple("Refused", fields)))
+
+
+def test_a_gradient_under_a_wrong_name_is_not_taken_for_zero():
+    misspelt = register(POWERS._replace(name="tested_misspelling", backward=lambda saved, needs, grad: {"facto": grad}))
+    (result,) = misspelt(Powers([X], X[0].clone().requires_grad_(), 2))
+    with pytest.raises((ValueError, TypeError), match="facto"):
+        result.sum().backward()

@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from acl_cupy._logits.torch import linear_chunks  # noqa: E402
+from acl_cupy._logits.torch import chunks  # noqa: E402
 from acl_cupy.torch import linear_distillation_loss  # noqa: E402
 from tests.logits.torch_losses import IGNORED, linear_loss, linear_operands, with_gradients  # noqa: E402
 
@@ -70,16 +70,16 @@ def test_a_term_of_weight_zero_may_be_nan():
 
 
 def test_a_gpu_without_the_sixteen_bit_product_warns_once(place, monkeypatch, recwarn):
-    multiply = linear_chunks._multiply
+    multiply = chunks._multiply
 
     def narrow_only(a, b, out, **options):
         if a.dtype is not out.dtype:
             raise RuntimeError("no such product")
         return multiply(a, b, out, **options)
 
-    monkeypatch.setattr(linear_chunks, "_multiply", narrow_only)
-    trial = functools.cache(linear_chunks._has_wide_products.__wrapped__)
-    monkeypatch.setattr(linear_chunks, "_has_wide_products", trial)
+    monkeypatch.setattr(chunks, "_multiply", narrow_only)
+    trial = functools.cache(chunks._has_wide_products.__wrapped__)
+    monkeypatch.setattr(chunks, "_has_wide_products", trial)
     warnings.simplefilter("always")
     for _ in range(2):
         linear_distillation_loss(*linear_operands(dtype=torch.bfloat16, device=place)[:4])
@@ -90,14 +90,14 @@ def test_a_gpu_without_the_sixteen_bit_product_warns_once(place, monkeypatch, re
 @pytest.fixture
 def wide_products(monkeypatch):
     """Takes a GPU's route on the CPU, where PyTorch has no 16-bit product with float32 results."""
-    multiply, seen = linear_chunks._multiply, set()
+    multiply, seen = chunks._multiply, set()
 
     def widened(a, b, out, **options):
         seen.add((a.dtype, b.dtype, out.dtype))
         return multiply(a.float(), b.float(), out, **options)
 
-    monkeypatch.setattr(linear_chunks, "_has_wide_products", lambda device, dtype: True)
-    monkeypatch.setattr(linear_chunks, "_multiply", widened)
+    monkeypatch.setattr(chunks, "_has_wide_products", lambda device, dtype: True)
+    monkeypatch.setattr(chunks, "_multiply", widened)
     return seen
 
 
@@ -131,7 +131,7 @@ def test_sixteen_bit_products_have_float32_results(dtype, wide_products):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bits_on_a_gpu(dtype):
     check_sixteen_bits(dtype, "cuda")
-    assert linear_chunks._has_wide_products(torch.device("cuda", 0), dtype) or torch.cuda.get_device_capability()[0] < 8
+    assert chunks._has_wide_products(torch.device("cuda", 0), dtype) or torch.cuda.get_device_capability()[0] < 8
 
 
 def test_autocast_rounds_the_operands_alone():
@@ -146,19 +146,19 @@ def test_autocast_rounds_the_operands_alone():
 @pytest.mark.parametrize("width", [1, 50_257, 262_144, 5_000_000])
 def test_the_default_chunk_holds_at_most_a_gibibyte(width):
     for real in (torch.float32, torch.float64):
-        assert 2**29 < 2 * linear_chunks.default_chunk_tokens(width, real) * width * real.itemsize <= 2**30
+        assert 2**29 < 2 * chunks.default_chunk_tokens(width, real) * width * real.itemsize <= 2**30
 
 
 def test_logits_live_in_two_buffers_of_one_chunk(monkeypatch):
-    forward, seen = linear_chunks._forward, []
+    forward, seen = chunks._forward, []
 
     def noting(call, *others):
-        seen.append((len(call.input), *[each.untyped_storage().data_ptr() for each in call[:2]]))
+        seen.append((len(call.input), *[each.untyped_storage().data_ptr() for each in (call.input, call.target)]))
         assert call.input.untyped_storage().nbytes() == 4 * 7 * 8
         return forward(call, *others)
 
-    monkeypatch.setattr(linear_chunks, "LOGITS_BYTES", 2 * 4 * 7 * 8)
-    monkeypatch.setattr(linear_chunks, "_forward", noting)
+    monkeypatch.setattr(chunks, "LOGITS_BYTES", 2 * 4 * 7 * 8)
+    monkeypatch.setattr(chunks, "_forward", noting)
     linear_distillation_loss(*linear_operands()[:4])
     assert seen == [(tokens, *seen[0][1:]) for tokens in (4, 4, 2)]
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..interop import torch_compat
-from .registry import Function, Operator, register
+from .records import Operator
+from .registry import register
 
 
 class Group(NamedTuple):
@@ -16,38 +17,49 @@ class Group(NamedTuple):
     size: int
 
 
-def _collective(schema: str, start: Function, fake: Function) -> Function:
-    """`start` and its wait. For `vmap` they are one operator, or it would stack results that have not arrived."""
-
-    def run(tensor: Any, *options: Any) -> Any:
-        return torch_compat.wait_for(start(tensor.contiguous(), *options))
-
-    operator = register(Operator(schema, run, fake))
-
-    def call(tensor: Any, *options: Any) -> Any:
-        is_plain = torch.compiler.is_compiling() or torch_compat.has_storage(tensor)
-        return (run if is_plain and not torch_compat.is_transforming() else operator)(tensor, *options)
-
-    return call
+class _GatherArguments(NamedTuple):
+    shard: torch.Tensor
+    ranks: int
+    group_name: str
 
 
-_all_gather = _collective(
-    "gather_shards(Tensor shard, int ranks, str group_name) -> Tensor",
-    lambda shard, ranks, name: torch_compat.all_gather(shard, ranks, name),
-    lambda shard, ranks, name: shard.new_empty((ranks * shard.shape[0], *shard.shape[1:])),
-)
-_all_reduce = _collective(
-    "sum_shares(Tensor share, str group_name) -> Tensor",
-    lambda share, name: torch_compat.all_reduce(share, "sum", name),
-    lambda share, name: share.new_empty(share.shape),
-)
+class _SumArguments(NamedTuple):
+    share: torch.Tensor
+    group_name: str
+
+
+def _gather(arguments: _GatherArguments) -> Any:
+    started = torch_compat.all_gather(arguments.shard.contiguous(), arguments.ranks, arguments.group_name)
+    return torch_compat.wait_for(started)
+
+
+def _fake_gather(arguments: _GatherArguments) -> Any:
+    shard = arguments.shard
+    return shard.new_empty((arguments.ranks * shard.shape[0], *shard.shape[1:]))
+
+
+def _sum(arguments: _SumArguments) -> Any:
+    return torch_compat.wait_for(torch_compat.all_reduce(arguments.share.contiguous(), "sum", arguments.group_name))
+
+
+def _fake_sum(arguments: _SumArguments) -> Any:
+    return arguments.share.new_empty(arguments.share.shape)
+
+
+# For `vmap`, a collective and its wait are one operator, or it would stack results that have not arrived.
+_GATHER = register(Operator("gather_shards", _GatherArguments, _gather, _fake_gather))
+_SUM = register(Operator("sum_shares", _SumArguments, _sum, _fake_sum))
+
+
+def _may_be_batched(tensor: Any) -> bool:
+    return not (torch.compiler.is_compiling() or torch_compat.has_storage(tensor)) or torch_compat.is_transforming()
 
 
 def gather(tensor: Any, groups: Sequence[Group]) -> Any:
     """Every rank's tensor, stacked in the order of the shards. The groups are nested, outermost first."""
     stacked = tensor.unsqueeze(0)
     for name, size in groups[::-1]:
-        stacked = _all_gather(stacked, size, name)
+        stacked = (_GATHER if _may_be_batched(stacked) else _gather)(_GatherArguments(stacked, size, name))
     return stacked
 
 
@@ -60,11 +72,11 @@ class _Replicated(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.group_name = inputs[1]
+        _, ctx.group_name = inputs
 
     @staticmethod
     def backward(ctx: Any, share: Any) -> tuple[Any, None]:
-        return _all_reduce(share, ctx.group_name), None
+        return (_SUM if _may_be_batched(share) else _sum)(_SumArguments(share, ctx.group_name)), None
 
 
 def replicated(tensor: Any, group: Group) -> Any:

@@ -6,127 +6,121 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from ..interop import torch_compat
-from .saving import checked, save_tensors
-
-__all__ = ["autograd_node", "formula_gradients", "formula_tangent", "save_tensors"]
+from .records import Gradients, Operator, Signature
+from .saving import checked, save_record, with_tensors
 
 Function = Callable[..., Any]
-Lengths = Sequence[int | None]  # of the leading arguments that are lists
+Lengths = Sequence[int | None]  # of the tensor arguments that are lists; empty if the operator has no such argument
 
 
-def _flatten(values: Sequence[Any], lengths: Lengths) -> list[Any]:
-    pairs = itertools.zip_longest(values, lengths)
+def _flatten(values: Sequence[Any], lengths: Lengths) -> Sequence[Any]:
+    if not lengths:
+        return values
+    pairs = zip(values, lengths, strict=True)
     return [each for value, length in pairs for each in ([value] if length is None else value or [None] * length)]
 
 
-def _regroup(values: Iterable[Any], lengths: Lengths) -> tuple[Any, ...]:
+def _regroup(values: Sequence[Any], lengths: Lengths) -> Sequence[Any]:
+    if not lengths:
+        return values
     rest = iter(values)
-    return *[next(rest) if length is None else list(itertools.islice(rest, length)) for length in lengths], *rest
+    return [next(rest) if length is None else list(itertools.islice(rest, length)) for length in lengths]
 
 
-class _Grouped:
-    """A `ctx` whose `needs_input_grad` follows the operator's lists."""
-
-    saved_tensors: tuple[Any, ...]  # the `ctx`'s own, unless they have been checked
-
-    def __init__(self, ctx: Any) -> None:
-        self._ctx, self.needs_input_grad = ctx, _regroup(ctx.needs_input_grad[1:], ctx.lengths)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ctx, name)
-
-
-def autograd_node(
-    run: Function,
-    name: str,
-    may_be_lists: int,
-    save: Function | None,
-    backward: Function | None,
-    tangent: Function | None,
-    *,
-    is_dispatched: bool,
-) -> Function:
-    """A differentiable `run`, whose first `may_be_lists` arguments may be lists of tensors.
+def autograd_node(run: Function, operator: Operator[Any], signature: Signature, *, is_dispatched: bool) -> Function:
+    """A differentiable `run`, which takes the record of the operator's arguments.
 
     If it `is_dispatched`, it is the operator's Autograd kernel, and sees one `torch.func` transform at a time.
     Otherwise it serves plain reverse mode alone. A node sees only top-level tensors, so lists are flattened.
     """
+    name, kind, moving = operator.name, operator.arguments, operator.differentiable_results
+    save, backward, tangent = operator.save, operator.backward, operator.tangent
+    tensors, has_lists = signature.tensors, signature.has_lists
+    nothing = kind(*[None] * len(kind._fields))
 
-    def forward(ctx: Any, call: tuple[Lengths, Any], *flat: Any) -> Any:
-        (ctx.lengths, ctx.modes), ctx.checksums = call, ()
-        arguments = _regroup(flat, ctx.lengths) if may_be_lists else flat
+    def by_name(of_tensors: Sequence[Any], lengths: Lengths, others: Sequence[Any] = nothing[tensors:]) -> Any:
+        return kind(*_regroup(of_tensors, lengths), *others)
+
+    def forward(ctx: Any, call: tuple[Any, Lengths, Any], *flat: Any) -> Any:
+        (arguments, ctx.lengths, ctx.modes), ctx.checksums = call, ()
         if is_dispatched:
             with torch_compat.differentiating(*ctx.modes), torch_compat.below_autograd():
-                output = run(*arguments)
-            ctx.save_for_forward(*[each if torch.is_tensor(each) else None for each in flat])
-            ctx.others = [None if torch.is_tensor(each) else each for each in flat]
+                results = run(arguments)
+            ctx.save_for_forward(*flat)
+            ctx.options, ctx.constants = arguments[tensors:], len(results) - moving if moving else 0
         else:
-            output = run(*arguments)
+            results = run(arguments)
         ctx.set_materialize_grads(False)
-        if save and (any(ctx.needs_input_grad) or torch_compat.may_have_tangents() or torch_compat.is_transforming()):
-            save(ctx, arguments, output)
-        return tuple(output) if isinstance(output, list) else output
+        if moving:
+            ctx.mark_non_differentiable(*[each for each in results[moving:] if each is not None])
+        may_be_asked = any(ctx.needs_input_grad) or torch_compat.may_have_tangents() or torch_compat.is_transforming()
+        if backward and may_be_asked:
+            save_record(ctx, save(arguments, results) if save else arguments)
+        return tuple(results) if isinstance(results, list) else results
 
     def reverse(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if backward is None:
             raise NotImplementedError(f"acl_cupy::{name} has no derivative")
-        grouped, upstream = _Grouped(ctx), [*gradients]
+        (_, *needs), upstream = ctx.needs_input_grad, [*gradients[:moving]]
+        if all(each is None for each in upstream):
+            return None, *[None] * len(needs)
+        saved = ctx.saved_tensors
         if ctx.checksums:
-            grouped.saved_tensors, upstream = checked(ctx.saved_tensors, ctx.checksums, gradients)
-        found = () if all(each is None for each in upstream) else backward(grouped, *upstream)
-        pairs = itertools.zip_longest(_flatten(found, ctx.lengths), ctx.needs_input_grad[1:])
-        return None, *[gradient if is_wanted else None for gradient, is_wanted in pairs]
+            saved, upstream = checked(saved, ctx.checksums, upstream)
+        found = backward(with_tensors(ctx.record, iter(saved)), by_name(needs, ctx.lengths), *upstream)
+        flat = _flatten(nothing._replace(**found)[:tensors], ctx.lengths)  # which refuses a name that is no argument's
+        return None, *[gradient if is_needed else None for gradient, is_needed in zip(flat, needs, strict=True)]
 
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         if tangent is None:
             raise NotImplementedError(f"acl_cupy::{name} has no forward-mode derivative")
         with torch_compat.differentiating(*ctx.modes):
-            pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-            primals = [other if dual is None else forward_ad.unpack_dual(dual, level=0).primal for dual, other in pairs]
-            result = tangent(_regroup(primals, ctx.lengths), _regroup(tangents, ctx.lengths))
-        return tuple(result) if isinstance(result, list) else result
+            primals = [of if of is None else forward_ad.unpack_dual(of, level=0).primal for of in ctx.saved_tensors]
+            found = tangent(by_name(primals, ctx.lengths, ctx.options), by_name(tangents, ctx.lengths))
+        return (*found, *[None] * ctx.constants) if isinstance(found, (list, tuple)) else found
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(reverse), "jvp": staticmethod(jvp)}
     apply = torch_compat.raw_apply(f"acl_cupy_{name}", methods)
 
-    def node(*arguments: Any) -> Any:
-        lengths: Lengths = ()
-        if may_be_lists:
-            lengths = [len(each) if isinstance(each, (list, tuple)) else None for each in arguments[:may_be_lists]]
-            arguments = (*_flatten(arguments, lengths),)
+    def node(arguments: Any) -> Any:
+        flat, lengths = arguments[:tensors], []
+        if has_lists:
+            lengths = [len(each) if isinstance(each, (list, tuple)) else None for each in flat]
+            flat = _flatten(flat, lengths)
         if not is_dispatched:
-            return apply((lengths, None), *arguments)
+            return apply((arguments, lengths, None), *flat)
         with torch_compat.at_this_level():
-            return apply((lengths, torch_compat.differentiation_modes()), *arguments)
+            return apply((arguments, lengths, torch_compat.differentiation_modes()), *flat)
 
     return node
 
 
-def formula_tangent(formula: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-    """For a `tangent` rule: the tangents of the results that `formula` computes in PyTorch's operations."""
-    duals = [
-        primal if change is None else forward_ad.make_dual(primal.clone(), change, level=0)
-        for primal, change in zip(primals, tangents, strict=False)
-    ]
-    return [None if each is None else forward_ad.unpack_dual(each, level=0).tangent for each in formula(*duals)]
+def formula_tangent(formula: Function, record: Any, tangents: Any) -> list[Any]:
+    """For a `tangent` rule: the tangents of the results of `formula(record)`, which is in PyTorch's operations."""
+    duals = {
+        name: forward_ad.make_dual(primal.clone(), change, level=0)
+        for name, primal in record._asdict().items()
+        if (change := getattr(tangents, name, None)) is not None
+    }
+    results = formula(record._replace(**duals))
+    return [None if each is None else forward_ad.unpack_dual(each, level=0).tangent for each in results]
 
 
-def formula_gradients(formula: Function, primals: Sequence[Any], wants: Sequence[bool], upstream: Any) -> list[Any]:
-    """For a `backward` rule: the wanted gradients of `formula`, given its results'. They have derivatives too."""
-    wanted = [place for place in range(len(primals)) if wants[place]]
+def formula_gradients(formula: Function, record: Any, needs: Any, upstream: Sequence[Any]) -> Gradients:
+    """For a `backward` rule: the gradients of `formula(record)`, given its results'. They have derivatives too."""
 
-    def used_results(*moving: Any) -> list[Any]:
-        given = dict(zip(wanted, moving, strict=True))
-        results = formula(*[given.get(place, primal) for place, primal in enumerate(primals)])
+    def used_results(moving: dict[str, Any]) -> list[Any]:
+        results = formula(record._replace(**moving))
         return [result for result, gradient in zip(results, upstream, strict=False) if gradient is not None]
 
-    _, pull_back = torch.func.vjp(used_results, *[primals[place] for place in wanted])
-    found = dict(zip(wanted, pull_back([gradient for gradient in upstream if gradient is not None]), strict=True))
-    return [found.get(place) for place in range(len(primals))]
+    needed = {name: primal for name, primal in record._asdict().items() if getattr(needs, name, False)}
+    _, pull_back = torch.func.vjp(used_results, needed)
+    (gradients,) = pull_back([gradient for gradient in upstream if gradient is not None])
+    return gradients

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,36 @@ MOST_COPIED_BYTES = 2**22
 _ROW = 4096  # numbers to a checksum, in a contiguous tensor
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CHANGED = "a tensor that was made under torch.inference_mode() has been modified since the forward pass saved it"
+
+
+def save_record(ctx: Any, record: tuple[Any, ...]) -> None:
+    """Saves the tensors of a record, and of the records and lists in it. `ctx.record` keeps the rest."""
+    tensors: list[Any] = []
+    ctx.record = _without_tensors(record, tensors)
+    save_tensors(ctx, *tensors)
+
+
+def _without_tensors(values: Any, tensors: list[Any]) -> Any:
+    """The container's type and its items, with `...` for each tensor, which is moved to `tensors`."""
+    rest = []
+    for each in values:
+        if isinstance(each, (list, tuple)):
+            each = _without_tensors(each, tensors)
+        elif isinstance(each, torch.Tensor):
+            tensors.append(each)
+            each = ...
+        rest.append(each)
+    return type(values), rest
+
+
+def with_tensors(record: Any, tensors: Iterator[Any]) -> Any:
+    """The record that was saved, from `ctx.record` and the saved tensors."""
+    kind, rest = record
+    values = [
+        next(tensors) if each is ... else with_tensors(each, tensors) if isinstance(each, tuple) else each
+        for each in rest
+    ]
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
 
 
 def save_tensors(ctx: Any, *tensors: Any) -> None:

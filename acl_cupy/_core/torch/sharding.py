@@ -189,7 +189,8 @@ class Shards:
 
     def __init__(self, operands: dict[str, tuple[Any, Axes]], *, are_saved: bool = True) -> None:
         spread = [(name, tensor, axes) for name, (tensor, axes) in operands.items() if isinstance(tensor, DTensor)]
-        first_name, self.mesh = spread[0][0], spread[0][1].device_mesh
+        first_name, first, _ = spread[0]
+        self.mesh = first.device_mesh
         self._watched = [tensor for _, tensor, _ in spread if are_saved]
         self.split: list[int | None] = [None] * self.mesh.ndim
         for name, tensor, axes in spread:
@@ -199,9 +200,9 @@ class Shards:
                 if self.split[dimension] is None and type(placement) is Shard and tensor.shape[placement.dim] != 1:
                     self.split[dimension] = axes[placement.dim]
         _check_shards({name: tensor for name, tensor, _ in spread})
-        self.local: list[Any] = [
-            None if tensor is None else self._localize(tensor, axes) for tensor, axes in operands.values()
-        ]
+        self.local: dict[str, Any] = {
+            name: None if tensor is None else self._localize(tensor, axes) for name, (tensor, axes) in operands.items()
+        }
 
     def _placements(self, axes: Axes, shape: Sequence[int], lacking: Any) -> tuple[Any, ...]:
         """`lacking` is for a dimension of the mesh that splits an axis along which this tensor is constant."""

@@ -2,90 +2,86 @@
 
 from __future__ import annotations
 
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._core.checks import REAL_NAMES
-from ..._core.torch.collectives import Group
-from ..._core.torch.derivatives import save_tensors
 from ..._core.torch.operands import fixed, real_type, scalar_on
-from ..._core.torch.registry import Operator, check_tensor, is_sharded, register
+from ..._core.torch.records import Gradients, Operator
+from ..._core.torch.registry import check_tensor, is_sharded, register
 from ..eager import Loss
-from . import linear_chunks, vocabulary_shards
-from .linear_chunks import LinearJob, Projection
-from .logits import VOCABULARY, accept_temperature, join_sums, token_axes
-from .logits_formulas import kept_tokens
+from .chunks import LinearArguments, Projection, Trained, default_chunk_tokens, new_gradients, summed_loss
+from .losses import VOCABULARY, accept_temperature, join_sums, token_axes
+from .rules import kept_tokens
+from .shards import known_bounds
 
 _REAL_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FIRST_DERIVATIVE = "linear_distillation_loss makes its gradients in the forward pass"
 _DATA_PARALLEL = "Under FSDP or DDP, pass this rank's hidden, target_hidden, labels and mask as plain tensors"
 
 
-def _job(arguments: Any) -> LinearJob:
-    temperature, teacher, (names, sizes), options = arguments[3], arguments[4:7], arguments[11:13], arguments[13:]
-    beta, ignore_index, softcap, target_softcap, student_type, teacher_type, chunk_tokens = options[:7]
-    groups = [Group(*each) for each in zip(names.split(), sizes, strict=True)]
-    loss = Loss(beta, None, ignore_index, None, softcap, target_softcap)
-    layers, types = (Projection(*arguments[:3]), Projection(*teacher)), (student_type, teacher_type)
-    factors, labels, mask, bounds = arguments[7:11]
-    return LinearJob(*layers, temperature, factors, labels, mask, bounds, groups, loss, types, chunk_tokens)
+class ScaleArguments(NamedTuple):
+    grad_output: torch.Tensor
+    gradients: list[torch.Tensor]
+    operands: list[torch.Tensor]  # taking them makes a second derivative raise, and not be 0
 
 
-def _compute(*arguments: Any) -> tuple[Any, ...]:
-    with torch.autocast(arguments[0].device.type, enabled=False):
-        return (*linear_chunks.summed_loss(_job(arguments), arguments[-4:]),)
+def _fake_scaled(arguments: ScaleArguments) -> list[Any]:
+    return [of.new_empty(of.shape) for of in arguments.operands]
 
 
-def _fake(*arguments: Any) -> tuple[Any, ...]:
-    job = _job(arguments)
-    return job.factors.new_empty(()), *linear_chunks.new_gradients(job, arguments[-4:], torch.empty)
-
-
-def _save(ctx: Any, arguments: Any, output: Any) -> None:
-    ctx.wants = arguments[-4:]
-    gradients = [gradient for gradient, wanted in zip(output[1:], ctx.wants, strict=True) if wanted]
-    save_tensors(ctx, *gradients, *[of for of, wanted in zip(arguments[:4], ctx.wants, strict=True) if wanted])
-    ctx.mark_non_differentiable(*[each for each in output[1:] if each is not None])
-
-
-def _backward(ctx: Any, upstream: Any, *_: Any) -> list[Any]:
-    if any(needed and not wanted for needed, wanted in zip(ctx.needs_input_grad[:4], ctx.wants, strict=True)):
-        raise NotImplementedError(f"{_FIRST_DERIVATIVE}, where it saw no need for this one")
-    saved, count = ctx.saved_tensors, sum(ctx.wants)
-    scaled = iter(_SCALED(upstream, [*saved[:count]], [*saved[count:]]))
-    return [next(scaled) if wanted else None for wanted in ctx.wants]
-
-
-def _fake_scaled(upstream: Any, gradients: list[Any], operands: list[Any]) -> list[Any]:
-    return [of.new_empty(of.shape) for of in operands]
-
-
-def _scale(upstream: Any, gradients: list[Any], operands: list[Any]) -> list[Any]:
-    pairs, is_unused = zip(gradients, _fake_scaled(upstream, gradients, operands), strict=True), upstream == 0
+def _scale(arguments: ScaleArguments) -> list[Any]:
+    """Each gradient is scaled and rounded with no temporary."""
+    upstream, pairs = arguments.grad_output, zip(arguments.gradients, _fake_scaled(arguments), strict=True)
+    is_unused = upstream == 0
     return [torch.mul(gradient, upstream, out=rounded).masked_fill_(is_unused, 0) for gradient, rounded in pairs]
 
 
-# Each gradient is scaled and rounded with no temporary. Taking the operands makes a second derivative raise, not be 0.
 _SCALED = register(
-    Operator(
-        "linear_distillation_loss_backward(Tensor grad_output, Tensor[] gradients, Tensor[] operands) -> Tensor[]",
-        _scale,
-        _fake_scaled,
-    )
+    Operator("linear_distillation_loss_backward", ScaleArguments, _scale, _fake_scaled, results=list[torch.Tensor])
 )
+
+
+class _Saved(NamedTuple):
+    """Of the arguments whose gradients were wanted."""
+
+    names: list[str]
+    gradients: list[Any]
+    operands: list[Any]
+
+
+def _compute(arguments: LinearArguments) -> tuple[Any, ...]:
+    with torch.autocast(arguments.hidden.device.type, enabled=False):
+        return summed_loss(arguments)
+
+
+def _fake(arguments: LinearArguments) -> tuple[Any, ...]:
+    return arguments.factors.new_empty(()), *new_gradients(arguments, torch.empty)
+
+
+def _save(arguments: LinearArguments, results: Any) -> _Saved:
+    _, *gradients = results
+    return _Saved(*[[*compress(each, arguments.wants)] for each in (Trained._fields, gradients, arguments.trained)])
+
+
+def _backward(saved: _Saved, needs: Any, upstream: Any) -> Gradients:
+    if any(getattr(needs, name) and name not in saved.names for name in Trained._fields):
+        raise NotImplementedError(f"{_FIRST_DERIVATIVE}, where it saw no need for this one")
+    return dict(zip(saved.names, _SCALED(ScaleArguments(upstream, saved.gradients, saved.operands)), strict=True))
+
+
 _SUMMED_LOSS = register(
     Operator(
-        "linear_distillation_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor temperature, "
-        "Tensor target_hidden, Tensor target_weight, Tensor? target_bias, Tensor factors, Tensor? labels, "
-        "Tensor? mask, Tensor? bounds, str group_names, int[] group_sizes, float beta, int? ignore_index, "
-        "float? softcap, float? target_softcap, ScalarType dtype, ScalarType target_dtype, SymInt chunk_tokens, "
-        "bool wants_hidden, bool wants_weight, bool wants_bias, bool wants_temperature)"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        "linear_distillation_loss",
+        LinearArguments,
         _compute,
         _fake,
-        _save,
-        _backward,
+        results=tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor],
+        differentiable_results=1,
+        save=_save,
+        backward=_backward,
     )
 )
 
@@ -179,6 +175,11 @@ def _line_up(student: Projection, teacher: Projection, temperature: Any, labels:
     )
 
 
+def _needs_gradient(tensor: Any) -> bool:
+    """Under `torch.compile`, only a view of `torch.func.grad`'s argument shows that it needs a gradient."""
+    return tensor is not None and torch.is_grad_enabled() and tensor.view_as(tensor).requires_grad
+
+
 def linear_loss(
     student: Projection,
     teacher: Projection,
@@ -194,40 +195,56 @@ def linear_loss(
     _check_layer("target_", teacher)
     _check_tokens(student, teacher, labels, mask)
     device, width = student.hidden.device, student.weight.shape[0]
-    heat, number = accept_temperature(student.hidden, temperature)
-    heat = scalar_on(device, number) if heat is None else heat
+    temperature = accept_temperature(student.hidden, temperature)
+    temperature = scalar_on(device, temperature) if isinstance(temperature, float) else temperature
     teacher = Projection(*[None if each is None else each.detach() for each in teacher])
     if not is_sharded(student.hidden):  # data parallelism, if a parameter is a DTensor: the loss is this rank's own
         for name, tensor in (("target_hidden", teacher.hidden), ("labels", labels), ("mask", mask)):
             if is_sharded(tensor):
                 raise TypeError(f"{name} must be a plain tensor of this rank's tokens, as hidden is, but is a DTensor")
-        student, teacher, heat = (
-            _whole_layer("", student),
-            _whole_layer("target_", teacher),
-            _whole("temperature", heat),
-        )
-    types, real = (_product_type("", student), _product_type("target_", teacher)), real_type(*student[:2], *teacher[:2])
+        student, teacher = _whole_layer("", student), _whole_layer("target_", teacher)
+        temperature = _whole("temperature", temperature)
+    dtype, target_dtype = _product_type("", student), _product_type("target_", teacher)
+    real = real_type(student.hidden, student.weight, teacher.hidden, teacher.weight)
 
-    tensors, shards, groups, bounds = [*student, heat, *teacher, labels, mask], None, [], None
+    shards, groups, bounds = None, [], None
     if is_sharded(student.hidden):
-        shards = _line_up(student, teacher, heat, labels, mask)
-        tensors, groups, (first, widest) = shards.local, shards.groups(VOCABULARY), shards.extent(VOCABULARY, width)
-        bounds, width = vocabulary_shards.known_bounds(device, first, width) if groups else None, widest
-    hidden, weight, bias, heat, target_hidden, target_weight, target_bias, labels, mask = tensors
-    tokens = hidden.shape[:-1]
+        shards = _line_up(student, teacher, temperature, labels, mask)
+        local, groups, (first, widest) = shards.local, shards.groups(VOCABULARY), shards.extent(VOCABULARY, width)
+        student = Projection(local["hidden"], local["weight"], local["bias"])
+        teacher = Projection(local["target_hidden"], local["target_weight"], local["target_bias"])
+        temperature, labels, mask = local["temperature"], local["labels"], local["mask"]
+        bounds, width = known_bounds(device, first, width) if groups else None, widest
+    tokens = student.hidden.shape[:-1]
     labels, mask = [None if each is None else each.expand(tokens).flatten() for each in (labels, mask)]
-    hidden, target_hidden = [each.unsqueeze(0).flatten(0, -2) for each in (hidden, target_hidden)]
-    # Under `torch.compile`, only a view of `torch.func.grad`'s argument shows that it needs a gradient.
-    students = hidden, weight, bias, heat
-    wants = [of is not None and torch.is_grad_enabled() and of.view_as(of).requires_grad for of in students]
-
-    total = _SUMMED_LOSS(
-        hidden, weight, bias, heat, target_hidden, target_weight, target_bias,
-        torch.stack([scalar_on(device, factor, real) for factor in factors]), labels, mask,
-        bounds, " ".join([group.name for group in groups]), [group.size for group in groups],
-        fixed(loss.beta), loss.ignore_index, fixed(loss.softcap), fixed(loss.target_softcap), *types,
-        chunk_tokens or linear_chunks.default_chunk_tokens(width, real), *wants,
-    )[0]  # fmt: skip
+    hidden, target_hidden = [each.hidden.unsqueeze(0).flatten(0, -2) for each in (student, teacher)]
+    arguments = LinearArguments(
+        hidden=hidden,
+        weight=student.weight,
+        bias=student.bias,
+        temperature=temperature,
+        target_hidden=target_hidden,
+        target_weight=teacher.weight,
+        target_bias=teacher.bias,
+        factors=torch.stack([scalar_on(device, factor, real) for factor in factors]),
+        labels=labels,
+        mask=mask,
+        bounds=bounds,
+        group_names=" ".join([group.name for group in groups]),
+        group_sizes=[group.size for group in groups],
+        beta=fixed(loss.beta),
+        ignore_index=loss.ignore_index,
+        softcap=fixed(loss.softcap),
+        target_softcap=fixed(loss.target_softcap),
+        dtype=dtype,
+        target_dtype=target_dtype,
+        chunk_tokens=chunk_tokens or default_chunk_tokens(width, real),
+        wants_hidden=_needs_gradient(hidden),
+        wants_weight=_needs_gradient(student.weight),
+        wants_bias=_needs_gradient(student.bias),
+        wants_temperature=_needs_gradient(temperature),
+    )
+    total, *_ = _SUMMED_LOSS(arguments)
     count = kept_tokens(hidden, labels, mask, loss, hidden.shape[:1]).sum() if reduction == "mean" else None
     if shards is not None:
         return join_sums(shards, [total], count)[0]

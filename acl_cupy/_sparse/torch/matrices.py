@@ -9,24 +9,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._core.interop import context_for
 from ..._core.interop.torch_compat import coo_indices, coo_values, needs_derivative
-from ..._core.torch.derivatives import save_tensors
 from ..._core.torch.operands import beside
-from .. import conversions, sums
-from ..libraries.lookup import Order
+from ..._core.torch.saving import save_tensors
+from .. import sorting, sums
+from ..libraries.family import Order
 from ..libraries.tensors import TENSORS
 from ..operands import describe
-from ..plans.summation import Summation
+from ..structures.summation import Summation
 from ..terms import as_python_number
-from .sparse_plans import as_real_as, conjugate, factor_gradient, from_first_to_second, note_sharing, planned_sum
+from .plans import as_real_as, conjugate, factor_gradient, from_first_to_second, note_sharing, planned_sum
 
-_UNWAITING = conversions.transpose, conversions.csr2csc
+_UNWAITING = sorting.transpose, sorting.csr2csc
 # PyTorch's nodes, by name
 _TRANSPOSITIONS = "TBackward0", "TransposeBackward0"
 _TAKERS_OF_COO = "torch::autograd::AccumulateGrad", "ToSparseBackward1", "ToSparseCscBackward0"
@@ -41,7 +41,7 @@ def linear(compute: Callable[..., Any], matrices: Sequence[Any], factors: Sequen
     for each in (*matrices, *factors):
         if isinstance(each, torch.Tensor) and needs_derivative(each):
             lend = tuple(map(_lends_its_indices, matrices))
-            result = _Linear.apply(compute, lend, transposes, *map(_for_one_use, matrices, lend), *factors)
+            result = _Linear.apply(_Map(compute, lend, transposes), *map(_for_one_use, matrices, lend), *factors)
             for matrix in filter(needs_derivative, matrices):  # only now, as `compute` names any other fault better
                 _require_valid(matrix)
             return result
@@ -96,11 +96,19 @@ def _is_canonical(matrix: Any) -> bool:
     return bool(((rows > 0) | ((rows == 0) & (columns > 0))).all())
 
 
+class _Map(NamedTuple):
+    compute: Callable[..., Any]
+    lend: tuple[bool, ...]  # `_lends_its_indices`, of each matrix
+    transposes: bool
+
+
 class _Linear(torch.autograd.Function):
+    """The operands are the matrices, and then their factors if they have any."""
+
     @staticmethod
-    def forward(ctx: Any, compute: Callable[..., Any], lend: tuple[bool, ...], transposes: bool, *operands: Any) -> Any:
-        ctx.terms, ctx.lend, ctx.transposes, ctx.takes_coo = len(lend), lend, transposes, True
-        result = compute(*operands)
+    def forward(ctx: Any, linear_map: _Map, *operands: Any) -> Any:
+        ctx.lend, ctx.transposes, ctx.takes_coo = linear_map.lend, linear_map.transposes, True
+        result = linear_map.compute(*operands)
         are_saved = [torch.is_tensor(each) and not each.is_inference() for each in operands]
         ctx.others = [None if is_saved else _operand(each) for each, is_saved in zip(operands, are_saved, strict=True)]
         ctx.save_for_backward(*[each if is_saved else None for each, is_saved in zip(operands, are_saved, strict=True)])
@@ -109,22 +117,24 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
         operands = [n if each is None else each for each, n in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        matrices, factors, wanted = operands[: ctx.terms], operands[ctx.terms :], ctx.needs_input_grad[3:]
-        gradients: list[Any] = [None] * len(operands)
+        (_, *needs), terms = ctx.needs_input_grad, len(ctx.lend)
+        matrices, factors = operands[:terms], operands[terms:]
+        matrix_needs, factor_needs = needs[:terms], needs[terms:]
+        by_matrices, by_factors = list[Any]([None] * terms), list[Any]([None] * len(factors))
         for term, stored in enumerate(matrices):
-            wants_factor = bool(factors) and wanted[ctx.terms + term]
-            if not (wanted[term] or wants_factor):
+            wants_matrix, wants_factor = matrix_needs[term], bool(factors) and factor_needs[term]
+            if not (wants_matrix or wants_factor):
                 continue
-            is_kept = ctx.lend[term] and (wanted[term] or _is_canonical(stored))
+            is_kept = ctx.lend[term] and (wants_matrix or _is_canonical(stored))
             matrix = stored if is_kept else _widened(stored, grad.dtype) if wants_factor else _canonical(stored)
             entries = _read_at(grad, matrix.detach().transpose(0, 1) if ctx.transposes else matrix.detach())
             if wants_factor:
-                gradients[ctx.terms + term] = factor_gradient(_Values.apply(matrix), entries, factors[term])
-            if wanted[term]:
+                by_factors[term] = factor_gradient(_Values.apply(matrix), entries, factors[term])
+            if wants_matrix:
                 scaled = entries * conjugate(factors[term]) if factors else entries
                 pattern = matrix.detach() if is_kept else _as_coo(matrix.detach())
-                gradients[term] = _WithValues.apply(pattern, as_real_as(scaled, stored.dtype).to(stored.dtype))
-        return None, None, None, *gradients
+                by_matrices[term] = _WithValues.apply(pattern, as_real_as(scaled, stored.dtype).to(stored.dtype))
+        return None, *by_matrices, *by_factors
 
 
 class _Values(torch.autograd.Function):
@@ -213,7 +223,7 @@ def _for_one_use(matrix: Any, lends: bool) -> Any:
 
 
 def _canonical(matrix: Any) -> Any:
-    return linear(conversions.tocsr, [matrix], (), False)
+    return linear(sorting.tocsr, [matrix], (), False)
 
 
 def _widened(matrix: Any, scaled: torch.dtype) -> Any:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.torch.collectives import Group, gather
+from ..._core.torch.records import SymInt
 from .. import eager as logits
 from ..eager import Loss
-from . import vocabulary_shards
-from .logits_formulas import kept_tokens
-from .logits_rules import LossCall
+from .rules import LossCall, kept_tokens
+from .shards import merged, states_of
 
 LOGITS_BYTES = 2**30  # the student's chunk and the teacher's together
 _TOKEN_TILE = 128  # matrix products are fastest on multiples of their tile
@@ -72,55 +72,88 @@ class _Projector:
         return product if self._layer.bias is None else product.add_(self._layer.bias)
 
 
-class LinearJob(NamedTuple):
-    student: Projection
-    teacher: Projection
-    temperature: Any  # of rank 0
-    factors: Any  # of the divergence and of the cross-entropy, in the logits' type
-    labels: Any
-    mask: Any
-    bounds: Any  # on a shard of the vocabulary
-    groups: Sequence[Group]
-    loss: Loss
-    types: Sequence[torch.dtype]  # in which the student and the teacher are multiplied
-    chunk_tokens: int
+class Trained(NamedTuple):
+    """Something of each argument that can get a gradient."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+    temperature: Any
 
 
-def new_gradients(job: LinearJob, wants: Sequence[bool], make: Any) -> list[Any]:
-    """Of the student's hidden states, weight and bias, and of the temperature; None for one not wanted."""
-    return [
-        make(of.shape, dtype=job.factors.dtype, device=of.device) if wanted else None
-        for of, wanted in zip((*job.student, job.temperature), wants, strict=True)
-    ]
+class LinearArguments(NamedTuple):
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    temperature: torch.Tensor  # of rank 0
+    target_hidden: torch.Tensor
+    target_weight: torch.Tensor
+    target_bias: torch.Tensor | None
+    factors: torch.Tensor  # of the divergence and of the cross-entropy, in the logits' type
+    labels: torch.Tensor | None
+    mask: torch.Tensor | None
+    bounds: torch.Tensor | None  # on a shard of the vocabulary
+    group_names: str  # with spaces between them
+    group_sizes: list[int]
+    beta: float
+    ignore_index: int | None
+    softcap: float | None
+    target_softcap: float | None
+    dtype: torch.dtype  # in which the student is multiplied
+    target_dtype: torch.dtype
+    chunk_tokens: SymInt
+    wants_hidden: bool
+    wants_weight: bool
+    wants_bias: bool
+    wants_temperature: bool
+
+    @property
+    def trained(self) -> Trained:
+        return Trained(self.hidden, self.weight, self.bias, self.temperature)
+
+    @property
+    def wants(self) -> Trained:
+        return Trained(self.wants_hidden, self.wants_weight, self.wants_bias, self.wants_temperature)
 
 
-def summed_loss(job: LinearJob, wants: Sequence[bool]) -> list[Any]:
-    """The sum over the tokens, and then its gradients."""
-    real, tokens = job.factors.dtype, len(job.student.hidden)
-    student, teacher = (
-        _Projector(layer, dtype, real, min(tokens, job.chunk_tokens))
-        for layer, dtype in zip((job.student, job.teacher), job.types, strict=True)
+def new_gradients(arguments: LinearArguments, make: Any) -> Trained:
+    """None for one that is not wanted."""
+    return Trained._make(
+        make(of.shape, dtype=arguments.factors.dtype, device=of.device) if wanted else None
+        for of, wanted in zip(arguments.trained, arguments.wants, strict=True)
     )
-    by_hidden, by_weight, by_bias, by_temperature = gradients = new_gradients(job, wants, torch.zeros)
-    sums, gain = job.factors.new_zeros(2, dtype=torch.float64), _gain(job, student.operand_type)
-    upstream = (job.factors if gain is None else job.factors * gain).unbind()
-    for start in range(0, tokens, job.chunk_tokens):
-        chunk = slice(start, start + job.chunk_tokens)
-        hidden, (labels, mask) = student.hidden(chunk), (None if of is None else of[chunk] for of in job[4:6])
+
+
+def summed_loss(arguments: LinearArguments) -> tuple[Any, ...]:
+    """The sum over the tokens, and then its gradients."""
+    real, tokens = arguments.factors.dtype, len(arguments.hidden)
+    longest = min(tokens, arguments.chunk_tokens)
+    loss = Loss(arguments.beta, None, arguments.ignore_index, None, arguments.softcap, arguments.target_softcap)
+    groups = [Group(*each) for each in zip(arguments.group_names.split(), arguments.group_sizes, strict=True)]
+    student = _Projector(Projection(arguments.hidden, arguments.weight, arguments.bias), arguments.dtype, real, longest)
+    teacher_layer = Projection(arguments.target_hidden, arguments.target_weight, arguments.target_bias)
+    teacher = _Projector(teacher_layer, arguments.target_dtype, real, longest)
+    by_hidden, by_weight, by_bias, by_temperature = gradients = new_gradients(arguments, torch.zeros)
+    sums, gain = arguments.factors.new_zeros(2, dtype=torch.float64), _gain(arguments, student.operand_type)
+    of_divergence, of_cross_entropy = (arguments.factors if gain is None else arguments.factors * gain).unbind()
+    for start in range(0, tokens, arguments.chunk_tokens):
+        chunk = slice(start, start + arguments.chunk_tokens)
+        hidden = student.hidden(chunk)
+        labels, mask = (None if of is None else of[chunk] for of in (arguments.labels, arguments.mask))
         both = student.logits(hidden), teacher.logits(teacher.hidden(chunk))
-        call = LossCall(*both, job.temperature, labels, mask, 1.0, "sum", job.loss)
-        *terms, saved = _forward(call, job.bounds, job.groups)
+        call = LossCall(*both, labels, mask, arguments.temperature, "sum", loss)
+        *terms, saved = _forward(call, arguments.bounds, groups)
         for total, term in zip(sums, terms, strict=True):
             if term is not None:
                 total.add_(term)
-        if not any(wants):
+        if not any(arguments.wants):
             continue
-        by_logits, _, warming = logits.backward(
-            upstream[0], None if labels is None else upstream[1], *both, labels, job.temperature, saved, None, job.loss,
-            (True, False, wants[3]), job.bounds, overwrite=True,
+        by_logits, _, chunk_by_temperature = logits.backward(
+            of_divergence, None if labels is None else of_cross_entropy, *both, labels, call.temperature, saved, None,
+            loss, (True, False, arguments.wants_temperature), arguments.bounds, overwrite=True,
         )  # fmt: skip
         if by_temperature is not None:
-            by_temperature += warming
+            by_temperature += chunk_by_temperature
         if by_bias is not None:
             by_bias += by_logits.sum(0)
         if student.operand_type is not real:  # the teacher's logits are spent, and their memory takes the 16-bit copy
@@ -130,28 +163,29 @@ def summed_loss(job: LinearJob, wants: Sequence[bool]) -> list[Any]:
             _multiply(by_logits, student.weight, by_hidden[chunk])
         if by_weight is not None:
             if labels is not None or mask is not None:  # a masked token's hidden state may be NaN
-                hidden = hidden.where(kept_tokens(hidden, labels, mask, job.loss, len(hidden)).unsqueeze(-1), 0)
+                hidden = hidden.where(kept_tokens(hidden, labels, mask, loss, len(hidden)).unsqueeze(-1), 0)
             _multiply(by_logits.T, hidden, by_weight, accumulate=True)
     for gradient in gradients:
         if gain is not None and gradient is not None:
             gradient /= gain
-    return [torch.where(job.factors == 0, 0, job.factors * sums).sum().to(real), *gradients]
+    return torch.where(arguments.factors == 0, 0, arguments.factors * sums).sum().to(real), *gradients
 
 
-def _gain(job: LinearJob, operand_type: torch.dtype) -> Any:
+def _gain(arguments: LinearArguments, operand_type: torch.dtype) -> Any:
     """What the logits' gradient is multiplied by while it is in float16."""
     if operand_type is not torch.float16:
         return None
-    slope = job.factors[0].abs() / job.temperature + job.factors[1].abs()
-    return (_FLOAT16_GAIN / slope.clamp(min=1e-30)).to(job.factors.dtype)
+    slope = arguments.factors[0].abs() / arguments.temperature + arguments.factors[1].abs()
+    return (_FLOAT16_GAIN / slope.clamp(min=1e-30)).to(arguments.factors.dtype)
 
 
 def _forward(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple[Any, ...]:
     """The divergence, the cross-entropy and the saved numbers."""
     if not groups:
-        return logits.forward(call.input, call.target, call.indices, call.mask, call.temperature, "sum", call.loss)[:3]
+        divergence, cross_entropy, saved, _ = call.forward()
+        return divergence, cross_entropy, saved
     passes: list[Any] = []
     for _ in range(call.loss.exchanges):
-        states, witness = vocabulary_shards.states_of(call, bounds, *passes)
+        states, witness = states_of(call, bounds, *passes)
         passes.append(gather(states, groups))
-    return vocabulary_shards.merged(call, witness, *passes)
+    return merged(call, witness, *passes)

@@ -1,0 +1,290 @@
+"""What every operator for a loss from logits shares: its arguments, its results' shapes, and its derivatives."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._core.interop import torch_compat
+from ..._core.torch.derivatives import formula_gradients, formula_tangent
+from ..._core.torch.operands import real_type
+from ..._core.torch.records import Gradients, Operator
+from ..._core.torch.registry import register
+from ..._core.torch.saving import lies_in, memory_of
+from .. import eager as logits
+from ..eager import Loss
+
+_ABSENT = -1e30  # for -inf: its probability is 0 too, and no derivative becomes 0 times infinity
+
+
+class LossCall(NamedTuple):
+    """The arguments that the operators have in common, as the eager functions take them."""
+
+    input: Any
+    target: Any
+    indices: Any
+    mask: Any
+    temperature: Any  # a number, or a tensor of rank 0
+    reduction: str
+    loss: Loss
+
+    @staticmethod
+    def of(arguments: Any) -> LossCall:
+        """A schema has two arguments for the temperature: a tensor, or else the `number`."""
+        temperature = arguments.number if arguments.temperature is None else arguments.temperature
+        loss = Loss(arguments.beta, arguments.tail, arguments.ignore_index, arguments.vocab_size)
+        return LossCall(
+            arguments.input, arguments.target, arguments.indices, arguments.mask, temperature, arguments.reduction, loss
+        )
+
+    def as_arguments(self, kind: Any, **others: Any) -> Any:
+        """The inverse of `of`, for an operator that also takes these `others`."""
+        is_tensor, loss = isinstance(self.temperature, torch.Tensor), self.loss
+        return kind(
+            input=self.input,
+            target=self.target,
+            temperature=self.temperature if is_tensor else None,
+            indices=self.indices,
+            mask=self.mask,
+            number=1.0 if is_tensor else self.temperature,
+            reduction=self.reduction,
+            beta=loss.beta,
+            tail=loss.tail,
+            ignore_index=loss.ignore_index,
+            vocab_size=loss.vocab_size,
+            **others,
+        )
+
+    def forward(self, saves: bool = True) -> tuple[Any, ...]:
+        """The divergence, the cross-entropy, the saved numbers and the witness."""
+        return logits.forward(
+            self.input, self.target, self.indices, self.mask, self.temperature, self.reduction, self.loss, saves
+        )
+
+    def fake(self, is_shard: bool = False) -> tuple[Any, ...]:
+        """Tensors like the results of `forward`."""
+        tokens, new = self.tokens(is_shard), partial(self.input.new_empty, dtype=real_type(self.input, self.target))
+        shape = tokens if self.reduction == "none" else ()
+        saved = self.new_numbers(logits.saved_size(self.loss, math.prod(tokens)))
+        return new(shape), new(shape) if self.loss.has_labels else None, saved, new((*tokens, 2))
+
+    def tokens(self, is_shard: bool = False) -> tuple[int, ...]:
+        """Checks the shapes."""
+        indices, mask = [None if of is None else (*of.shape,) for of in (self.indices, self.mask)]
+        return logits.token_shape(self.loss, (*self.input.shape,), (*self.target.shape,), indices, mask, is_shard)
+
+    def new_numbers(self, *shape: int) -> Any:
+        """Saved numbers or states, for a fake."""
+        dtype = torch.float64 if self.loss.tail else real_type(self.input, self.target)
+        return self.input.new_empty(shape, dtype=dtype)
+
+
+# A loss's rules
+
+
+class Saved(NamedTuple):
+    call: LossCall
+    numbers: Any
+    witness: Any
+    bounds: Any
+    is_shard: bool
+    memory: list[Any]  # where the input, the target and the witness lay
+
+
+def save(call: LossCall, numbers: Any, witness: Any, bounds: Any = None, is_shard: bool = False) -> Saved:
+    memory = [memory_of(call.input), memory_of(call.target), memory_of(witness)]
+    return Saved(call, numbers, witness, bounds, is_shard, memory)
+
+
+def backward(saved: Saved, needs: Any, grad_divergence: Any, grad_cross_entropy: Any = None) -> Gradients:
+    """Autograd itself sums the gradient of a broadcast argument."""
+    call, witness = saved.call, saved.witness
+    if witness is not None and not all(map(lies_in, (call.input, call.target, witness), saved.memory)):
+        witness = witness.unsqueeze(-1)
+    arguments = call.as_arguments(
+        GradientsArguments,
+        saved=saved.numbers,
+        witness=witness,
+        bounds=saved.bounds,
+        grad_divergence=grad_divergence,
+        grad_cross_entropy=grad_cross_entropy if call.loss.has_labels else None,
+        wants_input=needs.input,
+        wants_target=needs.target,
+        wants_temperature=bool(needs.temperature),
+        is_shard=saved.is_shard,
+    )
+    needs_formula = torch_compat.may_have_tangents() and not saved.is_shard  # the kernel's would have no tangents
+    by_input, by_target, by_temperature = (_gradient_formula if needs_formula else _GRADIENTS)(arguments)
+    return {"input": by_input, "target": by_target, "temperature": by_temperature}
+
+
+def tangent(call: LossCall, tangents: Any) -> tuple[Any, Any]:
+    kept = kept_tokens(call.input, call.indices, call.mask, call.loss, call.tokens())
+    changes = formula_tangent(partial(_terms, kept=kept, count=kept.sum().clamp(min=1)), call, tangents)
+    return changes[0], changes[1] if call.loss.has_labels else changes[0].new_zeros(0)
+
+
+# The gradients, as an operator
+
+
+class _Wants(NamedTuple):
+    input: bool
+    target: bool
+    temperature: bool
+
+
+class GradientsArguments(NamedTuple):
+    input: torch.Tensor
+    target: torch.Tensor
+    temperature: torch.Tensor | None
+    indices: torch.Tensor | None
+    mask: torch.Tensor | None
+    saved: torch.Tensor
+    witness: torch.Tensor | None  # with a further axis of 1 if a hook or a compiler may have rounded the logits anew
+    bounds: torch.Tensor | None
+    grad_divergence: torch.Tensor | None
+    grad_cross_entropy: torch.Tensor | None
+    wants_input: bool
+    wants_target: bool
+    wants_temperature: bool
+    is_shard: bool
+    number: float
+    reduction: str
+    beta: float
+    tail: str | None
+    ignore_index: int | None
+    vocab_size: int | None
+
+    @property
+    def wants(self) -> _Wants:
+        return _Wants(self.wants_input, self.wants_target, self.wants_temperature)
+
+
+def _compute_gradients(arguments: GradientsArguments) -> tuple[Any, ...]:
+    call, witness, may_be_rounded = LossCall.of(arguments), arguments.witness, False
+    if witness is not None and witness.shape[-2:] == (2, 1):
+        witness, may_be_rounded = witness.squeeze(-1), True
+    return logits.backward(
+        arguments.grad_divergence, arguments.grad_cross_entropy, call.input, call.target, call.indices,
+        call.temperature, arguments.saved, witness, call.loss, arguments.wants, arguments.bounds,
+        may_be_rounded=may_be_rounded,
+    )  # fmt: skip
+
+
+def _fake_gradients(arguments: GradientsArguments) -> tuple[Any, ...]:
+    input, target, tokens = arguments.input, arguments.target, LossCall.of(arguments).tokens(is_shard=True)
+    return (
+        input.new_empty((*tokens, input.shape[-1])) if arguments.wants_input else None,
+        target.new_empty((*tokens, target.shape[-1])) if arguments.wants_target else None,
+        input.new_empty((), dtype=real_type(input, target)) if arguments.wants_temperature else None,
+    )
+
+
+def _gradient_formula(arguments: GradientsArguments) -> list[Any]:
+    """What `_GRADIENTS` computes. Like the kernel, it keeps a NaN out where the upstream gradient is 0."""
+    call = LossCall.of(arguments)
+    tokens, real = call.tokens(), real_type(call.input, call.target)
+    call = call._replace(input=call.input.expand(*tokens, -1), target=call.target.expand(*tokens, -1))
+    if arguments.temperature is not None:
+        call = call._replace(temperature=arguments.temperature.to(real))
+    upstream = [arguments.grad_divergence, arguments.grad_cross_entropy if call.loss.has_labels else None]
+    kept = kept_tokens(call.input, call.indices, call.mask, call.loss, tokens)
+    count, values = kept.sum().clamp(min=1), _terms(call._replace(reduction="none"), kept, 1)
+    is_unused = torch.stack([each.expand(tokens) == 0 for each in upstream if each is not None]).all(0)
+    kept = kept & ~(is_unused & ~torch.stack(values).isfinite().all(0) | is_unused & call.target.isneginf().all(-1))
+    found = formula_gradients(partial(_terms, kept=kept, count=count), call, arguments.wants, upstream)
+    return [found.get(name) for name in _Wants._fields]
+
+
+def _save_gradients(arguments: Any, results: Any) -> GradientsArguments:
+    return arguments._replace(saved=None, witness=None, bounds=None)  # the formula needs none of them
+
+
+def _second_backward(arguments: GradientsArguments, needs: Any, *gradients: Any) -> Gradients:
+    if arguments.is_shard:
+        raise NotImplementedError("a loss on shards of the vocabulary has first derivatives only")
+    upstream = [gradient if wanted else None for gradient, wanted in zip(gradients, arguments.wants, strict=True)]
+    return formula_gradients(_gradient_formula, arguments, needs, upstream)
+
+
+_GRADIENTS = register(
+    Operator(
+        "logits_loss_backward",
+        GradientsArguments,
+        _compute_gradients,
+        _fake_gradients,
+        results=tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        save=_save_gradients,
+        backward=_second_backward,
+    )
+)
+
+
+# The losses in PyTorch's operations. Only second and forward-mode derivatives are taken from these.
+
+
+def kept_tokens(like: Any, indices: Any, mask: Any, loss: Loss, tokens: Any) -> Any:
+    """Which tokens count, as booleans of that shape."""
+    kept = like.new_ones(tokens, dtype=torch.bool)
+    kept = kept if mask is None else kept & (mask != 0)
+    return kept & (indices.long() != loss.ignore_index) if loss.ignore_index is not None else kept
+
+
+def _terms(call: LossCall, kept: Any, count: Any) -> list[Any]:
+    """The divergence and, with labels, the cross-entropy. A mean is divided by `count`."""
+    loss, reduction, indices, temperature = call.loss, call.reduction, call.indices, call.temperature
+    real, hidden = real_type(call.input, call.target), ~kept.unsqueeze(-1)
+    x, t = (torch.where(hidden, 0, each.to(real)) for each in (call.input, call.target))
+    log_q = _log_softmax(x[..., : loss.vocab_size], temperature)
+    if loss.tail:
+        results = [_from_top_k(log_q, t, indices.long().expand(t.shape), loss.tail)]
+    else:
+        results = [_divergence(_log_softmax(t[..., : loss.vocab_size], temperature), log_q, loss.beta)]
+    if loss.has_labels:
+        labels = indices.long().expand(kept.shape).clamp(0, log_q.shape[-1] - 1).unsqueeze(-1)
+        results.append(-_log_softmax(x[..., : loss.vocab_size], 1).gather(-1, labels).squeeze(-1))
+    results = [torch.where(kept, each, 0) for each in results]
+    return results if reduction == "none" else [each.sum() / (count if reduction == "mean" else 1) for each in results]
+
+
+def _log_softmax(logits: Any, temperature: Any) -> Any:
+    is_absent = logits <= _ABSENT
+    shifted = logits - logits.detach().amax(-1, keepdim=True)
+    return (shifted.masked_fill(is_absent, 0) / temperature).masked_fill(is_absent, _ABSENT).log_softmax(-1)
+
+
+def _kl(log_p: Any, log_q: Any) -> Any:
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def _divergence(log_p: Any, log_q: Any, beta: float) -> Any:
+    if beta in (0, 1):
+        return _kl(log_q, log_p) if beta else _kl(log_p, log_q)
+    log_m = torch.stack([log_p + math.log(beta), log_q + math.log1p(-beta)]).logsumexp(0)
+    return beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
+
+
+def _is_outranked(logprobs: Any, indices: Any) -> Any:
+    """Of the pairs that share an index, all but the first with the largest log-probability."""
+    by_value = logprobs.detach().argsort(dim=-1, descending=True, stable=True)
+    in_order, by_index = indices.gather(-1, by_value).sort(dim=-1, stable=True)
+    follows = torch.cat([torch.zeros_like(in_order[..., :1], dtype=torch.bool), in_order.diff() == 0], -1)
+    return follows.gather(-1, by_value.gather(-1, by_index).argsort(dim=-1))
+
+
+def _from_top_k(log_q: Any, logprobs: Any, indices: Any, tail: str) -> Any:
+    is_padding, width = (indices == -1) | (logprobs <= _ABSENT) | _is_outranked(logprobs, indices), log_q.shape[-1]
+    places, log_p = indices.clamp(0, width - 1), logprobs.masked_fill(is_padding, _ABSENT)
+    if tail == "renormalize":
+        log_p = log_p.log_softmax(-1).masked_fill(is_padding, _ABSENT)
+    head = _kl(log_p, log_q.gather(-1, places))
+    if tail != "bucket":
+        return head
+    is_head = torch.zeros_like(log_q).scatter_add(-1, places, (~is_padding).to(log_q.dtype)) > 0
+    log_rest, rest = log_q.masked_fill(is_head, _ABSENT).logsumexp(-1), 1 - log_p.exp().sum(-1)
+    has_rest = (rest > 0) & (log_rest > _ABSENT)
+    rest = torch.where(has_rest, rest, 1)
+    return head + torch.where(has_rest, rest * (rest.log() - log_rest), 0)

@@ -1,0 +1,159 @@
+"""The losses from logits where each rank has a shard of the vocabulary. Ranks exchange tokens' states, never logits.
+
+`bounds` is an int64 tensor of two: the shard's first entry, and the width of all shards together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._core.torch.collectives import Group, gather, replicated
+from ..._core.torch.operands import real_type
+from ..._core.torch.records import Operator
+from ..._core.torch.registry import register
+from .. import eager as logits
+from ..eager import Loss
+from . import rules
+from .rules import LossCall
+
+
+class StatesArguments(NamedTuple):
+    input: torch.Tensor
+    target: torch.Tensor
+    temperature: torch.Tensor | None
+    indices: torch.Tensor | None
+    mask: torch.Tensor | None
+    bounds: torch.Tensor | None
+    first: torch.Tensor | None
+    number: float
+    reduction: str
+    beta: float
+    tail: str | None
+    ignore_index: int | None
+    vocab_size: int | None
+
+
+class MergeArguments(NamedTuple):
+    """It has the logits for their gradients alone."""
+
+    input: torch.Tensor
+    target: torch.Tensor
+    temperature: torch.Tensor | None
+    indices: torch.Tensor | None
+    mask: torch.Tensor | None
+    bounds: torch.Tensor | None
+    witness: torch.Tensor
+    first: torch.Tensor
+    second: torch.Tensor | None
+    number: float
+    reduction: str
+    beta: float
+    tail: str | None
+    ignore_index: int | None
+    vocab_size: int | None
+
+
+def states_of(call: LossCall, bounds: Any, first: Any = None) -> tuple[Any, ...]:
+    """This shard's states and witness. Jensen-Shannon's second pass takes the gathered states of the `first`."""
+    temperature, loss, earlier = call.temperature, call.loss, None
+    if first is not None:
+        _, _, earlier = logits.merge_states(first, first.new_empty(0), temperature, call.reduction, loss)
+    return logits.shard_states(call.input, call.target, call.indices, call.mask, temperature, loss, bounds, earlier)
+
+
+def merged(call: LossCall, witness: Any, first: Any, second: Any = None) -> tuple[Any, ...]:
+    """The divergence, the cross-entropy and the saved numbers, from each pass's gathered states."""
+    options = call.temperature, call.reduction, call.loss
+    divergence, cross_entropy, saved = logits.merge_states(first, witness, *options)
+    if second is not None:
+        divergence, _, saved = logits.merge_states(second, witness, *options, saved)
+    return divergence, cross_entropy, saved
+
+
+def _fake_states(arguments: StatesArguments) -> tuple[Any, Any]:
+    call = LossCall.of(arguments)
+    tokens, size = call.tokens(is_shard=True), logits.state_size(call.loss, arguments.first is not None)
+    return call.new_numbers(*tokens, size), call.input.new_empty((*tokens, 2), dtype=real_type(call.input, call.target))
+
+
+def _fake_merged(arguments: MergeArguments) -> tuple[Any, ...]:
+    divergence, cross_entropy, numbers, _ = LossCall.of(arguments).fake(is_shard=True)
+    return divergence, cross_entropy, numbers
+
+
+def _save_merged(arguments: MergeArguments, results: Any) -> rules.Saved:
+    _, _, numbers = results
+    return rules.save(LossCall.of(arguments), numbers, arguments.witness, arguments.bounds, is_shard=True)
+
+
+_STATES = register(
+    Operator(
+        "logits_shard_states",
+        StatesArguments,
+        compute=lambda arguments: states_of(LossCall.of(arguments), arguments.bounds, arguments.first),
+        fake=_fake_states,
+        results=tuple[torch.Tensor, torch.Tensor],
+    )
+)
+_MERGED = register(
+    Operator(
+        "logits_shard_loss",
+        MergeArguments,
+        compute=lambda arguments: merged(LossCall.of(arguments), arguments.witness, arguments.first, arguments.second),
+        fake=_fake_merged,
+        results=tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        differentiable_results=2,
+        save=_save_merged,
+        backward=rules.backward,
+    )
+)
+
+
+def needs_bounds(loss: Loss) -> bool:
+    return loss.tail is not None or loss.ignore_index is not None or loss.vocab_size is not None
+
+
+def known_bounds(device: torch.device, first: int, total: int) -> Any:
+    """Made on the device, as a copy from the host would wait."""
+    return torch.arange(2, device=device) * (total - first) + first
+
+
+def check_widths(call: LossCall) -> None:
+    widths = call.input.shape[-1:], call.target.shape[-1:]
+    if call.loss.tail is None and widths[0] != widths[1]:
+        raise ValueError(
+            f"on shards of the vocabulary, input and target must be padded alike, but have last axes "
+            f"{(*widths[0],)} and {(*widths[1],)}"
+        )
+
+
+def loss_on_shard(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple[Any, Any]:
+    """The whole loss on every rank. Of the gradients of the temperature and of a top-k teacher, each gets a share."""
+    temperature = call.temperature.detach() if torch.is_tensor(call.temperature) else call.temperature
+    constant = call._replace(input=call.input.detach(), target=call.target.detach(), temperature=temperature)
+    states, witness = _STATES(constant.as_arguments(StatesArguments, bounds=bounds, first=None))
+    first, second = gather(states, groups), None
+    if call.loss.exchanges == 2:
+        states, witness = _STATES(constant.as_arguments(StatesArguments, bounds=bounds, first=first))
+        second = gather(states, groups)
+    arguments = call.as_arguments(MergeArguments, bounds=bounds, witness=witness, first=first, second=second)
+    divergence, cross_entropy, _ = _MERGED(arguments)
+    return divergence, cross_entropy
+
+
+def loss_in_group(call: LossCall, process_group: Any) -> tuple[Any, Any]:
+    """Plain tensors that are shards in rank order."""
+    if not (torch.distributed.is_available() and isinstance(process_group, torch.distributed.ProcessGroup)):
+        raise TypeError(f"group must be a ProcessGroup that this rank is in, but is a {type(process_group).__name__}")
+    group, bounds = Group(process_group.group_name, process_group.size()), None
+    call.tokens(is_shard=True)
+    check_widths(call)
+    if needs_bounds(call.loss):  # shards may be uneven, so only the other ranks can tell where this one starts
+        widths = gather(call.input.new_full((), call.input.shape[-1], dtype=torch.int64), [group])
+        bounds = torch.stack([widths[: process_group.rank()].sum(), widths.sum()])
+    target = replicated(call.target, group) if call.loss.tail else call.target
+    temperature = replicated(call.temperature, group) if torch.is_tensor(call.temperature) else call.temperature
+    return loss_on_shard(call._replace(target=target, temperature=temperature), bounds, [group])
