@@ -5,7 +5,7 @@ from ._kl.api import kl_div, kl_div_backward
 from ._logits.api import DistillationTerms, distillation_terms, js_div_from_logits, kl_div_from_logits, kl_div_topk
 from ._sparse.api import add, csr2csc, csrgeam2, tocsc, tocsr, transpose
 from ._sparse.patch import patch_cupy
-from ._sparse.plans.api import AddPlan, Csr2cscPlan, Csrgeam2Plan, plan_add, plan_csr2csc, plan_csrgeam2
+from ._sparse.plans import AddPlan, Csr2cscPlan, Csrgeam2Plan, plan_add, plan_csr2csc, plan_csrgeam2
 from ._version import __version__
 
 __all__ = [

@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, Protocol, TypeVar, overload
 
 from .._core.interop import is_lazy, is_tensor, untraced
 from .._core.interop.context import type_name
-from . import conversions, sums
-from .libraries.lookup import Order
+from . import sorting, sums
+from .libraries.family import Order
 from .operands import numbered
 
+_Result = TypeVar("_Result", covariant=True)
+_Own = TypeVar("_Own")  # a tensor or a Dask array, whose class does not tell its layout
 
+
+class _HasRows(Protocol[_Result]):
+    """SciPy's and CuPy's matrices. A result is of the class that their own conversion gives."""
+
+    def tocsr(self) -> _Result: ...
+
+
+class _HasColumns(Protocol[_Result]):
+    def tocsc(self) -> _Result: ...
+
+
+@overload
+def add(
+    first: _HasRows[_Result], /, *others: Any, factors: Iterable[Any] | None = None, dtype: Any = None
+) -> _Result: ...
+@overload
+def add(*matrices: _Own, factors: Iterable[Any] | None = None, dtype: Any = None) -> _Own: ...
 @untraced
 def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None) -> Any:
     """The sum `factors[0] * matrices[0] + factors[1] * matrices[1] + ...` of sparse matrices.
@@ -45,9 +64,15 @@ def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None)
     if is_lazy(matrices[0]):
         named = dict(zip(numbered("matrices", terms), matrices, strict=True))
         return _blockwise(add, named, factors=scales, dtype=dtype)
-    return _linear(lambda *each: sums.add(each[:terms], each[terms:] or None, dtype), matrices, scales or ())
+    if is_tensor(matrices[0]):
+        return _linear(lambda *each: sums.add(each[:terms], each[terms:] or None, dtype), matrices, scales or ())
+    return sums.add(matrices, scales, dtype)
 
 
+@overload
+def csrgeam2(a: _HasRows[_Result], b: Any, alpha: Any = 1, beta: Any = 1) -> _Result: ...
+@overload
+def csrgeam2(a: _Own, b: Any, alpha: Any = 1, beta: Any = 1) -> _Own: ...
 @untraced
 def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
     """`alpha * a + beta * b`, in floating point. In all but the result's type it is `add`.
@@ -74,6 +99,10 @@ def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
     return _linear(sums.csrgeam2, (a, b), (alpha, beta))
 
 
+@overload
+def csr2csc(a: _HasColumns[_Result], *, columns_per_block: int | None = None) -> _Result: ...
+@overload
+def csr2csc(a: _Own, *, columns_per_block: int | None = None) -> _Own: ...
 @untraced
 def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
     """The same matrix stored by columns. Device data is not waited for, and PyTorch can differentiate it.
@@ -100,9 +129,13 @@ def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
     """
     if columns_per_block is not None or is_lazy(a):
         return _in_column_blocks(csr2csc, a, columns_per_block, Order.UNKNOWN)
-    return _linear(conversions.csr2csc, (a,))
+    return _linear(sorting.csr2csc, (a,))
 
 
+@overload
+def transpose(a: _HasRows[_Result]) -> _Result: ...
+@overload
+def transpose(a: _Own) -> _Own: ...
 @untraced
 def transpose(a: Any) -> Any:
     """The transpose, which conjugates nothing. It is the arrays of `csr2csc(a)`, labelled as CSR.
@@ -122,9 +155,13 @@ def transpose(a: Any) -> Any:
     """
     if is_lazy(a):
         return _blockwise(transpose, {"a": a}, flips=True)
-    return _linear(conversions.transpose, (a,), transposes=True)
+    return _linear(sorting.transpose, (a,), transposes=True)
 
 
+@overload
+def tocsr(a: _HasRows[_Result]) -> _Result: ...
+@overload
+def tocsr(a: _Own) -> _Own: ...
 @untraced
 def tocsr(a: Any) -> Any:
     """The same matrix as canonical CSR: sorted, with duplicates summed and zeros kept.
@@ -149,9 +186,13 @@ def tocsr(a: Any) -> Any:
     """
     if is_lazy(a):
         return _blockwise(tocsr, {"a": a})
-    return _linear(conversions.tocsr, (a,))
+    return _linear(sorting.tocsr, (a,))
 
 
+@overload
+def tocsc(a: _HasColumns[_Result], *, columns_per_block: int | None = None) -> _Result: ...
+@overload
+def tocsc(a: _Own, *, columns_per_block: int | None = None) -> _Own: ...
 @untraced
 def tocsc(a: Any, *, columns_per_block: int | None = None) -> Any:
     """The same matrix as canonical CSC. In all but the layout it is `tocsr`.
@@ -174,7 +215,7 @@ def tocsc(a: Any, *, columns_per_block: int | None = None) -> Any:
     """
     if columns_per_block is not None or is_lazy(a):
         return _in_column_blocks(tocsc, a, columns_per_block, Order.CANONICAL)
-    return _linear(conversions.tocsc, (a,))
+    return _linear(sorting.tocsc, (a,))
 
 
 def count_terms(function: str, matrices: Sequence[Any]) -> int:
@@ -195,7 +236,7 @@ def checked_factors(factors: Iterable[Any] | None, terms: int) -> tuple[Any, ...
 
 
 def _blockwise(function: Callable[..., Any], operands: dict[str, Any], **options: Any) -> Any:
-    from .dask.blockwise import blockwise
+    from .dask import blockwise
 
     return blockwise(function, operands, **options)
 
@@ -203,7 +244,7 @@ def _blockwise(function: Callable[..., Any], operands: dict[str, Any], **options
 def _in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: int | None, order: Order) -> Any:
     if not is_lazy(a):
         raise TypeError(f"columns_per_block must be None unless a is a Dask array, but is {columns_per_block!r}")
-    from .dask.columns import in_column_blocks
+    from .dask import in_column_blocks
 
     return in_column_blocks(function, a, columns_per_block, order)
 
@@ -214,7 +255,7 @@ def _is_ordered(items: Any) -> bool:
 
 def _linear(compute: Callable[..., Any], matrices: Any, factors: Any = (), *, transposes: bool = False) -> Any:
     if is_tensor(matrices[0]):
-        import acl_cupy._sparse.torch.sparse_matrices as of_tensors
+        import acl_cupy._sparse.torch.matrices as of_tensors
 
         return of_tensors.linear(compute, matrices, factors, transposes)
     return compute(*matrices, *factors)

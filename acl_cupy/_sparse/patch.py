@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.device import get_device
 from .._core.sizes import INT32_MAX
-from . import conversions, sums
+from . import sorting, sums
 
 Method = Callable[..., Any]
 
@@ -40,10 +40,10 @@ def _flipped(a: Any, result: Any) -> Any:
 _ROUTES: dict[tuple[str, str, str], Method] = {
     ("_csr", "_csr_base", "_add_sparse"): _sum_by_rows,
     ("_csc", "_csc_base", "_add_sparse"): _sum_by_columns,
-    ("_csr", "_csr_base", "tocsc"): lambda a, copy=False: _flipped(a, conversions.csr2csc(a)),
-    ("_csc", "_csc_base", "tocsr"): lambda a, copy=False: _flipped(a, conversions.transpose(a.T)),
-    ("_coo", "_coo_base", "tocsr"): lambda a, copy=False: conversions.tocsr(a),
-    ("_coo", "_coo_base", "tocsc"): lambda a, copy=False: conversions.tocsc(a),
+    ("_csr", "_csr_base", "tocsc"): lambda a, copy=False: _flipped(a, sorting.csr2csc(a)),
+    ("_csc", "_csc_base", "tocsr"): lambda a, copy=False: _flipped(a, sorting.transpose(a.T)),
+    ("_coo", "_coo_base", "tocsr"): lambda a, copy=False: sorting.tocsr(a),
+    ("_coo", "_coo_base", "tocsc"): lambda a, copy=False: sorting.tocsc(a),
 }
 
 _lock = threading.Lock()

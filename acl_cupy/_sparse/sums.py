@@ -1,24 +1,29 @@
-"""Sparse addition."""
+"""Sparse addition.
+
+One matrix is `tocsr`. Two whose values the merge can read are summed as they are merged, unless one proves not to be
+canonical. Any others have their union found first, and then their values gathered, as a plan would do it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.device import Card
+from .._core.interop import Context
 from .._core.interop.promotion import Promotion
-from .._core.specs import Shape, cached, packed_spec
+from .._core.specs import Array, Shape, Spec, cached
+from . import sorting
 from .kernels import ordering, pair_sum, planned_sum
-from .kernels.counted import CountedPlan
+from .kernels.csr import INT64, Sparse, SparseSpec, vector
 from .kernels.factors import Factor
-from .kernels.matrix import Sparse, SparseSpec
-from .libraries.lookup import Family, Order
-from .operands import Operands, array_names, describe, numbered, sparse_from
-from .stages import copy_of, deliver_counted, execute_counted
+from .kernels.pair_sum import Pair
+from .libraries.family import Family, Order
+from .operands import Counted, Operands, array_names, copy_of, describe, numbered, pattern_from, sparse_from
+from .sorting import Way
 from .terms import Kinds, SumTypes, Wanted, check_factor_limits, check_summable, read_factors, sum_types
-from .union import find_union, term_specs
 
 
 def csrgeam2(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
@@ -40,11 +45,13 @@ def _sum(operands: Operands, factor_names: Sequence[str], factors: Sequence[Any]
     kinds, read = read_factors(context, factor_names, factors, factor_arrays)
     specs = tuple([matrix.spec for matrix in matrices])
     types, pair = _route(context.stream.card, family, family.promotion(), names, specs, kinds, wanted, index_dtype)
+    if len(specs) == 1 and factors is None and types.result == specs[0].values.dtype:
+        return sorting.canonical(operands, "csr")
     operands.require_waiting()
     if types.factor_limits:
         check_factor_limits(factor_names, factors, types)
-    arrays = (pair and _merge_pair(operands, pair, read)) or _gather_terms(operands, types, read)
-    return family.build("csr", specs[0].shape, arrays, Order.CANONICAL)
+    result = (pair and _merge_pair(operands, pair, *read)) or _gather_terms(operands, types, read)
+    return family.build("csr", specs[0].shape, result.delivered(context), Order.CANONICAL)
 
 
 @cached
@@ -57,14 +64,14 @@ def _route(
     kinds: Kinds,
     wanted: Wanted,
     index_dtype: np.dtype,
-) -> tuple[SumTypes, CountedPlan | None]:
-    """The sum's types, and the plan that merges two operands with their values, if it can read them."""
+) -> tuple[SumTypes, Pair | None]:
+    """The sum's types, and the pair to merge if there are two operands whose values the merge can read."""
     forms = tuple([(spec.layout, spec.values.dtype, spec.values.strides) for spec in specs])
     types, is_pair = _types(family, promotion, names, forms, kinds, wanted)
     if not is_pair:
         return types, None
     a, b = _spec_by_rows(card, specs[0], index_dtype), _spec_by_rows(card, specs[1], index_dtype)
-    return types, pair_sum.plan_pair_sum(card, a, b, index_dtype)
+    return types, Pair(card, a, b, index_dtype)
 
 
 @cached
@@ -78,7 +85,7 @@ def _types(
 ) -> tuple[SumTypes, bool]:
     """The part of `_route` that no size changes, so that a stream of new sizes does not repeat it."""
     for name, (layout, dtype, _) in zip(names, forms, strict=True):
-        check_summable(array_names(family, name, layout)[2], dtype)
+        check_summable(array_names(family, name, layout).values, dtype)
     types = sum_types(promotion, tuple(dtype for _, dtype, _ in forms), kinds, wanted)
     are_readable = all(layout != "coo" and (dtype, strides) == (types.result, (1,)) for layout, dtype, strides in forms)
     return types, len(forms) == 2 and set(types.products) == {types.result} and are_readable
@@ -87,47 +94,123 @@ def _types(
 def _spec_by_rows(card: Card, spec: SparseSpec, index_dtype: np.dtype) -> SparseSpec:
     if spec.layout == "csr":
         return spec
-    return SparseSpec._make(("csr", spec.shape, *ordering.plan(card, spec, "csr", "values", index_dtype).outputs))
+    return SparseSpec._make(("csr", spec.shape, *ordering.sorted_as(card, spec, "csr", "values", index_dtype).outputs))
 
 
-def _merge_pair(operands: Operands, plan: CountedPlan, factors: list[Factor]) -> tuple[Any, ...] | None:
+def _merge_pair(operands: Operands, pair: Pair, alpha: Factor, beta: Factor) -> Counted | None:
     """Most operands are canonical, and the count finds out as it goes. None if one is not."""
-    context, (a, b) = operands.context, operands.matrices
-    verdicts = []
-    if not a.spec.layout == b.spec.layout == "csr":
-        # A transpose hides bad indices from the count, so they are looked for, and the count's wait serves both.
-        verdicts = [operands.inspect(term) for term, side in enumerate((a, b)) if side.spec.layout != "csr"]
-        a, b = _by_rows(operands, a), _by_rows(operands, b)
-    entries, outputs = execute_counted(context, plan, *a.addresses, *b.addresses, *factors)
-    if entries < 0:
-        return None
-    for verdict in verdicts:
-        verdict()
-    return deliver_counted(operands, entries, outputs)
+    a, b = operands.matrices
+    if a.spec.layout == b.spec.layout == "csr":
+        return sum_pair(operands.context, pair, a, b, alpha, beta)
+    # A transpose hides bad indices from the count, so they are looked for, and the count's wait serves both.
+    searches = {term: operands.search(term) for term, side in enumerate((a, b)) if side.spec.layout != "csr"}
+    result = sum_pair(operands.context, pair, _by_rows(operands, a), _by_rows(operands, b), alpha, beta)
+    for term, search in searches.items() if result else ():
+        operands.verdict(term, search)
+    return result
 
 
 def _by_rows(operands: Operands, matrix: Sparse) -> Sparse:
     if matrix.spec.layout == "csr":
         return matrix
-    plan = ordering.plan(operands.context.stream.card, matrix.spec, "csr", "values", operands.index_dtype)
-    return sparse_from("csr", matrix.spec.shape, *operands.context.execute(plan, *matrix.addresses))
+    program = ordering.sorted_as(operands.context.stream.card, matrix.spec, "csr", "values", operands.index_dtype)
+    return sparse_from("csr", matrix.spec.shape, *operands.context.execute(program, *matrix.addresses))
 
 
-def _gather_terms(operands: Operands, types: SumTypes, factors: list[Factor]) -> tuple[Any, ...]:
-    """Finds the pattern first, and then the values, as a plan would."""
+def sum_pair(context: Context, pair: Pair, a: Sparse, b: Sparse, alpha: Factor, beta: Factor) -> Counted | None:
+    """`alpha * a + beta * b` of two CSR matrices, or None unless both are valid and canonical."""
+    stream = context.stream
+    if pair.is_small:
+        pointers, indices, values = context.execute(
+            pair_sum.in_one_block(pair), *a.addresses, *b.addresses, alpha, beta
+        )
+        entries = stream.read(pointers.address + pair.rows * pair.index_dtype.itemsize, (), pair.index_dtype).item()
+        return Counted(entries, pointers, indices, values) if entries >= 0 else None
+    entries, kept = _count_pair(context, pair, a, b)
+    if entries < 0:
+        return None
+    index_dtype = pair.index_dtype_for(entries)
+    pointers, indices = context.empty(vector(pair.rows + 1, index_dtype)), context.empty(vector(entries, index_dtype))
+    values = context.empty(vector(entries, pair.value_dtype))
+    pair_sum.fill(pair, index_dtype).run(
+        stream, a.second.address, b.second.address, kept, a.values.address, b.values.address, alpha, beta,
+        entries, pointers.address, indices.address, values.address, 0,
+    )  # fmt: skip
+    return Counted(entries, pointers, indices, values)
+
+
+def _count_pair(context: Context, pair: Pair, a: Sparse, b: Sparse) -> tuple[int, int]:
+    """Waits for the sum's entries, which are negative if an operand is refused. Also gives what the count has kept."""
+    stream, kept = context.stream, context.scratch(pair.kept_bytes)
+    pair_sum.count(pair).run(stream, a.first.address, a.second.address, b.first.address, b.second.address, kept, 0)
+    return int(np.add.reduce(stream.read(kept, pair.stripes, INT64))), kept
+
+
+def _gather_terms(operands: Operands, types: SumTypes, factors: list[Factor]) -> Counted:
     context, matrices = operands.context, operands.matrices
-    pattern, presence, sizes, ways = find_union(operands, operands.check_contents())
-    entries = pattern.spec.second.shape[0]
-    values = context.empty(packed_spec((entries,), types.result))
-    specs = term_specs(sizes, tuple(matrix.spec.values for matrix in matrices), types)
-    _, workspace_bytes, run = planned_sum.plan_values(context.stream.card, specs, values.spec)
-    terms = [
-        (matrix.addresses[2], *way.addresses, factor)
-        for matrix, way, factor in zip(matrices, ways, factors, strict=True)
-    ]
-    workspace = workspace_bytes and context.scratch(workspace_bytes)
-    run(context.stream, presence.address if presence else 0, terms, values.address, workspace)
-    pointers, indices = pattern.owner[:2]
-    if pattern is matrices[0]:
+    union, sizes, ways = find_union(operands)
+    entries, pointers, indices = union.pattern.spec.entries, union.pattern.first, union.pattern.second
+    terms = term_specs(sizes, tuple(matrix.spec.values for matrix in matrices), types)
+    inputs: list[int | Factor] = [union.presence_address]
+    for matrix, way, factor in zip(matrices, ways, factors, strict=True):
+        inputs += matrix.values.address, *way.addresses, factor
+    (values,) = context.execute(
+        planned_sum.gathered(context.stream.card, terms, vector(entries, types.result)), *inputs
+    )
+    if union.pattern is matrices[0]:  # a lone term's arrays are the caller's
         pointers, indices = (copy_of(context, each, operands.index_dtype) for each in (pointers, indices))
-    return deliver_counted(operands, entries, (pointers, indices, values))
+    return Counted(entries, pointers, indices, values)
+
+
+class Union(NamedTuple):
+    pattern: Sparse  # canonical CSR
+    terms: int = 1
+    presence: Array | None = None  # which entries each term has; None for one term
+
+    @property
+    def presence_address(self) -> int:
+        return self.presence.address if self.presence else 0
+
+
+class TermSizes(NamedTuple):
+    stored: int
+    distinct: int
+    longest_run: int  # of entries at one place, at most
+
+
+def find_union(operands: Operands) -> tuple[Union, tuple[TermSizes, ...], tuple[Way, ...]]:
+    """It waits to check the contents, then once for each operand that is not canonical, and once for each `+`."""
+    context, index_dtype, parts, sizes, ways = operands.context, operands.index_dtype, [], [], []
+    for matrix, is_canonical in zip(operands.matrices, operands.check_contents(), strict=True):
+        pattern, way = sorting.in_order(context, matrix, is_canonical, index_dtype)
+        stored, distinct = matrix.spec.entries, pattern.spec.entries
+        parts.append(Union(pattern))
+        sizes.append(TermSizes(stored, distinct, stored - distinct + 1))
+        ways.append(way)
+    return unite(context, parts, index_dtype), tuple(sizes), tuple(ways)
+
+
+def unite(context: Context, parts: Sequence[Union], index_dtype: np.dtype) -> Union:
+    """Merges by halves, so that each entry is read once per doubling of the number of terms."""
+    if len(parts) == 1:
+        return parts[0]
+    middle = len(parts) // 2
+    a, b = unite(context, parts[:middle], index_dtype), unite(context, parts[middle:], index_dtype)
+    pair = pair_sum.pair_of(context.stream.card, a.pattern.spec, b.pattern.spec, index_dtype)
+    entries, kept = _count_pair(context, pair, a.pattern, b.pattern)
+    if entries < 0:
+        raise ValueError("the operands' indices must not change during the call, but did")
+    pointers, indices, presence = context.execute(
+        pair_sum.record(pair, entries, a.terms, b.terms),
+        a.pattern.second.address, b.pattern.second.address, kept, a.presence_address, b.presence_address,
+    )  # fmt: skip
+    return Union(pattern_from("csr", a.pattern.spec.shape, pointers, indices), a.terms + b.terms, presence)
+
+
+def term_specs(
+    sizes: tuple[TermSizes, ...], values: tuple[Spec, ...], types: SumTypes
+) -> tuple[planned_sum.TermSpec, ...]:
+    return tuple(
+        planned_sum.TermSpec(spec, product, partial, term.distinct, term.longest_run)
+        for term, spec, product, partial in zip(sizes, values, types.products, types.partials, strict=True)
+    )

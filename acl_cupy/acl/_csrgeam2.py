@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .._core.device import Stream
+from .._core.program import Program
 from .._core.sizes import INT32_MAX
-from .._core.specs import Plan
 from .._core.types import FLOAT32
-from .._sparse.kernels import contents
-from .._sparse.kernels.csr import Csr
-from .._sparse.kernels.csrgeam2 import plan_count, plan_fill
+from .._sparse.kernels import contents, csrgeam2
+from .._sparse.kernels.csr import Csr, csr_at
 from .._sparse.kernels.factors import Factor, factor, factor_at
-from .._sparse.kernels.merge_path import operand_at
 from ._calls import SPARSE, Refusal, entry
 from ._constants import MatrixType, PointerMode, SparseStatus
 from ._contents import check_pattern
@@ -55,16 +53,16 @@ class _Sum(Pointers):
         nnz = integer(f"nnz{letter}", nnz, 0, INT32_MAX - base)  # the last pointer is nnz + base
         pointers = self.reads(f"csrSortedRowPtr{letter}", pointers, self.pointer_bytes, INT, nullable=not self.m)
         indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
-        return operand_at(pointers, indices, nnz, base)
+        return csr_at(pointers, indices, nnz, base)
 
     def scalar(self, name: str, value: Any) -> Factor:
         if self.scalars_on_device:
             return factor_at(self.reads(name, value, 4, FLOAT), FLOAT32)
         return factor(host_float(name, value))
 
-    def workspace_for(self, plan: Plan, given: int) -> int:
+    def workspace_for(self, program: Program, given: int) -> int:
         own = self.context.merge_scratch  # allocated by the first call, whatever its size
-        return given if plan.workspace_bytes <= self.workspace_bytes else self.context.lend(own)
+        return given if program.workspace_bytes <= self.workspace_bytes else self.context.lend(own)
 
     def check_operands(self, stream: Stream, a: Csr, b: Csr) -> None:
         for letter, pattern in (("A", a), ("B", b)):
@@ -74,11 +72,12 @@ class _Sum(Pointers):
     def check_result(self, stream: Stream, a: Csr, b: Csr, c: Csr, capacities: dict[str, int]) -> None:
         """Counts again, into temporary memory, so that the caller's stays as it is."""
         pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
-        plan = plan_count(stream.card, self.m, a.entries + b.entries)
-        scratch = stream.temporary(max(plan.workspace_bytes, contents.SCRATCH_BYTES))
-        plan.run(stream, a, b, self.n, pointers.address, c.base, total.address, scratch.address)
+        program = csrgeam2.count(stream.card, self.m, a.entries + b.entries, c.base)
+        scratch = stream.temporary(max(program.workspace_bytes, contents.SCRATCH_BYTES))
+        program.run(stream, a, b, self.n, pointers.address, total.address, scratch.address)
         nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
-        if fault := contents.find_difference(stream, c.pointers, pointers.address, self.m + 1, scratch.address):
+        given = cast(int, c.pointers)
+        if fault := contents.find_difference(stream, given, pointers.address, self.m + 1, scratch.address):
             expected = "be what aclsparseXcsrgeam2Nnz gives for these operands"
             raise Refusal("csrSortedRowPtrC", expected, f"csrSortedRowPtrC[{fault.position}] {fault.rule}")
         for name, capacity in capacities.items():
@@ -178,8 +177,8 @@ def aclsparseXcsrgeam2Nnz(
         a, b = a._replace(entries=0), b._replace(entries=0)
     elif contents.checks_apply(stream):
         call.check_operands(stream, a, b)
-    plan = plan_count(stream.card, call.m, a.entries + b.entries)
-    plan.run(stream, a, b, call.n, pointers, base, total, call.workspace_for(plan, workspace))
+    program = csrgeam2.count(stream.card, call.m, a.entries + b.entries, base)
+    program.run(stream, a, b, call.n, pointers, total, call.workspace_for(program, workspace))
     if target is None:
         call.keep_alive(queue)
     else:
@@ -239,10 +238,10 @@ def aclsparseScsrgeam2(
         return
 
     capacities = {"csrSortedValC": call.room_at(values) // 4, "csrSortedColIndC": call.room_at(indices) // 4}
-    c = operand_at(pointers, indices, min(INT32_MAX, *capacities.values()), base)
+    c = csr_at(pointers, indices, min(INT32_MAX, *capacities.values()), base)
     if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)
-    plan = plan_fill(stream.card, call.m, a.entries + b.entries)
-    plan.run(stream, a, b, c, values_a, values_b, values, alpha, beta, call.workspace_for(plan, workspace))
+    program = csrgeam2.fill(stream.card, call.m, a.entries + b.entries)
+    program.run(stream, a, b, c, values_a, values_b, values, alpha, beta, call.workspace_for(program, workspace))
     call.keep_alive(queue)

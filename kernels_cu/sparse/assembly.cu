@@ -9,11 +9,9 @@ constexpr int TILE = THREADS * ITEMS;
 constexpr int MOST_ROWS = 16 * TILE;  // that a block reads; beyond this nearly all are empty
 static_assert(ITEMS <= 16 && WARP % ITEMS == 0 && OWN_ENTRIES % ITEMS == 0);
 
-// What a block of `join_rows` leaves for `close_gaps`.
-struct JoinedRows { Index first_row; int begin, distinct; };
+struct JoinedRows { JOINED_ROWS_FIELDS; };
 struct AssemblyReport { ASSEMBLY_REPORT_FIELDS; };
 struct Assembly { ASSEMBLY_FIELDS; };
-static_assert(sizeof(JoinedRows) == 12 && sizeof(AssemblyReport) == 12, "assembly.py sizes the workspace");
 
 // A sort key is an entry's row, counted within the tile, then its column and its value's place in shared memory.
 constexpr int PLACE_BITS = 16;

@@ -94,7 +94,7 @@ def test_a_transpose_flips_the_blocks_and_their_places(put):
 @pytest.mark.parametrize(("fan", "width"), [(32, None), (32, 100), (2, 4), (3, 1)])
 @pytest.mark.parametrize("function", [acl_cupy.csr2csc, acl_cupy.tocsc])
 def test_row_blocks_become_column_blocks(put, monkeypatch, function, fan, width):
-    monkeypatch.setattr("acl_cupy._sparse.dask.columns.FAN", fan)
+    monkeypatch.setattr("acl_cupy._sparse.dask.FAN", fan)
     a = counts(0, np.uint16)
     result = function(row_blocks(a, put), columns_per_block=width)
     assert result.chunksize == (sum(ROWS), min(width or 7, COLUMNS))

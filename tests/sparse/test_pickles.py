@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 
 import acl_cupy
-from acl_cupy._sparse.plans import pickles
+from acl_cupy._sparse import pickles
 from tests.sparse.libraries import D, M, assert_same_matrix, messy, sparse_fixture, stored
 
 library = sparse_fixture()

@@ -26,7 +26,7 @@ def test_wide_offsets_give_the_same_results(device, narrow_entries):
         return move._structure.sources.dtype, [*matrices, add.matrix(add(a.data, b.data)), move.matrix(move(a.data))]
 
     narrow_type, expected = results()
-    with device.planning_for(card(None, OffsetTuning(narrow_entries=narrow_entries))):
+    with device.tuned_as(card(None, OffsetTuning(narrow_entries=narrow_entries))):
         wide_type, found = results()
     assert (narrow_type, wide_type) == (np.int32, np.int64)
     for wide, narrow in zip(found, expected, strict=True):
@@ -36,7 +36,7 @@ def test_wide_offsets_give_the_same_results(device, narrow_entries):
 def test_a_sum_that_grows_past_the_limit_is_widened(library, device, monkeypatch):
     monkeypatch.setattr(pair_sum, "INT32_MAX", 3)  # the new card keeps these plans from other tests
     a, b = M, acl_cupy.tocsr(D)
-    with device.planning_for(card(None, SumTuning(small_sum_steps=0))):
+    with device.tuned_as(card(None, SumTuning(small_sum_steps=0))):
         assert library.get(acl_cupy.add(library.put(a), library.put(a))).indptr.dtype == np.int32
         operands = library.put(a), library.put(b)
         plan = acl_cupy.plan_add(*operands)

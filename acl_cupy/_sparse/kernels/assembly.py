@@ -1,4 +1,7 @@
-"""Sums triplets whose rows are short, with one sort by row. assembly.cu finishes each row in shared memory."""
+"""Sums triplets whose rows are short, with one sort by row. assembly.cu finishes each row in shared memory.
+
+The two programs are run on one workspace, which starts with the `AssemblyReport`.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +10,21 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import U32, Address, Int, struct
-from ..._core.program import launch_now
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import U32, Address, Argument, Int, Pointer, layout_of, struct
+from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
-from ..._core.specs import PACK_BYTES, Workspace
+from ..._core.specs import PACK_BYTES, cached
 from ..._core.tuning import Tuning, estimated
-from . import contents, ordering, planned_sum  # noqa: F401 (planned_sum declares what term.cuh takes)
-from .counted import CountedPlan, vector
-from .csr import INT32, offset_dtype
+from . import ordering, planned_sum  # noqa: F401 (planned_sum declares what term.cuh takes)
+from .csr import INT32, SparseSpec, offset_dtype, vector
 from .factors import VALUE_TYPES
-from .matrix import SparseSpec
 
 THREADS, ITEMS = 128, 16
 TILE = THREADS * ITEMS
 OWN_ENTRIES = TILE - 256  # so that a row of up to 256 entries always fits the tile in which it starts
-INVALID, GAVE_UP = -1, -2  # in place of a count
 _MOST_ROWS_PER_ENTRY = 2
 _STRIPES_PER_MULTIPROCESSOR = 32
-_JOINED_ROWS_BYTES = _REPORT_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,27 @@ class AssemblyReport(NamedTuple):
 
 
 @struct
+class JoinedRows(NamedTuple):
+    """What a block of `join_rows` leaves for `close_gaps`."""
+
+    first_row: Annotated[int, "Index"]
+    begin: Int
+    distinct: Int
+
+
+@struct
 class Assembly(NamedTuple):
-    pointers: Annotated[int, "const int*"]  # of the grouped entries, which this library made
-    columns: Annotated[int, "const u32*"]
+    pointers: Annotated[Pointer, "const int*"]  # of the grouped entries, which this library made
+    columns: Annotated[Pointer, "const u32*"]
     values: Address
-    local_pointers: Annotated[int, "u16*"]  # of the joined entries, within their tile
-    joined_columns: Annotated[int, "u32*"]  # each tile's, from where its grouped entries begin
+    local_pointers: Annotated[Pointer, "u16*"]  # of the joined entries, within their tile
+    joined_columns: Annotated[Pointer, "u32*"]  # each tile's, from where its grouped entries begin
     sums: Address
-    joined: Annotated[int, "JoinedRows*"]
-    report: Annotated[int, "AssemblyReport*"]
-    stripe_counts: Annotated[int, "u32*"]  # so that a block of `close_gaps` need not read every earlier tile's count
+    joined: Annotated[Pointer, "JoinedRows*"]
+    report: Annotated[Pointer, "AssemblyReport*"]
+    stripe_counts: Annotated[
+        Pointer, "u32*"
+    ]  # so that a block of `close_gaps` need not read every earlier tile's count
     stripe_tiles: Int
     rows: Int
     column_count: Int
@@ -63,51 +73,68 @@ JOIN = Kernel(_SOURCE, "join_rows", {"a": Assembly}, THREADS, samples=[("float",
 CLOSE = Kernel(_SOURCE, "close_gaps", {"a": Assembly, "tiles": Int} | _RESULT, THREADS, [("float",)])
 
 
-def plan(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> CountedPlan | None:
-    """As `canonical.plan` for values, or None where the sizes rule it out. Its count may also be GAVE_UP."""
-    entries, dtype, (rows, columns) = a.second.shape[0], a.values.dtype, a.shape if layout == "csr" else a.shape[::-1]
-    has_short_rows = (
-        rows <= _MOST_ROWS_PER_ENTRY * entries and entries <= AssemblyTuning.on(card).longest_mean_row * rows
-    )
+class _Tiles(NamedTuple):
+    count: int
+    per_stripe: int
+    stripes: int
+
+
+def _tiles(card: Card, entries: int) -> _Tiles:
+    count = entries // OWN_ENTRIES + 1
+    per_stripe = ceil_div(count, _STRIPES_PER_MULTIPROCESSOR * card.multiprocessors)
+    return _Tiles(count, per_stripe, ceil_div(count, per_stripe))
+
+
+def _values(p: Program, a: SparseSpec) -> Argument:
+    """A tile with no entries may still load the pack that follows the last entry."""
+    spec = vector(a.entries, a.values.dtype)
+    return p.scratch(spec.nbytes + PACK_BYTES, spec)
+
+
+def _grouped(p: Program, a: SparseSpec, layout: str) -> tuple[Argument, ordering.Entries]:
+    """The report with the stripes' counts, and the entries by row. A spare row collects those that are out of range."""
+    counters = p.temporary(vector(len(AssemblyReport._fields) + _tiles(p.card, a.entries).stripes, INT32))
+    pointers = p.temporary(vector(a.shape_as(layout)[0] + 2, INT32))
+    return counters, ordering.Entries(pointers, p.temporary(vector(a.entries, INT32)), _values(p, a))
+
+
+def _assembly(p: Program, a: SparseSpec, layout: str, counters: Argument, grouped: ordering.Entries) -> Assembly:
+    """The joined entries take the place of the grouping's scratch."""
+    (rows, columns), tiles = a.shape_as(layout), _tiles(p.card, a.entries)
+    return Assembly(
+        pointers=grouped.rows, columns=grouped.columns, values=grouped.payload,
+        local_pointers=p.scratch(2 * rows), joined_columns=p.scratch(4 * a.entries), sums=_values(p, a),
+        joined=p.scratch(layout_of(JoinedRows).size * tiles.count),
+        report=counters, stripe_counts=counters + layout_of(AssemblyReport).size,
+        stripe_tiles=tiles.per_stripe, rows=rows, column_count=columns, entries=a.entries,
+    )  # fmt: skip
+
+
+@cached
+def join(card: Card, a: SparseSpec, layout: str) -> Program | None:
+    """Sorts, sums and reports, or is None where the sizes rule it out. It does not see an int64's high word."""
+    entries, (rows, columns) = a.entries, a.shape_as(layout)
+    most_entries = AssemblyTuning.on(card).longest_mean_row * rows
+    has_short_rows = rows <= _MOST_ROWS_PER_ENTRY * entries and 0 < entries <= most_entries
     is_narrow = offset_dtype(card, entries) == INT32 and max(entries, rows) < INT32_MAX - 16 * TILE
-    if a.layout != "coo" or dtype.itemsize > 8 or not (has_short_rows and is_narrow):
+    if a.layout != "coo" or a.values.dtype.itemsize > 8 or not (has_short_rows and is_narrow):
         return None
-    # A spare row collects the entries whose row is out of range.
+    p = Program(card)
+    source, (counters, grouped) = ordering.inputs(p, a, "values"), _grouped(p, a, layout)
     widened = a._replace(shape=(rows + 1, columns) if layout == "csr" else (columns, rows + 1))
-    group, workspace = ordering.plan(card, widened, layout, "values", INT32, is_sorted=True), Workspace()
-    tiles = entries // OWN_ENTRIES + 1
-    stripe_tiles = ceil_div(tiles, _STRIPES_PER_MULTIPROCESSOR * card.multiprocessors)
-    stripes = ceil_div(tiles, stripe_tiles)
-    # A tile with no entries may still load the pack that follows the last entry.
-    per_entry = 4 * entries, dtype.itemsize * entries + PACK_BYTES
-    offsets = [workspace.reserve(nbytes) for nbytes in (4 * (rows + 2), *per_entry)]
-    scratch, spare = workspace.reserve(contents.SCRATCH_BYTES), workspace.nbytes
-    # The joined entries take the place of the grouping's workspace.
-    sizes = 2 * rows, *per_entry, _JOINED_ROWS_BYTES * tiles, _REPORT_BYTES, 4 * stripes
-    offsets += [workspace.reserve(nbytes) for nbytes in sizes]
-    nbytes = max(workspace.nbytes, spare + group.workspace_bytes)
-    join, close = JOIN[VALUE_TYPES[dtype]], CLOSE[VALUE_TYPES[dtype]]
-    is_checked_here = a.first.dtype == a.second.dtype == INT32  # grouping drops an int64's high word
+    ordering.sort(p, widened, layout, source, grouped, is_sorted=True)
+    p.fill(counters, 0, counters.spec.nbytes)
+    p.launch(
+        JOIN[VALUE_TYPES[a.values.dtype]], _tiles(card, entries).count, a=_assembly(p, a, layout, counters, grouped)
+    )
+    return p if p.workspace_bytes <= ordering.budget(a) else None
 
-    def arrays_in(workspace: int) -> Assembly:
-        return Assembly._make((*(workspace + offset for offset in offsets), stripe_tiles, rows, columns, entries))
 
-    def count(stream: Stream, *addresses: int) -> int:
-        workspace = addresses[-1]
-        arrays = arrays_in(workspace)
-        explain = None if is_checked_here else contents.inspect_matrix(stream, a, addresses, workspace + scratch)
-        group.run(stream, *addresses[:3], *arrays[:3], workspace + spare)
-        stream.fill(arrays.report, 0, arrays.stripe_counts + 4 * stripes - arrays.report)
-        launch_now(stream, join, tiles, a=arrays)
-        report = AssemblyReport(*stream.read(arrays.report, 3, np.uint32).tolist())
-        if (explain and explain()) or report.is_outside:
-            return INVALID
-        return GAVE_UP if report.has_given_up else report.distinct
-
-    def fill(stream: Stream, *arguments: int) -> None:
-        pointers, indices, values, workspace, _ = arguments[3:]
-        result = {"pointers": pointers, "indices": indices, "values": values, "index_bytes": index_dtype.itemsize}
-        launch_now(stream, close, stripes, a=arrays_in(workspace), tiles=tiles, **result)
-
-    early = (vector(rows + 1, index_dtype),)
-    return CountedPlan(early, nbytes, count, lambda n: (vector(n, index_dtype), vector(n, dtype)), fill)
+@cached
+def close(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
+    """Packs the tiles' results into the pointers, indices and values."""
+    p, tiles = Program(card), _tiles(card, a.entries)
+    result = {"pointers": p.input(), "indices": p.input(), "values": p.input(), "index_bytes": index_dtype.itemsize}
+    arrays = _assembly(p, a, layout, *_grouped(p, a, layout))
+    p.launch(CLOSE[VALUE_TYPES[a.values.dtype]], tiles.stripes, a=arrays, tiles=tiles.count, **result)
+    return p

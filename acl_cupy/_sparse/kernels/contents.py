@@ -3,51 +3,49 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..._core.device import Card, Kernel, Source, Stream
 from ..._core.device.declarations import I64, Address
-from ..._core.program import launch_now
+from ..._core.program import Program
 from ..._core.sizes import ceil_div
+from ..._core.specs import cached
 from ..._core.tuning import Tuning, estimated
-from .csr import C_INDEX, INT32, INT64, Csr, offset_dtype
-from .matrix import SparseSpec
+from .csr import C_INDEX, INT32, INT64, Csr, Sparse, offset_dtype
 
-SCRATCH_BYTES = 24
+THREADS, ITEMS = 256, 16
+SCRATCH_BYTES = 3 * INT64.itemsize  # for the position of each kind of fault
 _NO_FAULT = -1  # what a position holds until a kernel finds one
 _POSITIONS = {INT32: "u32", INT64: "u64"}
 
 
 @dataclass(frozen=True)
 class ContentsTuning(Tuning):
-    threads: int = estimated(256)
-    items: int = estimated(16)  # a thread's share of a tile
-    resident: int = estimated(4)
+    resident: int = estimated(4, sweep=(2, 4))
 
     def blocks(self, card: Card, count: int) -> int:
-        return min(max(ceil_div(count, self.threads * self.items), 1), self.resident * card.multiprocessors)
+        return min(max(ceil_div(count, THREADS * ITEMS), 1), self.resident * card.multiprocessors)
 
 
-_SOURCE = Source("sparse/contents.cu", ContentsTuning)
+_SOURCE = Source("sparse/contents.cu", ContentsTuning, THREADS=THREADS, ITEMS=ITEMS)
 INSPECT = Kernel(
     _SOURCE,
     "inspect_pattern",
     {"a": Csr, "rows": I64, "columns": I64, "stripe_entries": I64, "faults": Address},
-    "threads",
+    THREADS,
     samples=[("int", "int", "int"), ("i64", "i64", "i64")],
 )
 DIFFERENCE = Kernel(
-    _SOURCE, "find_difference", {"actual": Address, "expected": Address, "count": I64, "first": Address}, "threads"
+    _SOURCE, "find_difference", {"actual": Address, "expected": Address, "count": I64, "first": Address}, THREADS
 )
 OUTSIDE = Kernel(
     _SOURCE,
     "find_outside",
     {"indices": Address, "count": I64, "size": I64, "first": Address},
-    "threads",
+    THREADS,
     [("i64", "u32")],
 )
 
@@ -80,87 +78,116 @@ def checks_apply(stream: Stream) -> bool:
     return checks_enabled() and not stream.is_capturing()
 
 
-def inspect_matrix(
-    stream: Stream, spec: SparseSpec, addresses: tuple[int, ...], scratch: int
-) -> Callable[[], Fault | None]:
-    """Queues the search of packed int32 or int64 index arrays. Call the result once, after a later wait.
+@cached
+def _search_pattern(
+    card: Card, rows: int, columns: int, entries: int, pointers: np.dtype, indices: np.dtype
+) -> Program:
+    p, tuning = Program(card), ContentsTuning.on(card)
+    a, faults, blocks = p.value(Csr), p.input(), tuning.blocks(card, rows + entries)
+    kernel = INSPECT.variant(tuning, C_INDEX[pointers], C_INDEX[indices], C_INDEX[offset_dtype(card, entries)])
+    p.fill(faults, 0xFF, SCRATCH_BYTES)
+    p.launch(kernel, blocks, a=a, rows=rows, columns=columns, stripe_entries=ceil_div(entries, blocks), faults=faults)
+    return p
 
-    It gives the first fault in the pointers or, failing that, in the indices; disorder only if there is no other.
-    """
-    first, second = (
-        _Vector("pointers", addresses[0], spec.first.dtype),
-        _Vector("indices", addresses[1], spec.second.dtype),
-    )
-    entries = spec.second.shape[0]
+
+@cached
+def _search_coordinates(card: Card, shape: tuple[int, int], entries: int, dtypes: tuple[np.dtype, np.dtype]) -> Program:
+    p, tuning, offset = Program(card), ContentsTuning.on(card), offset_dtype(card, entries)
+    axes, faults, blocks = (p.input(), p.input()), p.input(), tuning.blocks(card, entries)
+    p.fill(faults, 0xFF, SCRATCH_BYTES)
+    for indices, dtype, size, first in zip(axes, dtypes, shape, (faults, faults + offset.itemsize), strict=True):
+        kernel = OUTSIDE.variant(tuning, C_INDEX[dtype], _POSITIONS[offset])
+        p.launch(kernel, blocks, indices=indices, count=entries, size=size, first=first)
+    return p
+
+
+@cached
+def _search_difference(card: Card, count: int) -> Program:
+    p, tuning = Program(card), ContentsTuning.on(card)
+    actual, expected, first, blocks = p.input(), p.input(), p.input(), tuning.blocks(card, count)
+    p.fill(first, 0xFF, SCRATCH_BYTES)
+    p.launch(DIFFERENCE.variant(tuning), blocks, actual=actual, expected=expected, count=count, first=first)
+    return p
+
+
+class PatternSearch:
+    """Queues the search of compressed rows. Ask for its `fault` once, after a later wait."""
+
+    def __init__(
+        self, stream: Stream, shape: tuple[int, int], arrays: tuple[_Vector, _Vector], pattern: Csr, scratch: int
+    ) -> None:
+        self._stream, self._shape, self._arrays, self._pattern = stream, shape, arrays, pattern
+        program = _search_pattern(stream.card, *shape, pattern.entries, *[array.dtype for array in arrays])
+        program.run(stream, pattern, scratch, 0)
+        self._collect = stream.read_later(scratch, 3, offset_dtype(stream.card, pattern.entries))
+
+    def fault(self, rising: bool = False) -> Fault | None:
+        """The first in the pointers or, failing that, in the indices. Disorder is last, unless `rising`."""
+        stream, (rows, columns), (pointers, indices), base = self._stream, self._shape, self._arrays, self._pattern.base
+        pointer, outside, unordered = self._collect().tolist()
+        if pointer != _NO_FAULT:
+            return _explain_pointer(stream, pointers, pointer, rows, self._pattern)
+        if rising and unordered != _NO_FAULT and not 0 <= outside <= unordered:
+            rule = f"columns must rise within a row, and it follows {indices.element(stream, unordered - 1)}"
+            return indices.fault(unordered, indices.element(stream, unordered), rule)
+        if outside != _NO_FAULT:
+            is_wide = indices.dtype == INT64
+            rule = _within(columns - 1) if is_wide else f"must be at least {base} and below {columns + base}"
+            return indices.fault(outside, indices.element(stream, outside), rule)
+        return None if unordered == _NO_FAULT else Fault("indices", unordered, "does not rise within its row", True)
+
+
+class CoordinateSearch:
+    """As `PatternSearch`, for a row and a column per entry."""
+
+    def __init__(
+        self, stream: Stream, shape: tuple[int, int], arrays: tuple[_Vector, _Vector], entries: int, scratch: int
+    ) -> None:
+        self._stream, self._shape, self._arrays = stream, shape, arrays
+        rows, columns = arrays
+        program = _search_coordinates(stream.card, shape, entries, (rows.dtype, columns.dtype))
+        program.run(stream, rows.address, columns.address, scratch, 0)
+        self._collect = stream.read_later(scratch, 2, offset_dtype(stream.card, entries))
+
+    def fault(self) -> Fault | None:
+        for array, size, position in zip(self._arrays, self._shape, self._collect().tolist(), strict=True):
+            if position != _NO_FAULT:
+                return array.fault(position, array.element(self._stream, position), _within(size - 1))
+        return None
+
+
+Search = PatternSearch | CoordinateSearch
+
+
+def search(stream: Stream, a: Sparse, scratch: int) -> Search:
+    """For packed int32 or int64 index arrays."""
+    spec, first, second = a.spec, a.first.address, a.second.address
+    arrays = _Vector("pointers", first, spec.first.dtype), _Vector("indices", second, spec.second.dtype)
     if spec.layout == "coo":
-        return _inspect_coordinates(stream, spec.shape, (first, second), entries, scratch)
-    rows, columns = spec.shape[::-1] if spec.layout == "csc" else spec.shape
-    return _inspect_pattern(
-        stream, rows, columns, (first, second), Csr(first.address, second.address, entries), scratch, rising=False
-    )
+        return CoordinateSearch(stream, spec.shape, arrays, spec.entries, scratch)
+    return PatternSearch(stream, spec.shape_as(spec.layout), arrays, Csr(first, second, spec.entries), scratch)
 
 
 def find_fault(stream: Stream, rows: int, columns: int, pattern: Csr, scratch: int, *, rising: bool) -> Fault | None:
     """The first fault in int32 pointers or, failing that, in the indices. Disorder is one only if they must rise."""
-    if not pattern.pointers:
+    pointers, indices = cast(int, pattern.pointers), cast(int, pattern.indices)
+    if not pointers:
         return None
-    arrays = _Vector("pointers", pattern.pointers, INT32), _Vector("indices", pattern.indices, INT32)
-    explain = _inspect_pattern(stream, rows, columns, arrays, pattern, scratch, rising=rising)
+    arrays = _Vector("pointers", pointers, INT32), _Vector("indices", indices, INT32)
+    queued = PatternSearch(stream, (rows, columns), arrays, pattern, scratch)
     stream.synchronize()
-    fault = explain()
+    fault = queued.fault(rising)
     return None if fault and fault.is_disorder else fault
 
 
 def find_difference(stream: Stream, actual: int, expected: int, count: int, scratch: int) -> Fault | None:
     """Compares two arrays of int32 pointers."""
-    tuning = ContentsTuning.on(stream.card)
-    kernel, blocks = DIFFERENCE.variant(tuning), tuning.blocks(stream.card, count)
-    stream.fill(scratch, 0xFF, SCRATCH_BYTES)
-    launch_now(stream, kernel, blocks, actual=actual, expected=expected, count=count, first=scratch)
+    _search_difference(stream.card, count).run(stream, actual, expected, scratch, 0)
     if (position := int(stream.read(scratch, (), INT32))) == _NO_FAULT:
         return None
     found, wanted = _Vector("pointers", actual, INT32), _Vector("pointers", expected, INT32)
-    return found.fault(
-        position, found.element(stream, position), f"these operands give {wanted.element(stream, position)}"
-    )
-
-
-def _inspect_pattern(
-    stream: Stream,
-    rows: int,
-    columns: int,
-    arrays: tuple[_Vector, _Vector],
-    pattern: Csr,
-    scratch: int,
-    *,
-    rising: bool,
-) -> Callable[[], Fault | None]:
-    (pointers, indices), card, base = arrays, stream.card, pattern.base
-    tuning, offset = ContentsTuning.on(card), offset_dtype(card, pattern.entries)
-    kernel = INSPECT.variant(tuning, C_INDEX[pointers.dtype], C_INDEX[indices.dtype], C_INDEX[offset])
-    blocks = tuning.blocks(card, rows + pattern.entries)
-    share = ceil_div(pattern.entries, blocks)
-    stream.fill(scratch, 0xFF, SCRATCH_BYTES)
-    launch_now(stream, kernel, blocks, a=pattern, rows=rows, columns=columns, stripe_entries=share, faults=scratch)
-    collect = stream.read_later(scratch, 3, offset)
-
-    def explain() -> Fault | None:
-        pointer, outside, unordered = collect().tolist()
-        if pointer != _NO_FAULT:
-            return _explain_pointer(stream, pointers, pointer, rows, pattern)
-        if rising and unordered != _NO_FAULT and not 0 <= outside <= unordered:
-            rule = f"columns must rise within a row, and it follows {indices.element(stream, unordered - 1)}"
-            return indices.fault(unordered, indices.element(stream, unordered), rule)
-        if outside != _NO_FAULT:
-            rule = (
-                _within(columns - 1)
-                if indices.dtype == INT64
-                else f"must be at least {base} and below {columns + base}"
-            )
-            return indices.fault(outside, indices.element(stream, outside), rule)
-        return None if unordered == _NO_FAULT else Fault("indices", unordered, "does not rise within its row", True)
-
-    return explain
+    rule = f"these operands give {wanted.element(stream, position)}"
+    return found.fault(position, found.element(stream, position), rule)
 
 
 def _explain_pointer(stream: Stream, pointers: _Vector, position: int, rows: int, pattern: Csr) -> Fault:
@@ -179,26 +206,6 @@ def _explain_pointer(stream: Stream, pointers: _Vector, position: int, rows: int
     else:
         rule = f"pointers must not decrease, and it follows {pointers.element(stream, position - 1)}"
     return pointers.fault(position, value, rule)
-
-
-def _inspect_coordinates(
-    stream: Stream, shape: tuple[int, int], arrays: tuple[_Vector, _Vector], entries: int, scratch: int
-) -> Callable[[], Fault | None]:
-    tuning, offset = ContentsTuning.on(stream.card), offset_dtype(stream.card, entries)
-    blocks = tuning.blocks(stream.card, entries)
-    stream.fill(scratch, 0xFF, SCRATCH_BYTES)
-    for (_, address, dtype), size, first in zip(arrays, shape, (scratch, scratch + offset.itemsize), strict=True):
-        kernel = OUTSIDE.variant(tuning, C_INDEX[dtype], _POSITIONS[offset])
-        launch_now(stream, kernel, blocks, indices=address, count=entries, size=size, first=first)
-    collect = stream.read_later(scratch, 2, offset)
-
-    def explain() -> Fault | None:
-        for array, size, position in zip(arrays, shape, collect().tolist(), strict=True):
-            if position != _NO_FAULT:
-                return array.fault(position, array.element(stream, position), _within(size - 1))
-        return None
-
-    return explain
 
 
 def _within(limit: int) -> str:

@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
-from ..._core.device import Card, Kernel, Source, Stream
+from ..._core.device import Card, Kernel, Source
 from ..._core.device.declarations import I64, Address, Int
-from ..._core.program import launch_now
-from ..._core.specs import Plan, cached
+from ..._core.program import Program
+from ..._core.specs import cached
 from .csr import Csr, write_empty_pointers
 from .factors import Factor
 from .merge_path import MOST_STRIPES, STRIPES, VALUES, SumTuning
@@ -16,65 +16,54 @@ from .merge_path import MOST_STRIPES, STRIPES, VALUES, SumTuning
 _STRIPE_COUNT_BYTES = 8
 MOST_WORKSPACE_BYTES = MOST_STRIPES * _STRIPE_COUNT_BYTES
 
-_SOURCE = Source("sparse/csrgeam2.cu", SumTuning)
+OFFSET_THREADS = 256
+
+_SOURCE = Source("sparse/csrgeam2.cu", SumTuning, OFFSET_THREADS=OFFSET_THREADS)
 _POINTERS = {"pointers": Address, "base": Int, "total": Address}
 COUNT = Kernel(_SOURCE, "csrgeam2_count", STRIPES | {"columns": I64} | _POINTERS | {"counts": Address}, "threads")
-OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", {"counts": Address, "rows": I64} | _POINTERS, "offset_threads")
+OFFSET_ROWS = Kernel(_SOURCE, "csrgeam2_offset_rows", {"counts": Address, "rows": I64} | _POINTERS, OFFSET_THREADS)
 COUNT_TAILS = Kernel(_SOURCE, "csrgeam2_count_tails", STRIPES | {"tails": Address}, "threads")
 FILL = Kernel(_SOURCE, "csrgeam2_fill", STRIPES | {"c": Csr, "tails": Address} | VALUES, "threads")
 
 
 @cached
-def plan_count(card: Card, rows: int, entries: int) -> Plan:
+def count(card: Card, rows: int, entries: int, base: int) -> Program:
     """Writes C's row pointers, and at `total` its number of entries as an int32.
 
     That and the last pointer are -1 if the entries do not fit an int32, or an operand is not valid and canonical.
     """
+    p = Program(card)
+    a, b, columns, pointers, total = p.value(Csr), p.value(Csr), p.value(I64), p.input(), p.input()
+    if not (rows and entries):
+        write_empty_pointers(p, pointers, rows, base)
+        p.fill(total, 0, 4)
+        return p
     tuning, steps = SumTuning.on(card), rows + entries
     split = tuning.split_into(1, steps) if steps <= tuning.one_launch_count_steps else tuning.split(card, steps)
     stripes, stripe_steps, thread_steps = split
-    count, offset_rows = COUNT.variant(tuning), OFFSET_ROWS.variant(tuning)
-
-    def run(stream: Stream, a: Csr, b: Csr, columns: int, pointers: int, base: int, total: int, workspace: int) -> None:
-        if not (rows and entries):
-            write_empty_pointers(stream, pointers, rows, base)
-            stream.fill(total, 0, 4)
-            return
-        launch_now(stream,
-            count, stripes, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
-            columns=columns, pointers=pointers, base=base, total=total, counts=workspace,
-        )  # fmt: skip
-        if stripes > 1:
-            launch_now(
-                stream, offset_rows, stripes, counts=workspace, rows=rows, pointers=pointers, base=base, total=total
-            )
-
-    return Plan((), _STRIPE_COUNT_BYTES * stripes if stripes > 1 else 0, run)
+    counts = p.scratch(_STRIPE_COUNT_BYTES * stripes) if stripes > 1 else None
+    result = {"rows": rows, "pointers": pointers, "base": base, "total": total, "counts": counts}
+    path = {"a": a, "b": b, "stripe_steps": stripe_steps, "thread_steps": thread_steps}
+    p.launch(COUNT.variant(tuning), stripes, columns=columns, **path, **result)
+    if counts:
+        p.launch(OFFSET_ROWS.variant(tuning), stripes, **result)
+    return p
 
 
 @cached
-def plan_fill(card: Card, rows: int, entries: int) -> Plan:
+def fill(card: Card, rows: int, entries: int) -> Program:
     """Writes C's columns and values, given its pointers. `c.entries` is how many its arrays have room for."""
-    tuning, steps = SumTuning.on(card), rows + entries
+    p = Program(card)
+    a, b, c = p.value(Csr), p.value(Csr), p.value(Csr)
+    values = {"values_a": p.input(), "values_b": p.input(), "values_c": p.input()}
+    alpha, beta = p.value(Factor), p.value(Factor)
+    if not (rows and entries):
+        return p
+    tuning, steps, tails = SumTuning.on(card), rows + entries, None
     stripes, stripe_steps, thread_steps = tuning.split(card, steps)
-    fill, count_tails = FILL.variant(tuning), COUNT_TAILS.variant(tuning)
-    shares_tails = steps > tuning.one_launch_fill_steps and stripes > 1
-
-    def run(
-        stream: Stream, a: Csr, b: Csr, c: Csr,
-        values_a: int, values_b: int, values_c: int, alpha: Factor, beta: Factor, workspace: int,
-    ) -> None:  # fmt: skip
-        if not (rows and entries):
-            return
-        if shares_tails:
-            launch_now(stream,
-                count_tails, stripes - 1, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
-                tails=workspace,
-            )  # fmt: skip
-        launch_now(stream,
-            fill, stripes, a=a, b=b, rows=rows, stripe_steps=stripe_steps, thread_steps=thread_steps,
-            c=c, tails=workspace if shares_tails else 0,
-            values_a=values_a, values_b=values_b, values_c=values_c, alpha=alpha, beta=beta,
-        )  # fmt: skip
-
-    return Plan((), _STRIPE_COUNT_BYTES * stripes if shares_tails else 0, run)
+    path = {"a": a, "b": b, "rows": rows, "stripe_steps": stripe_steps, "thread_steps": thread_steps}
+    if steps > tuning.one_launch_fill_steps and stripes > 1:
+        tails = p.scratch(_STRIPE_COUNT_BYTES * stripes)
+        p.launch(COUNT_TAILS.variant(tuning), stripes - 1, tails=tails, **path)
+    p.launch(FILL.variant(tuning), stripes, c=c, tails=tails, alpha=alpha, beta=beta, **path, **values)
+    return p

@@ -1,19 +1,23 @@
-"""Joins the duplicates of a pattern whose rows are sorted. Their values are summed later, by `planned_sum`."""
+"""Any operand as canonical rows or columns: one program sorts it and counts its distinct entries, another joins them.
+
+The two are run on one workspace, which starts with the stripes' counts. The index arrays of `a` are packed.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, Address, Int
-from ..._core.program import launch_now
-from ..._core.sizes import ceil_div
-from ..._core.specs import Spec, cached
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, Address, Argument, Int
+from ..._core.program import Program
+from ..._core.sizes import INT32_MAX, ceil_div
+from ..._core.specs import cached
 from ..._core.tuning import Tuning, estimated
-from .counted import CountedPlan, vector
-from .csr import C_INDEX, Csr, offset_dtype
+from . import ordering, planned_sum
+from .csr import C_INDEX, INT32, Csr, SparseSpec, offset_dtype, vector
 
 THREADS, ITEMS = 256, 8
 TILE = THREADS * ITEMS
@@ -21,8 +25,8 @@ TILE = THREADS * ITEMS
 
 @dataclass(frozen=True)
 class RunTuning(Tuning):
-    resident: int = estimated(3)  # stripes per multiprocessor
-    shortest_stripe: int = estimated(TILE)
+    resident: int = estimated(3, sweep=(2, 3))  # stripes per multiprocessor
+    shortest_stripe: int = estimated(TILE, sweep=(TILE, 4 * TILE))
 
 
 _SOURCE = Source("sparse/duplicates.cu", RunTuning, THREADS=THREADS, ITEMS=ITEMS)
@@ -32,28 +36,114 @@ FIND_RUNS = Kernel(_SOURCE, "find_runs", _PATTERN | _FINDING, THREADS, _WIDTHS)
 POINT_AT_RUNS = Kernel(_SOURCE, "point_at_runs", _PATTERN | {"runs": Address, "count": I64}, THREADS, _WIDTHS)
 
 
+def stripes(card: Card, entries: int) -> int:
+    tuning = RunTuning.on(card)
+    return min(ceil_div(entries, tuning.shortest_stripe), tuning.resident * card.multiprocessors)
+
+
+class SortedRows(NamedTuple):
+    pointers: Argument
+    indices: Argument  # int32
+    counts: Argument  # of the runs that start in each stripe
+
+
+def find_runs(p: Program, a: SortedRows, runs: Argument | None = None, joined: Argument | None = None) -> None:
+    """Writes the counts. Or, given those, the joined indices and where each starts, followed by the end."""
+    (pointers,), (entries,) = a.pointers.spec.shape, a.indices.spec.shape
+    blocks = stripes(p.card, entries)
+    p.launch(
+        FIND_RUNS.variant(RunTuning.on(p.card), *_types(a)), blocks,
+        a=Csr(a.pointers, a.indices, entries), rows=pointers - 1, stripe_entries=ceil_div(entries, blocks or 1),
+        counts=a.counts, runs=runs, columns=joined,
+    )  # fmt: skip
+
+
+def join_runs(p: Program, a: SortedRows, runs: Argument, joined: Argument, distinct: Argument | int) -> None:
+    """Follows the count. The joined pointers replace the given ones."""
+    (pointers,), (entries,) = a.pointers.spec.shape, a.indices.spec.shape
+    if not entries:
+        p.fill(runs, 0, a.counts.spec.dtype.itemsize)
+        return
+    find_runs(p, a, runs, joined)
+    p.launch(
+        POINT_AT_RUNS.variant(RunTuning.on(p.card), *_types(a)), ceil_div(pointers, THREADS),
+        a=Csr(a.pointers, a.indices, entries), rows=pointers - 1, runs=runs, count=distinct,
+    )  # fmt: skip
+
+
+def _types(a: SortedRows) -> tuple[str, str]:
+    return C_INDEX[a.pointers.spec.dtype], C_INDEX[a.counts.spec.dtype]
+
+
+def _kept(p: Program, a: SparseSpec, pointers: Argument) -> SortedRows:
+    counts = p.temporary(vector(stripes(p.card, a.entries), offset_dtype(p.card, a.entries)))
+    return SortedRows(pointers, p.temporary(vector(a.entries, INT32)), counts)
+
+
+def _kept_values(p: Program, a: SparseSpec) -> Argument:
+    return p.temporary(vector(a.entries, a.values.dtype))
+
+
+def _runs(p: Program, a: SparseSpec) -> Argument:
+    return p.temporary(vector(a.entries + 1, offset_dtype(p.card, a.entries)))
+
+
 @cached
-def plan(card: Card, rows: int, entries: int, index_dtype: np.dtype) -> CountedPlan:
-    """The inputs are the pointers, of `index_dtype`, and the int32 indices of at least one entry.
+def count_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
+    """The outputs are the pointers, still to be joined, and the stored place of each sorted entry."""
+    p = Program(card)
+    source = ordering.inputs(p, a, "places")
+    kept = _kept(p, a, p.output(a.pointers_as(layout, index_dtype)))
+    order = p.output(vector(a.entries, offset_dtype(card, a.entries)))
+    ordering.sort(p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, order))
+    find_runs(p, kept)
+    return p
 
-    The late outputs are the joined indices, and where each joined entry starts, followed by the end. The joined
-    pointers replace the given ones.
-    """
-    tuning, offsets = RunTuning.on(card), offset_dtype(card, entries)
-    find, point = (each.variant(tuning, C_INDEX[index_dtype], C_INDEX[offsets]) for each in (FIND_RUNS, POINT_AT_RUNS))
-    stripes = min(ceil_div(entries, tuning.shortest_stripe), tuning.resident * card.multiprocessors)
-    sizes = {"rows": rows, "stripe_entries": ceil_div(entries, stripes)}
 
-    def count(stream: Stream, pointers: int, indices: int, counts: int) -> int:
-        launch_now(stream, find, stripes, a=Csr(pointers, indices, entries), counts=counts, runs=0, columns=0, **sizes)
-        return int(stream.read(counts, stripes, offsets).sum())
+@cached
+def join_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
+    """Writes the joined indices, and where each one's duplicates start among the sorted entries."""
+    p = Program(card)
+    kept = _kept(p, a, p.input(a.pointers_as(layout, index_dtype)))
+    distinct, joined, runs = p.value(I64), p.input(), p.input()
+    join_runs(p, kept, runs, joined, distinct)
+    return p
 
-    def fill(stream: Stream, pointers: int, indices: int, joined: int, runs: int, counts: int, distinct: int) -> None:
-        a = Csr(pointers, indices, entries)
-        launch_now(stream, find, stripes, a=a, counts=counts, runs=runs, columns=joined, **sizes)
-        launch_now(stream, point, ceil_div(rows + 1, THREADS), a=a, rows=rows, runs=runs, count=distinct)
 
-    def late(distinct: int) -> tuple[Spec, ...]:
-        return vector(distinct, index_dtype), vector(distinct + 1, offsets)
+@cached
+def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
+    """The output is the pointers, still to be joined. It takes a slower sort if that is nearer to the budget."""
+    quick = _count_values(card, a, layout, index_dtype, spares_memory=False)
+    if quick.workspace_bytes <= ordering.budget(a) or a.entries > INT32_MAX:
+        return quick
+    slow = _count_values(card, a, layout, index_dtype, spares_memory=True)
+    return slow if slow.workspace_bytes < quick.workspace_bytes else quick
 
-    return CountedPlan((), stripes * offsets.itemsize, count, late, fill)
+
+def _count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, spares_memory: bool) -> Program:
+    p = Program(card)
+    source = ordering.inputs(p, a, "values")
+    kept, values = _kept(p, a, p.output(a.pointers_as(layout, index_dtype))), _kept_values(p, a)
+    ordering.sort(
+        p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, values), spares_memory=spares_memory
+    )
+    find_runs(p, kept)
+    # Room for `join_values`, in the place of the sort's.
+    _runs(p, a)
+    p.scratch(planned_sum.piece_bytes(a.entries))
+    return p
+
+
+@cached
+def join_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, distinct: int) -> Program:
+    """The outputs are the joined indices, and the duplicates' sums in the values' own type."""
+    p, dtype = Program(card), a.values.dtype
+    kept, values, runs = _kept(p, a, p.input(a.pointers_as(layout, index_dtype))), _kept_values(p, a), _runs(p, a)
+    joined, sums = p.output(vector(distinct, index_dtype)), p.output(vector(distinct, dtype))
+    join_runs(p, kept, runs, joined, distinct)
+    if distinct == a.entries:
+        p.copy(sums, values, values.spec.nbytes)
+    else:
+        term = planned_sum.TermSpec(values.spec, dtype, dtype, distinct, longest_run=a.entries - distinct + 1)
+        planned_sum.add_terms(p, [term], [planned_sum.TermArrays(values, runs=runs)], None, sums)
+    return p

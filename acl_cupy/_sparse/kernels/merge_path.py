@@ -22,11 +22,6 @@ STRIPES = OPERANDS | {"stripe_steps": I64, "thread_steps": I64}
 VALUES = {"values_a": Address, "values_b": Address, "values_c": Address, "alpha": Factor, "beta": Factor}
 
 
-def operand_at(pointers: int, indices: int, entries: int, base: int = 0) -> Csr:
-    """Skips the constructor that `NamedTuple` writes in Python, which would double the cost."""
-    return tuple.__new__(Csr, (pointers, indices, entries, base))
-
-
 class Split(NamedTuple):
     stripes: int
     stripe_steps: int
@@ -35,19 +30,19 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class SumTuning(Tuning):
-    threads: int = modelled(128)
+    threads: int = modelled(128, sweep=(64, 128))
     # A thread's share of the largest tile, and of the smallest. Both are odd.
     steps: int = modelled(31, sweep=(15, 23, 31))
     fewest_steps: int = modelled(7, sweep=(3, 7, 15))
     resident: int = modelled(8, sweep=(6, 8))  # stripes per multiprocessor
     # The array API: up to `small_sum_steps`, one larger block does the whole sum.
     small_sum_steps: int = estimated(15360, sweep=(7680, 15360, 30720))
-    small_threads: int = estimated(512)
-    small_steps: int = estimated(15)
-    # The C-shaped API.
-    offset_threads: int = estimated(256)
-    one_launch_count_steps: int = estimated(7936)  # up to here, one block is quicker than a second launch
-    one_launch_fill_steps: int = estimated(31744)  # up to here, so is each block recounting its open row by itself
+    small_threads: int = estimated(512, sweep=(256, 512))
+    small_steps: int = estimated(15, sweep=(7, 15))
+    # The C-shaped API: up to the first, one block is quicker than a second launch; up to the second, so is each block
+    # recounting its open row by itself.
+    one_launch_count_steps: int = estimated(7936, sweep=(3968, 7936, 15872))
+    one_launch_fill_steps: int = estimated(31744, sweep=(15872, 31744, 63488))
 
     @property
     @cached

@@ -2,213 +2,204 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..._core.device import Card
+from ..._core.device.declarations import Argument
+from ..._core.program import Program
 from ..._core.sizes import INT32_MAX
-from ..._core.specs import Plan, Spec, cached
-from . import csr2csc, csr2csc_mark, csr2csc_small, permute
-from .chain import ABSENT, Chain, Slot
-from .counted import vector
-from .csr import INT32, INT64, offset_dtype
-from .matrix import SparseSpec
-from .transposition import VALUE_TYPES, Transposition
+from ..._core.specs import Spec, cached
+from . import csr2csc
+from .csr import INT32, INT64, SparseSpec, offset_dtype, vector
+from .permute import move_indices, move_values
+from .transposition import VALUE_TYPES, SparseArrays, Transposition
+
+Payload = Literal["values", "places"]  # what travels with an entry: its value, or the place that it is stored at
 
 _HALF = 16  # of a column's bits
+_SPARE_BYTES = 1 << 20  # of a budget, so that a small matrix keeps its few launches
 
 
 class Entries(NamedTuple):
     """A source with no payload has its entries numbered, if the result has one."""
 
-    rows: Slot  # pointers, or a row per entry
-    columns: Slot
-    payload: Slot
+    rows: Argument  # pointers, or a row per entry
+    columns: Argument
+    payload: Argument | None
     is_compressed: bool = True
 
     @property
-    def specs(self) -> tuple[Spec | None, ...]:
-        return self.rows.spec, self.columns.spec, self.payload.spec
+    def arrays(self) -> SparseArrays:
+        return SparseArrays(self.rows, self.columns, self.payload)
 
 
-def _transposition(
-    shape: tuple[int, int], source: Any, out: Any, is_compressed: bool, marks_faults: bool
-) -> Transposition:
-    """`source` and `out` are the specs of three arrays each. A payload's may be None."""
-    (rows, columns, payload), (pointers, out_rows, out_payload) = source, out
-    value_bytes = out_payload.dtype.itemsize if out_payload else 0
+def budget(a: SparseSpec) -> int:
+    """The workspace that summing its duplicates may take: 32 bytes per entry for float32."""
+    return a.entries * (20 + 3 * max(a.values.dtype.itemsize, 4)) + _SPARE_BYTES
+
+
+def index_dtype_for(a: SparseSpec, index_dtype: np.dtype) -> np.dtype:
+    return INT64 if a.entries > INT32_MAX else index_dtype
+
+
+def inputs(p: Program, a: SparseSpec, payload: Payload) -> Entries:
+    """Declares the three addresses of `a` as the next arguments."""
+    first, second, values = p.input(a.first), p.input(a.second), p.input(a.values)
+    return Entries(first, second, values if payload == "values" else None, a.layout != "coo")
+
+
+@cached
+def sorted_as(
+    card: Card,
+    a: SparseSpec,
+    layout: str,
+    payload: Payload,
+    index_dtype: np.dtype,
+    is_sorted: bool = False,
+    marks_faults: bool = False,
+) -> Program:
+    """`sort` by itself. The outputs are the pointers, the indices and the payload."""
+    p, index_dtype = Program(card), index_dtype_for(a, index_dtype)
+    source, carried = inputs(p, a, payload), a.values.dtype if payload == "values" else offset_dtype(card, a.entries)
+    pointers, indices = p.output(a.pointers_as(layout, index_dtype)), p.output(vector(a.entries, index_dtype))
+    out = Entries(pointers, indices, p.output(vector(a.entries, carried)))
+    sort(p, a, layout, source, out, is_sorted=is_sorted, marks_faults=marks_faults)
+    return p
+
+
+def sort(
+    p: Program,
+    a: SparseSpec,
+    layout: str,
+    source: Entries,
+    out: Entries,
+    *,
+    is_sorted: bool = False,
+    marks_faults: bool = False,
+    spares_memory: bool = False,
+) -> None:
+    """Writes `a`, whose `inputs` are `source`, as "csr" or "csc". Duplicates end up side by side, in stored order.
+
+    Index arrays hold int32 or int64, and those of `source` may be strided. `is_sorted` trusts the stored order within
+    each row, or column, of the result. `marks_faults` keeps the result of an invalid `a` invalid, for a caller that
+    does not check `a`. `spares_memory` may take a slower route.
+    """
+    shape = rows, columns = a.shape_as(layout)
+    is_one_flip = is_sorted or not a.entries or a.layout not in (layout, "coo")
+    if a.layout == "coo" and (layout == "csr") == is_one_flip:  # the first flip groups by a's rows
+        source = source._replace(rows=source.columns, columns=source.rows)
+    is_hypersparse = columns > (1 << 20) + 16 * (rows + a.entries)  # a pointer per column would dwarf the matrix
+    with p.scope():
+        if is_one_flip and a.layout == layout:
+            _copy(p, source, out)
+        elif is_one_flip:
+            _flip_once(p, (columns, rows), source, out, marks_faults)
+        elif spares_memory or is_hypersparse:
+            _sort_places(p, shape, source, out)
+        else:
+            _flip_twice(p, shape, source, out)
+    if marks_faults and not is_one_flip:
+        csr2csc.mark_faults(p, _transposition(shape, source, out, True), source.arrays, out.rows)
+
+
+def _copy(p: Program, source: Entries, out: Entries) -> None:
+    move_indices(p, source.rows, None, out.rows)
+    move_indices(p, source.columns, None, out.columns)
+    _move_payload(p, source, None, out)
+
+
+def _flip_once(p: Program, shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool) -> None:
+    t = _transposition(shape, source, out, marks_faults)
+    if _travels(source) or csr2csc.is_small(p.card, t):
+        csr2csc.transpose(p, t, source.arrays, out.arrays)
+    else:
+        order = _offsets(p, t.entries)
+        _flip(p, shape, source._replace(payload=None), out._replace(payload=order), marks_faults)
+        _move_payload(p, source, order, out)
+
+
+def _flip_twice(p: Program, shape: tuple[int, int], source: Entries, out: Entries) -> None:
+    (rows, columns), (entries,) = shape, source.columns.spec.shape
+    if not _travels(source):
+        order = _offsets(p, entries)
+        _flip_twice(p, shape, source._replace(payload=None), out._replace(payload=order))
+        _move_payload(p, source, order, out)
+        return
+    assert out.payload
+    pointers = p.temporary(vector(columns + 1, offset_dtype(p.card, entries)))
+    by_column = Entries(pointers, _words(p, entries), p.temporary(vector(entries, out.payload.spec.dtype)))
+    _flip(p, (rows, columns), source, by_column)
+    _flip(p, (columns, rows), by_column, out)
+
+
+def _sort_places(p: Program, shape: tuple[int, int], source: Entries, out: Entries) -> None:
+    """Sorts the places by each half of the column, and then by row. The columns and the payload follow at the end.
+
+    So no array has a pointer per column, and the sort by row, which may have the most passes, carries the least.
+    """
+    (height, _), (entries,) = shape, source.columns.spec.shape
+    halves, rows, places = (height, 1 << _HALF), _words(p, entries, out.columns), _words(p, entries, out.payload)
+    with p.scope():
+        keys, unread = _words(p, entries), p.temporary(vector((1 << _HALF) + 1, offset_dtype(p.card, entries)))
+        by_low = Entries(unread, _words(p, entries), _words(p, entries))
+        move_indices(p, source.columns, None, keys, mask=(1 << _HALF) - 1)
+        _flip(p, halves, source._replace(columns=keys, payload=None), by_low)
+        move_indices(p, source.columns, by_low.payload, keys, shift=_HALF)
+        _flip(p, halves, Entries(by_low.columns, keys, by_low.payload, False), Entries(unread, rows, places))
+    order = _words(p, entries)
+    _flip(p, (entries, height), Entries(places, rows, None, False), Entries(out.rows, order, None))
+    move_indices(p, source.columns, order, out.columns)
+    _move_payload(p, source, order, out)
+
+
+def _flip(p: Program, shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool = False) -> None:
+    csr2csc.transpose(p, _transposition(shape, source, out, marks_faults), source.arrays, out.arrays)
+
+
+def _transposition(shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool) -> Transposition:
+    rows, columns = source.rows.spec, source.columns.spec
+    value_bytes = out.payload.spec.dtype.itemsize if out.payload else 0
     return Transposition(
         *shape,
         entries=columns.shape[0],
         value_bytes=value_bytes,
-        value_step=value_bytes * (payload.strides[0] if payload else 1),
-        is_compressed=is_compressed,
+        value_step=value_bytes * (source.payload.spec.strides[0] if source.payload else 1),
+        is_compressed=source.is_compressed,
         row_bytes=rows.dtype.itemsize,
         row_step=rows.dtype.itemsize * rows.strides[0],
         column_bytes=columns.dtype.itemsize,
         column_step=columns.dtype.itemsize * columns.strides[0],
-        out_pointer_bytes=pointers.dtype.itemsize,
-        out_row_bytes=out_rows.dtype.itemsize,
+        out_pointer_bytes=out.rows.spec.dtype.itemsize,
+        out_row_bytes=out.columns.spec.dtype.itemsize,
         marks_faults=marks_faults,
     )
 
 
-class _Sorter:
-    """The steps that sort the entries of a matrix of this shape by row, and then by column."""
-
-    def __init__(self, card: Card, shape: tuple[int, int], entries: int) -> None:
-        self.card, self.chain, self.offsets = card, Chain(), offset_dtype(card, entries)
-        (self.rows, self.columns), self.entries = shape, entries
-
-    @property
-    def is_hypersparse(self) -> bool:
-        """Whether a pointer for every column would dwarf the matrix."""
-        return self.columns > (1 << 20) + 16 * (self.rows + self.entries)
-
-    def per_entry(self, dtype: np.dtype) -> Slot:
-        return self.chain.temporary(self.entries, dtype)
-
-    def flip(self, shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool = False) -> None:
-        t = _transposition(shape, source.specs, out.specs, source.is_compressed, marks_faults)
-        self.chain.then(csr2csc.plan(self.card, t), *source[:3], *out[:3])
-
-    def mark_faults(self, source: Entries, out: Entries) -> None:
-        t = _transposition((self.rows, self.columns), source.specs, out.specs, source.is_compressed, True)
-        self.chain.then(csr2csc_mark.after(self.card, t, Plan((), 0, lambda *_: None)), *source[:3], *out[:3])
-
-    def order_dtype(self, order: Slot) -> np.dtype:
-        return order.spec.dtype if order.spec else self.offsets
-
-    def copy_indices(self, source: Slot, out: Slot, order: Slot = ABSENT, shift: int = 0, mask: int = -1) -> None:
-        assert out.spec
-        copy = permute.plan_bits(source.spec, out.spec.shape[0], out.spec.dtype, self.order_dtype(order), shift, mask)
-        self.chain.then(copy, source, order, out)
-
-    def move_payload(self, payload: Slot, order: Slot, out: Slot) -> None:
-        if payload.spec and out.spec:
-            self.chain.then(
-                permute.plan(self.card, payload.spec, out.spec, self.order_dtype(order)), payload, order, out
-            )
-        else:
-            self.copy_indices(ABSENT, out, order)
-
-    def copy(self, source: Entries, out: Entries) -> None:
-        self.copy_indices(source.rows, out.rows)
-        self.copy_indices(source.columns, out.columns)
-        self.move_payload(source.payload, ABSENT, out.payload)
-
-    def sort(self, source: Entries, out: Entries) -> None:
-        assert out.payload.spec
-        pointers = self.chain.temporary(self.columns + 1, self.offsets)
-        by_column = Entries(pointers, self.per_entry(INT32), self.per_entry(out.payload.spec.dtype))
-        self.flip((self.rows, self.columns), source, by_column)
-        self.flip((self.columns, self.rows), by_column, out)
-
-    def borrowed(self, output: Slot) -> Slot:
-        """An int32 per entry, within an output that is not yet written if they fit there."""
-        fits = output.spec and output.spec.dtype.itemsize >= INT32.itemsize
-        return output._replace(spec=vector(self.entries, INT32)) if fits else self.per_entry(INT32)
-
-    def sort_places(self, source: Entries, out: Entries) -> None:
-        """Sorts the places by each half of the column, and then by row. The columns and the payload follow at the end.
-
-        So no array has a pointer per column, and the sort by row, which may have the most passes, carries the least.
-        """
-        halves, rows, places = (self.rows, 1 << _HALF), self.borrowed(out.columns), self.borrowed(out.payload)
-        with self.chain.scope():
-            keys, unread = self.per_entry(INT32), self.chain.temporary((1 << _HALF) + 1, self.offsets)
-            by_low = Entries(unread, self.per_entry(INT32), self.per_entry(INT32))
-            self.copy_indices(source.columns, keys, mask=(1 << _HALF) - 1)
-            self.flip(halves, source._replace(columns=keys, payload=ABSENT), by_low)
-            self.copy_indices(source.columns, keys, by_low.payload, shift=_HALF)
-            self.flip(halves, Entries(by_low.columns, keys, by_low.payload, False), Entries(unread, rows, places))
-        order = self.per_entry(INT32)
-        self.flip((self.entries, self.rows), Entries(places, rows, ABSENT, False), Entries(out.rows, order, ABSENT))
-        self.copy_indices(source.columns, out.columns, order)
-        self.move_payload(source.payload, order, out.payload)
-
-
-def _travels(values: Spec) -> bool:
+def _travels(source: Entries) -> bool:
+    """Whether the transposes' tiles can carry its payload."""
+    if not source.payload:
+        return True
+    values: Spec = source.payload.spec
     size = values.dtype.itemsize
-    return size in VALUE_TYPES and values.strides == (1,) and values.misalignment % size == 0
+    return values.shape == (0,) or (size in VALUE_TYPES and values.strides == (1,) and values.misalignment % size == 0)
 
 
-@cached
-def plan(
-    card: Card,
-    a: SparseSpec,
-    layout: str,
-    payload: str,
-    index_dtype: np.dtype,
-    is_sorted: bool = False,
-    marks_faults: bool = False,
-) -> Plan:
-    """The pointers, indices and `payload` of `a` as "csr" or "csc". Duplicates end up side by side, in stored order.
-
-    The payload is the "values", or the "places" that the entries are stored at. Index arrays hold int32 or int64, and
-    any array may be strided. `is_sorted` trusts the stored order within each row, or column, of the result.
-    `marks_faults` keeps the result of an invalid `a` invalid, for a caller that does not check `a`.
-    """
-    index_dtype = INT64 if a.second.shape[0] > INT32_MAX else index_dtype
-    return _plan(
-        card, a, layout, payload, (index_dtype, index_dtype), is_sorted, spares_memory=False, marks_faults=marks_faults
-    )
-
-
-def plan_within(card: Card, a: SparseSpec, layout: str, payload: str, pointer_dtype: np.dtype, budget: float) -> Plan:
-    """As `plan`, with int32 indices. It takes a slower route if that brings its workspace nearer to `budget` bytes."""
-    call = functools.partial(_plan, card, a, layout, payload, (pointer_dtype, INT32), is_sorted=False)
-    quick = call(spares_memory=False)
-    if quick.workspace_bytes <= budget or a.second.shape[0] > INT32_MAX:
-        return quick
-    return min(quick, call(spares_memory=True), key=lambda each: each.workspace_bytes)
-
-
-def _plan(
-    card: Card,
-    a: SparseSpec,
-    layout: str,
-    payload: str,
-    dtypes: tuple[np.dtype, np.dtype],  # of the pointers and the indices
-    is_sorted: bool,
-    spares_memory: bool,
-    marks_faults: bool = False,
-) -> Plan:
-    entries, shape = a.second.shape[0], a.shape if layout == "csr" else a.shape[::-1]
-    has_values, is_compressed = payload == "values", a.layout != "coo"
-    carried = a.values.dtype if has_values else offset_dtype(card, entries)
-    outputs = vector(shape[0] + 1, dtypes[0]), vector(entries, dtypes[1]), vector(entries, carried)
-    is_one_flip = is_sorted or not entries or a.layout not in (layout, "coo")
-    is_copy = is_one_flip and a.layout == layout
-    is_swapped = not is_compressed and (layout == "csr") == is_one_flip  # the first flip groups by a's rows
-    moves_values = not has_values or not entries or _travels(a.values)
-    if is_one_flip and has_values and not is_copy:
-        inputs = (a.second, a.first, a.values) if is_swapped else a[2:]
-        t = _transposition(shape[::-1], inputs, outputs, is_compressed, marks_faults)
-        moves_values = moves_values or csr2csc_small.plan(card, t) is not None
-        if moves_values and not is_swapped:  # the commonest call needs no chain
-            return Plan(outputs, *csr2csc.plan(card, t)[1:])
-
-    sorter = _Sorter(card, shape, entries)
-    first, second, values, *results = (Slot(spec, place) for place, spec in enumerate((*a[2:], *outputs)))
-    rows, columns = (second, first) if is_swapped else (first, second)
-    source = Entries(rows, columns, values if has_values else ABSENT, is_compressed)
-    out = Entries(results[0], results[1], results[2])
-    if is_copy:
-        sorter.copy(source, out)
-    elif not is_one_flip and (spares_memory or sorter.is_hypersparse):
-        sorter.sort_places(source, out)
+def _move_payload(p: Program, source: Entries, order: Argument | None, out: Entries) -> None:
+    assert out.payload
+    if source.payload:
+        move_values(p, source.payload, order, out.payload)
     else:
-        if not moves_values:
-            source, out = source._replace(payload=ABSENT), out._replace(payload=sorter.per_entry(sorter.offsets))
-        if is_one_flip:
-            sorter.flip(shape[::-1], source, out, marks_faults)
-        else:
-            sorter.sort(source, out)
-        if not moves_values:
-            sorter.move_payload(values, out.payload, results[2])
-    if marks_faults and not is_one_flip:
-        sorter.mark_faults(source, out)
-    return sorter.chain.plan(outputs)
+        move_indices(p, None, order, out.payload)
+
+
+def _offsets(p: Program, entries: int) -> Argument:
+    return p.temporary(vector(entries, offset_dtype(p.card, entries)))
+
+
+def _words(p: Program, entries: int, unwritten: Argument | None = None) -> Argument:
+    """An int32 per entry: within an output that is not yet written if they fit there, or else in the workspace."""
+    if unwritten and unwritten.spec.dtype.itemsize >= INT32.itemsize:
+        return unwritten.viewed_as(vector(entries, INT32))
+    return p.temporary(vector(entries, INT32))

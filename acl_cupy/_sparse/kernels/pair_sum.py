@@ -7,23 +7,18 @@ int64 if its entries need that.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, Address, constant
-from ..._core.program import launch_now
-from ..._core.sizes import INT32_MAX, ceil_div
-from ..._core.specs import Spec, Workspace, cached
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, Address, Argument, constant
+from ..._core.program import WORKSPACE_ALIGNMENT, Program
+from ..._core.sizes import INT32_MAX, ceil_div, round_up
+from ..._core.specs import cached
 from . import presence
-from .counted import CountedPlan, vector
-from .csr import C_INDEX, INT64, offset_dtype
+from .csr import BYTE, C_INDEX, INT64, Csr, SparseSpec, offset_dtype, vector
 from .factors import VALUE_TYPES, Factor
-from .matrix import SparseSpec
-from .merge_path import OPERANDS, STRIPES, VALUES, SumTuning, operand_at
+from .merge_path import OPERANDS, STRIPES, VALUES, SumTuning
 
-_BYTE = np.dtype(np.uint8)
 # What the count keeps of a tile: something for each thread, and a header.
 _KEPT_SHARE_BYTES, _KEPT_HEADER_BYTES = constant("KEPT_SHARE_BYTES", 16), constant("KEPT_HEADER_BYTES", 64)
 
@@ -61,146 +56,113 @@ SMALL = Kernel(
 )
 
 
-class _Pair:
-    """What the plans here know of their operands."""
+class Pair:
+    """Two operands' sizes and types, and how their merge is cut. It is hashed by identity, which is cheap.
 
-    def __init__(self, card: Card, a: SparseSpec, b: SparseSpec) -> None:
+    The count leaves `kept_bytes` for the program that follows it: an int64 for each stripe, and then the tiles' bits.
+    """
+
+    def __init__(self, card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtype) -> None:
         assert (a.layout, b.layout, a.shape) == ("csr", "csr", b.shape)
+        self.card, self.index_dtype, self.value_dtype = card, index_dtype, a.values.dtype
         self.rows, self.columns = a.shape
-        self.entries_a, self.entries_b = a.second.shape[0], b.second.shape[0]
-        self.most_entries = self.entries_a + self.entries_b
-        self.steps = self.rows + self.most_entries
+        self.entries_a, self.entries_b = a.entries, b.entries
+        self.steps = self.rows + self.entries_a + self.entries_b
         offset = C_INDEX[offset_dtype(card, self.entries_a, self.entries_b)]
         self.pattern_types = [f"CsrOf<{C_INDEX[m.first.dtype]}, {C_INDEX[m.second.dtype]}, {offset}>" for m in (a, b)]
         self.replay_types = C_INDEX[a.second.dtype], C_INDEX[b.second.dtype], offset
+        self.tuning = tuning = SumTuning.on(card)
+        self.is_small = self.steps <= tuning.small_sum_steps
+        self.stripes, self.stripe_steps, self.thread_steps = tuning.split(card, self.steps)
+        tile_steps = tuning.threads * self.thread_steps
+        self.tiles, self.stripe_tiles = ceil_div(self.steps, tile_steps), self.stripe_steps // tile_steps
+        self.count_bytes = round_up(INT64.itemsize * self.stripes, WORKSPACE_ALIGNMENT)
+        self.kept_bytes = self.count_bytes + self.tiles * (tuning.threads * _KEPT_SHARE_BYTES + _KEPT_HEADER_BYTES)
+
+    def index_dtype_for(self, entries: int) -> np.dtype:
+        return self.index_dtype if entries <= INT32_MAX else INT64
 
 
-class _Counting:
-    """The first stage of the plans that have two, and its workspace, which starts with an int64 per stripe."""
-
-    def __init__(self, card: Card, pair: _Pair, index_dtype: np.dtype) -> None:
-        self._pair, self._index_dtype, self.tuning = pair, index_dtype, SumTuning.on(card)
-        split = self.tuning.split(card, pair.steps)
-        tile_steps = self.tuning.threads * split.thread_steps
-        self._split, self.stripes = split, split.stripes
-        self.tiles, self.stripe_tiles = ceil_div(pair.steps, tile_steps), split.stripe_steps // tile_steps
-        self.workspace = Workspace()
-        self.workspace.reserve(INT64.itemsize * self.stripes)
-        self.kept = self.workspace.reserve(self.tiles * (self.tuning.threads * _KEPT_SHARE_BYTES + _KEPT_HEADER_BYTES))
-        self._kernel = COUNT.variant(self.tuning, *pair.pattern_types)
-
-    def count(self, stream: Stream, *arguments: Any) -> int:
-        """The arguments begin with three for A and three for B, and end with the workspace."""
-        pointers_a, indices_a, _, pointers_b, indices_b, *_, workspace = arguments
-        pair, (stripes, stripe_steps, thread_steps) = self._pair, self._split
-        launch_now(stream,
-            self._kernel, stripes,
-            a=operand_at(pointers_a, indices_a, pair.entries_a), b=operand_at(pointers_b, indices_b, pair.entries_b),
-            rows=pair.rows, stripe_steps=stripe_steps, thread_steps=thread_steps, columns=pair.columns,
-            stripe_tiles=self.stripe_tiles, counts=workspace, kept=workspace + self.kept,
-        )  # fmt: skip
-        return int(np.add.reduce(stream.read(workspace, stripes, INT64)))
-
-    def index_dtype(self, entries: int) -> np.dtype:
-        return self._index_dtype if entries <= INT32_MAX else INT64
-
-    def pattern(self, entries: int) -> tuple[Spec, Spec]:
-        dtype = self.index_dtype(entries)
-        return vector(self._pair.rows + 1, dtype), vector(entries, dtype)
+pair_of = cached(Pair)
 
 
 @cached
-def plan_pair_sum(card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtype) -> CountedPlan:
-    """`alpha * a + beta * b`, for packed values of the result's type.
-
-    The inputs are A's three addresses, B's, and the two `Factor`s. The outputs are pointers, indices and values.
-    """
-    assert a.values.dtype == b.values.dtype
-    pair, dtype = _Pair(card, a, b), a.values.dtype
-    if pair.steps <= SumTuning.on(card).small_sum_steps:
-        return _plan_small_sum(card, pair, dtype, index_dtype)
-    counting = _Counting(card, pair, index_dtype)
-    kernels = {
-        index: FILL.variant(counting.tuning, *pair.replay_types, C_INDEX[index], VALUE_TYPES[dtype])
-        for index in (index_dtype, counting.index_dtype(pair.most_entries))
-    }
-
-    def late(entries: int) -> tuple[Spec, ...]:
-        return *counting.pattern(entries), vector(entries, dtype)
-
-    def fill(
-        stream: Stream, _a: int, indices_a: int, values_a: int, _b: int, indices_b: int, values_b: int,
-        alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, workspace: int, entries: int,
-    ) -> None:  # fmt: skip
-        launch_now(stream,
-            kernels[counting.index_dtype(entries)], counting.stripes,
-            indices_a=indices_a, indices_b=indices_b, counts=workspace, kept=workspace + counting.kept,
-            tiles=counting.tiles, stripe_tiles=counting.stripe_tiles, entries=entries, pointers=pointers,
-            indices=indices, values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
-        )  # fmt: skip
-
-    return CountedPlan((), counting.workspace.nbytes, counting.count, late, fill)
-
-
-def _plan_small_sum(card: Card, pair: _Pair, dtype: np.dtype, index_dtype: np.dtype) -> CountedPlan:
-    tuning = SumTuning.on(card).for_one_block
-    kernel = SMALL.variant(tuning, *pair.pattern_types, C_INDEX[index_dtype], VALUE_TYPES[dtype])
-    thread_steps = tuning.split_into(1, pair.steps).thread_steps
-    last_pointer = pair.rows * index_dtype.itemsize
-
-    def count(
-        stream: Stream, pointers_a: int, indices_a: int, values_a: int, pointers_b: int, indices_b: int, values_b: int,
-        alpha: Factor, beta: Factor, pointers: int, indices: int, values: int, _workspace: int,
-    ) -> int:  # fmt: skip
-        launch_now(stream,
-            kernel, 1,
-            a=operand_at(pointers_a, indices_a, pair.entries_a), b=operand_at(pointers_b, indices_b, pair.entries_b),
-            rows=pair.rows, thread_steps=thread_steps, columns=pair.columns, pointers=pointers,
-            indices=indices, values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
-        )  # fmt: skip
-        return stream.read(pointers + last_pointer, (), index_dtype).item()
-
-    room = pair.most_entries
-    outputs = vector(pair.rows + 1, index_dtype), vector(room, index_dtype), vector(room, dtype)
-    return CountedPlan(outputs, 0, count)
+def in_one_block(pair: Pair) -> Program:
+    """`alpha * a + beta * b`, into arrays with room for both operands' entries. The last pointer is the count."""
+    p, tuning, room = Program(pair.card), pair.tuning.for_one_block, pair.entries_a + pair.entries_b
+    a, values_a = Csr(p.input(), p.input(), pair.entries_a), p.input()
+    b, values_b = Csr(p.input(), p.input(), pair.entries_b), p.input()
+    alpha, beta = p.value(Factor), p.value(Factor)
+    pointers, indices = p.output(vector(pair.rows + 1, pair.index_dtype)), p.output(vector(room, pair.index_dtype))
+    values = p.output(vector(room, pair.value_dtype))
+    p.launch(
+        SMALL.variant(tuning, *pair.pattern_types, C_INDEX[pair.index_dtype], VALUE_TYPES[pair.value_dtype]), 1,
+        a=a, b=b, rows=pair.rows, columns=pair.columns, thread_steps=tuning.split_into(1, pair.steps).thread_steps,
+        pointers=pointers, indices=indices,
+        values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
+    )  # fmt: skip
+    return p
 
 
 @cached
-def plan_union(
-    card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtype, terms_a: int = 1, terms_b: int = 1
-) -> CountedPlan:
-    """The pattern of a sum, and the presence of each of its terms, for `planned_sum`. It reads no values.
+def count(pair: Pair) -> Program:
+    """The sum has as many entries as its stripes' counts add up to."""
+    p = Program(pair.card)
+    a, b, kept = Csr(p.input(), p.input(), pair.entries_a), Csr(p.input(), p.input(), pair.entries_b), p.input()
+    p.launch(
+        COUNT.variant(pair.tuning, *pair.pattern_types), pair.stripes,
+        a=a, b=b, rows=pair.rows, columns=pair.columns, stripe_steps=pair.stripe_steps, thread_steps=pair.thread_steps,
+        stripe_tiles=pair.stripe_tiles, counts=kept, kept=kept + pair.count_bytes,
+    )  # fmt: skip
+    return p
 
-    An operand may itself be the union of several terms. The inputs are A's pointers, indices and presence, then B's;
-    one term has no presence. The outputs are pointers, indices and presence.
+
+def _replayed(p: Program, pair: Pair) -> dict[str, Argument | int]:
+    """The first arguments of a program that follows the count: A's indices, B's, and what the count has kept."""
+    indices_a, indices_b, kept = p.input(), p.input(), p.input()
+    return {
+        "indices_a": indices_a, "indices_b": indices_b, "counts": kept, "kept": kept + pair.count_bytes,
+        "tiles": pair.tiles, "stripe_tiles": pair.stripe_tiles,
+    }  # fmt: skip
+
+
+@cached
+def fill(pair: Pair, index_dtype: np.dtype) -> Program:
+    """`alpha * a + beta * b`, for packed values of the result's type."""
+    p = Program(pair.card)
+    replayed, values_a, values_b = _replayed(p, pair), p.input(), p.input()
+    alpha, beta, entries = p.value(Factor), p.value(Factor), p.value(I64)
+    pointers, indices, values = p.input(), p.input(), p.input()
+    p.launch(
+        FILL.variant(pair.tuning, *pair.replay_types, C_INDEX[index_dtype], VALUE_TYPES[pair.value_dtype]),
+        pair.stripes, **replayed, entries=entries, pointers=pointers, indices=indices,
+        values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
+    )  # fmt: skip
+    return p
+
+
+@cached
+def record(pair: Pair, entries: int, terms_a: int, terms_b: int) -> Program:
+    """The pattern of the sum, and the presence of each of its terms, for `planned_sum`. It reads no values.
+
+    An operand may itself be the union of several terms, whose presence in it is an input.
     """
-    pair = _Pair(card, a, b)
-    counting, most_bytes = _Counting(card, pair, index_dtype), presence.nbytes(card, pair.most_entries)
+    p, index_dtype, size = Program(pair.card), pair.index_dtype_for(entries), presence.nbytes(pair.card, entries)
+    replayed, within_a, within_b = _replayed(p, pair), p.input(), p.input()
+    pointers, indices = p.output(vector(pair.rows + 1, index_dtype)), p.output(vector(entries, index_dtype))
+    of_a = p.output(vector((terms_a + terms_b) * size, BYTE))
+    of_b = of_a + terms_a * size
     # The presence of a side that has several terms is only a step towards theirs.
-    spare_a, spare_b = (counting.workspace.reserve(most_bytes if terms > 1 else 0) for terms in (terms_a, terms_b))
-
-    def late(entries: int) -> tuple[Spec, ...]:
-        return *counting.pattern(entries), vector((terms_a + terms_b) * presence.nbytes(card, entries), _BYTE)
-
-    def fill(
-        stream: Stream, _a: int, indices_a: int, within_a: int, _b: int, indices_b: int, within_b: int,
-        pointers: int, indices: int, within_sum: int, workspace: int, entries: int,
-    ) -> None:  # fmt: skip
-        size = presence.nbytes(card, entries)
-        of_a, of_b = within_sum, within_sum + terms_a * size
-        in_a, in_b = workspace + spare_a if terms_a > 1 else of_a, workspace + spare_b if terms_b > 1 else of_b
-        stream.fill(in_a, 0, size)
-        stream.fill(in_b, 0, size)
-        types = *pair.replay_types, C_INDEX[counting.index_dtype(entries)], C_INDEX[offset_dtype(card, entries)]
-        launch_now(stream,
-            RECORD.variant(counting.tuning, *types), counting.stripes,
-            indices_a=indices_a, indices_b=indices_b, counts=workspace, kept=workspace + counting.kept,
-            tiles=counting.tiles, stripe_tiles=counting.stripe_tiles, entries=entries, pointers=pointers,
-            indices=indices, in_a=in_a, in_b=in_b,
-        )  # fmt: skip
-        if terms_a > 1:
-            presence.plan_composition(card, entries, pair.entries_a, terms_a).run(stream, in_a, within_a, of_a, 0)
-        if terms_b > 1:
-            presence.plan_composition(card, entries, pair.entries_b, terms_b).run(stream, in_b, within_b, of_b, 0)
-
-    return CountedPlan((), counting.workspace.nbytes, counting.count, late, fill)
+    in_a, in_b = p.scratch(size) if terms_a > 1 else of_a, p.scratch(size) if terms_b > 1 else of_b
+    p.fill(in_a, 0, size)
+    p.fill(in_b, 0, size)
+    types = *pair.replay_types, C_INDEX[index_dtype], C_INDEX[offset_dtype(pair.card, entries)]
+    p.launch(
+        RECORD.variant(pair.tuning, *types), pair.stripes,
+        **replayed, entries=entries, pointers=pointers, indices=indices, in_a=in_a, in_b=in_b,
+    )  # fmt: skip
+    if terms_a > 1:
+        presence.compose(p, in_a, within_a, of_a, entries, pair.entries_a, terms_a)
+    if terms_b > 1:
+        presence.compose(p, in_b, within_b, of_b, entries, pair.entries_b, terms_b)
+    return p

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, Address, Int, pack, struct
-from ..._core.program import launch_now
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, Address, Argument, Int, struct
+from ..._core.program import Program
 from ..._core.sizes import ceil_div
-from ..._core.specs import PACK_BYTES, Plan, Spec, cached
+from ..._core.specs import PACK_BYTES, Spec, cached
 from ..._core.types import INTEGER_C_NAMES
 from .csr import C_INDEX, offset_dtype
 
@@ -53,12 +51,12 @@ INDICES = Kernel(
 )
 
 
-@cached
-def plan(card: Card, source: Spec, out: Spec, order: np.dtype | None, scatter: bool = False) -> Plan:
-    """`run(stream, source, order, out, 0)` makes out[i] = source[order[i]]; `scatter`, out[order[i]] = source[i].
+def move_values(p: Program, values: Argument, order: Argument | None, result: Argument, scatter: bool = False) -> None:
+    """result[i] = values[order[i]] or, with `scatter`, result[order[i]] = values[i]. With no `order` it copies.
 
-    Both arrays have one axis, or a second of features. With no `order` it copies.
+    Both arrays have one axis, or a second of features.
     """
+    source, out = values.spec, result.spec
     count, features, *_ = *(source if scatter else out).shape, 1
     size = source.dtype.itemsize
     (source_step, source_feature_step, *_), (out_step, out_feature_step, *_) = (
@@ -72,48 +70,43 @@ def plan(card: Card, source: Spec, out: Spec, order: np.dtype | None, scatter: b
         features, size, source_feature_step, out_feature_step = size * features // part, part, part, part
     team_bits = min(features - 1, THREADS - 1).bit_length()
     strides = (step // part for step in (source_step, source_feature_step, out_step, out_feature_step))
-    r = pack(Rearrangement._make((count, features, *strides, size // part, team_bits, scatter)))
-    kernel = VALUES[_PARTS[part], C_INDEX[offset_dtype(card, count) if order is None else order]]
+    r = Rearrangement._make((count, features, *strides, size // part, team_bits, scatter))
     blocks = ceil_div(count, TILE >> team_bits) if features else 0
-
-    def run(stream: Stream, source: int, order: int, out: int, workspace: int) -> None:
-        if blocks:
-            launch_now(stream, kernel, blocks, r=r, source=source, order=order, out=out)
-
-    return Plan((), 0, run)
+    p.launch(VALUES[_PARTS[part], _order_type(p, order, count)], blocks, r=r, source=values, order=order, out=result)
 
 
-def plan_bits(
-    source: Spec | None,
-    count: int,
-    out: np.dtype,
-    order: np.dtype,
+def move_indices(
+    p: Program,
+    source: Argument | None,
+    order: Argument | None,
+    out: Argument,
+    scatter: bool = False,
     shift: int = 0,
     mask: int = -1,
-    scatter: bool = False,
-) -> Plan:
-    """As `plan`, for `index >> shift & mask` into a packed array. No `source` stands for 0, 1, 2 and so on."""
-    kernel = INDICES[INTEGER_C_NAMES[source.dtype if source else out], C_INDEX[out], C_INDEX[order]]
-    constants = {"stride": source.strides[0] if source else 0, "scatters": scatter, "shift": shift, "mask": mask}
-
-    def run(stream: Stream, source: int, order: int, out: int, workspace: int) -> None:
-        if count:
-            launch_now(
-                stream, kernel, ceil_div(count, TILE), source=source, order=order, count=count, out=out, **constants
-            )
-
-    return Plan((), 0, run)
+) -> None:
+    """As `move_values`, for `index >> shift & mask` into a packed array. No `source` stands for 0, 1, 2 and so on."""
+    (count,), stride = out.spec.shape, source.spec.strides[0] if source else 0
+    p.launch(
+        INDICES[INTEGER_C_NAMES[(source or out).spec.dtype], C_INDEX[out.spec.dtype], _order_type(p, order, count)],
+        ceil_div(count, TILE),
+        source=source, stride=stride, order=order, scatters=scatter, count=count, shift=shift, mask=mask, out=out,
+    )  # fmt: skip
 
 
-@cached
-def plan_indices(card: Card, source: Spec | None, count: int, out: np.dtype) -> Plan:
-    """`run(stream, source, out, 0)` copies integers of any type and stride to int32 or int64."""
-    copy = plan_bits(source, count, out, offset_dtype(card, count)).run
-    return Plan((), 0, lambda stream, source, out, workspace: copy(stream, source, 0, out, 0))
+def _order_type(p: Program, order: Argument | None, count: int) -> str:
+    return C_INDEX[order.spec.dtype if order else offset_dtype(p.card, count)]
 
 
 @cached
-def plan_inverse(card: Card, order: Spec) -> Plan:
-    """`run(stream, order, inverse, 0)`, for packed arrays of one type."""
-    number = plan_bits(None, order.shape[0], order.dtype, order.dtype, scatter=True).run
-    return Plan((), 0, lambda stream, order, inverse, workspace: number(stream, 0, order, inverse, 0))
+def converted(card: Card, source: Spec, out: Spec) -> Program:
+    """Copies the first integers of a vector, of any type and stride, to int32 or int64."""
+    p = Program(card)
+    move_indices(p, p.input(source), None, p.output(out))
+    return p
+
+
+@cached
+def inverse(card: Card, order: Spec) -> Program:
+    p = Program(card)
+    move_indices(p, None, p.input(order), p.output(order), scatter=True)
+    return p

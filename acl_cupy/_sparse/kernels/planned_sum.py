@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, Address, Int, constant, layout_of, pack, struct
-from ..._core.program import launch_now
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, Address, Argument, Int, Pointer, constant, struct
+from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
-from ..._core.specs import Plan, Spec, Workspace, cached, packed_spec
+from ..._core.specs import Spec, cached, packed_spec
 from ..._core.tuning import Tuning, estimated, modelled
 from ..._core.types import BFLOAT16, FLOAT16, FLOAT32
 from . import presence
@@ -30,7 +29,7 @@ _PIECE_SUM_BYTES = 16
 
 @dataclass(frozen=True)
 class PlannedSumTuning(Tuning):
-    threads: int = estimated(256)
+    threads: int = estimated(256, sweep=(128, 256))
     batch: int = modelled(8, sweep=(4, 8))  # elements per thread, if the widest type has 4 bytes; fewer for wider ones
     batch_with_runs: int = modelled(2, sweep=(1, 2, 4))
 
@@ -45,7 +44,11 @@ class TermSpec(NamedTuple):
     longest_run: int = 1  # 1 if it has no runs. An upper bound will do, but past LONGEST_WARP_RUN it costs a launch
 
 
-TermArguments = tuple[int, int, int, Factor]  # the addresses of values, order and runs, and the factor
+class TermArrays(NamedTuple):
+    values: Pointer
+    order: Pointer = None
+    runs: Pointer = None
+    factor: Factor | Argument = ONE
 
 
 @struct
@@ -96,108 +99,83 @@ PIECES = Kernel(
     samples=[("TermKind<Boolean, Boolean, Boolean, int, true>",)],
 )
 
-_Launch = Callable[[Stream, int, Sequence[TermArguments], int, int], None]
-
 
 @cached
-def plan_values(card: Card, terms: tuple[TermSpec, ...], out: Spec) -> Plan:
+def gathered(card: Card, terms: tuple[TermSpec, ...], out: Spec) -> Program:
+    """`add_terms` by itself. The inputs are the presence, and then each term's values, order, runs and factor."""
+    p = Program(card)
+    within = p.input()
+    arrays = [TermArrays(p.input(), p.input(), p.input(), p.value(Factor)) for _ in terms]
+    add_terms(p, terms, arrays, within if len(terms) > 1 else None, p.output(out))
+    return p
+
+
+def add_terms(
+    p: Program, terms: Sequence[TermSpec], arrays: Sequence[TermArrays], within: Pointer, out: Argument
+) -> None:
     """`f0 * a + f1 * b + ...` into `out`, which is (entries,) or (entries, width), with any strides.
 
-    `run(stream, presence, arguments, out, workspace)` takes `TermArguments` for each term. A sum of one term has no
-    presence. With an order and no runs it is a scaled gather, such as a gradient through `presence.plan_places`.
-    `card` is the one that the structure was made for.
+    `within` is the terms' presence; one term has none. With an order and no runs it is a scaled gather, such as a
+    gradient through `presence.places`. `p.card` is the one that the structure was made for.
     """
-    if _width(out) > INT32_MAX:
-        raise ValueError(f"values may have at most {INT32_MAX} features per entry, but have {_width(out)}")
-    if 0 in out.shape:
-        return Plan((), 0, lambda *_: None)
-    workspace = Workspace()
-    if len(terms) <= MOST_TERMS:
-        run = _plan_launch(card, terms, range(len(terms)), out, workspace)
-    else:
-        run = _plan_launches(card, terms, out, workspace)
-    return Plan((), workspace.nbytes, run)
+    shape, width = out.spec.shape, _width(out.spec)
+    if width > INT32_MAX:
+        raise ValueError(f"values may have at most {INT32_MAX} features per entry, but have {width}")
+    if 0 in shape:
+        return
+    size = presence.nbytes(p.card, shape[0])
+    waiting = [
+        _Term(spec, own, within + number * size if within else None)
+        for number, (spec, own) in enumerate(zip(terms, arrays, strict=True))
+    ]
+    if len(waiting) > MOST_TERMS:  # each launch leaves its sum in the workspace, as the next one's first term
+        carry_bytes = max(_computed(term.partial).itemsize for term in terms) * shape[0] * width
+        carries = itertools.cycle([p.scratch(carry_bytes), p.scratch(carry_bytes)])
+        while len(waiting) > MOST_TERMS:
+            first, later = waiting[:MOST_TERMS], waiting[MOST_TERMS:]
+            dtype = _computed(first[-1].spec.partial)
+            carry = next(carries).viewed_as(packed_spec(shape, dtype))
+            _launch(p, first, carry)
+            waiting = [_Term(TermSpec(carry.spec, dtype, dtype, shape[0]), TermArrays(carry), None), *later]
+    _launch(p, waiting, out)
 
 
-def _plan_launches(card: Card, terms: tuple[TermSpec, ...], out: Spec, workspace: Workspace) -> _Launch:
-    """Each launch leaves its sum in the workspace, as the next one's first term."""
-    carry_bytes = max(_computed(term.partial).itemsize for term in terms) * out.shape[0] * _width(out)
-    carries = workspace.reserve(carry_bytes), workspace.reserve(carry_bytes)
-    stages, carried = [], list[TermSpec]()
-    for first in range(0, len(terms), MOST_TERMS - 1):
-        own = range(len(terms))[first : first + MOST_TERMS - 1]
-        dtype = _computed(terms[own[-1]].partial)
-        result = out if own.stop == len(terms) else packed_spec(out.shape, dtype)
-        specs, numbers = (*carried, *terms[own.start : own.stop]), [None] * len(carried) + list(own)
-        stages.append((own, _plan_launch(card, specs, numbers, result, workspace)))
-        carried = [TermSpec(result, dtype, dtype, out.shape[0])]
-
-    def run(stream: Stream, within: int, arguments: Sequence[TermArguments], out: int, workspace: int) -> None:
-        earlier: list[TermArguments] = []
-        for (own, launch), carry in zip(stages, itertools.cycle(carries), strict=False):
-            result = out if own.stop == len(terms) else workspace + carry
-            launch(stream, within, [*earlier, *arguments[own.start : own.stop]], result, workspace)
-            earlier = [(result, 0, 0, ONE)]
-
-    return run
+def piece_bytes(stored: int, width: int = 1) -> int:
+    """The most scratch that a term of so many values takes."""
+    return stored // PIECE * width * _PIECE_SUM_BYTES
 
 
-class _TermLayout(NamedTuple):
-    presence: int | None  # its offset in the sum's
-    pieces: int  # their offset in the workspace
-    sum_pieces: Callable[[Stream, bytes], None] | None
-    fields: tuple[int, int, int, int]  # the last of a `SumTerm`
+class _Term(NamedTuple):
+    spec: TermSpec
+    arrays: TermArrays
+    presence: Pointer
 
 
-def _plan_launch(
-    card: Card, terms: Sequence[TermSpec], numbers: Sequence[int | None], out: Spec, workspace: Workspace
-) -> _Launch:
-    """`numbers` are the terms' places in the sum's presence."""
-    tuning, outputs, width = PlannedSumTuning.on(card), out.shape[0], _width(out)
-    kinds, layouts = [_kind(card, term) for term in terms], []
-    for index, (term, number) in enumerate(zip(terms, numbers, strict=True)):
+def _launch(p: Program, terms: Sequence[_Term], out: Argument) -> None:
+    tuning, outputs, width = PlannedSumTuning.on(p.card), out.spec.shape[0], _width(out.spec)
+    specs = [term.spec for term in terms]
+    kinds, summands = [_kind(p.card, spec) for spec in specs], []
+    for index, (spec, arrays, within) in enumerate(terms):
+        stored = spec.values.shape[0]
         stretch_end = next((i for i in range(index, len(kinds)) if kinds[i] != kinds[index]), len(kinds))
-        pieces = term.values.shape[0] // PIECE if term.longest_run > LONGEST_WARP_RUN else 0
-        layouts.append(
-            _TermLayout(
-                None if number is None else number * presence.nbytes(card, outputs),
-                workspace.reserve(pieces * width * _PIECE_SUM_BYTES),
-                _plan_pieces(tuning, kinds[index], pieces, width) if pieces else None,
-                (*_strides(term.values), term.entries, stretch_end),
-            )
+        pieces = stored // PIECE if spec.longest_run > LONGEST_WARP_RUN else 0
+        sums = p.scratch(piece_bytes(stored, width)) if pieces else None
+        summands.append(
+            summand := SumTerm._make((*arrays, within, sums, *_strides(spec.values), spec.entries, stretch_end))
         )
+        if pieces:
+            blocks = ceil_div(pieces * width * WARP, tuning.threads)
+            p.launch(PIECES.variant(tuning, kinds[index]), blocks, term=summand, pieces=pieces, width=width)
 
-    lane_bits = _lane_bits(terms, width)
-    batch = 1 if lane_bits else _batch(tuning, terms)
+    lane_bits = _lane_bits(specs, width)
+    batch = 1 if lane_bits else _batch(tuning, specs)
     stretches = [kind for kind, _ in itertools.groupby(kinds)]
-    is_packed = width == 1 and not lane_bits and all(_is_packed(spec) for spec in (out, *(t.values for t in terms)))
-    elements = f"{'Packed' if is_packed else 'Strided'}Elements<{C_INDEX[offset_dtype(card, outputs)]}, {batch}>"
-    kernel = SUM.variant(tuning, elements, VALUE_TYPES[out.dtype], *stretches)
+    is_packed = width == 1 and not lane_bits and _is_packed(out.spec) and all(_is_packed(spec.values) for spec in specs)
+    elements = f"{'Packed' if is_packed else 'Strided'}Elements<{C_INDEX[offset_dtype(p.card, outputs)]}, {batch}>"
+    kernel = SUM.variant(tuning, elements, VALUE_TYPES[out.spec.dtype], *stretches)
     blocks = ceil_div(outputs * width << lane_bits, batch * tuning.threads)
-    shape, pack_term = pack(SumShape(outputs, *_strides(out), width, lane_bits)), lambda fields: pack(SumTerm(*fields))
-    unused = bytes((MOST_TERMS - len(terms)) * layout_of(SumTerm).size)
-    long_terms = [(index, layout.sum_pieces) for index, layout in enumerate(layouts) if layout.sum_pieces]
-
-    @functools.lru_cache(maxsize=4)  # a loop passes the same addresses again and again
-    def packed(within: int, workspace: int, *arguments: TermArguments) -> tuple[list[bytes], bytes]:
-        each = []
-        for given, (start, pieces, sum_pieces, fields) in zip(arguments, layouts, strict=True):
-            own = within + start if within and start is not None else 0
-            each.append(pack_term((*given, own, workspace + pieces if sum_pieces else 0, *fields)))
-        return each, b"".join([*each, unused])
-
-    def run(stream: Stream, within: int, arguments: Sequence[TermArguments], out: int, workspace: int) -> None:
-        each, together = packed(within, workspace, *arguments)
-        for index, sum_pieces in long_terms:
-            sum_pieces(stream, each[index])
-        launch_now(stream, kernel, blocks, terms=together, shape=shape, out=out)
-
-    return run
-
-
-def _plan_pieces(tuning: PlannedSumTuning, kind: str, pieces: int, width: int) -> Callable[[Stream, bytes], None]:
-    kernel, blocks = PIECES.variant(tuning, kind), ceil_div(pieces * width * WARP, tuning.threads)
-    return lambda stream, term: launch_now(stream, kernel, blocks, term=term, pieces=pieces, width=width)
+    shape = SumShape(outputs, *_strides(out.spec), width, lane_bits)
+    p.launch(kernel, blocks, terms=SumTerms(tuple(summands)), shape=shape, out=out)
 
 
 def _kind(card: Card, term: TermSpec) -> str:

@@ -5,33 +5,22 @@ A term's presence is a mask and an offset for every 32 entries of the sum. The t
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from ..._core.device import Card, Kernel, Source, Stream
-from ..._core.device.declarations import I64, Address, constant
-from ..._core.program import launch_now
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, Address, Argument, constant
+from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
-from ..._core.specs import Plan, cached
-from ..._core.tuning import Tuning, estimated
-from .counted import CountedPlan, vector
-from .csr import C_INDEX, INT64, offset_dtype
+from ..._core.specs import cached
+from .csr import C_INDEX, INT64, offset_dtype, vector
 
-WARP = 32
+WARP, _THREADS, _RESIDENT = 32, 256, 8
 _PADDING = constant("PRESENCE_PADDING", 8)  # groups
 
-
-@dataclass(frozen=True)
-class PresenceTuning(Tuning):
-    threads: int = estimated(256)
-    resident: int = estimated(8)
-
-
-_SOURCE, _WIDTHS = Source("sparse/presence.cu", PresenceTuning), [("int", "int"), ("i64", "i64")]
+_SOURCE, _WIDTHS = Source("sparse/presence.cu", THREADS=_THREADS, RESIDENT=_RESIDENT), [("int", "int"), ("i64", "i64")]
 COMPOSE = Kernel(
     _SOURCE,
     "compose_presence",
     {"part": Address, "in_part": Address, "part_groups": I64, "terms": I64, "groups": I64, "in_whole": Address},
-    "threads",
+    _THREADS,
     _WIDTHS[1:],
 )
 FIND_OUTPUTS = Kernel(
@@ -39,11 +28,11 @@ FIND_OUTPUTS = Kernel(
     "find_outputs",
     {"presence": Address, "order": Address, "runs": Address}
     | {"stored": I64, "entries": I64, "outputs": I64, "places": Address},
-    "threads",
+    _THREADS,
     _WIDTHS[:1],
 )
 LONGEST_RUN = Kernel(
-    _SOURCE, "find_longest_run", {"runs": Address, "entries": I64, "longest": Address}, "threads", [("int",)]
+    _SOURCE, "find_longest_run", {"runs": Address, "entries": I64, "longest": Address}, _THREADS, [("int",)]
 )
 
 
@@ -56,48 +45,36 @@ def _groups(entries: int) -> int:
     return round_up(entries // WARP + 1, _PADDING)
 
 
-@cached
-def plan_composition(card: Card, entries: int, part_entries: int, terms: int) -> Plan:
+def compose(
+    p: Program, part: Argument, in_part: Argument, in_whole: Argument, entries: int, part_entries: int, terms: int
+) -> None:
     """From a part's presence in a sum, and that of its terms in the part, the terms' presence in the sum."""
-    tuning, groups = PresenceTuning.on(card), _groups(entries)
-    kernel = COMPOSE.variant(tuning, C_INDEX[offset_dtype(card, entries)], C_INDEX[offset_dtype(card, part_entries)])
-    blocks, sizes = ceil_div(groups * WARP, tuning.threads), {"part_groups": _groups(part_entries), "groups": groups}
-
-    def run(stream: Stream, part: int, in_part: int, in_whole: int, _: int) -> None:
-        launch_now(stream, kernel, blocks, part=part, in_part=in_part, in_whole=in_whole, terms=terms, **sizes)
-
-    return Plan((), 0, run)
+    kernel = COMPOSE[C_INDEX[offset_dtype(p.card, entries)], C_INDEX[offset_dtype(p.card, part_entries)]]
+    sizes = {"part_groups": _groups(part_entries), "groups": _groups(entries), "terms": terms}
+    p.launch(
+        kernel, ceil_div(_groups(entries) * WARP, _THREADS), part=part, in_part=in_part, in_whole=in_whole, **sizes
+    )
 
 
 @cached
-def plan_places(card: Card, outputs: int, stored: int, entries: int) -> Plan:
+def places(card: Card, outputs: int, stored: int, entries: int) -> Program:
     """For each of a term's `stored` values, which make `entries` distinct ones, its place among a sum's `outputs`.
 
-    The inputs are the sum's presence, the term's number, and its order and runs. Gathering through the result is the
-    term's gradient.
+    The inputs are the term's presence, order and runs. Gathering through the result is the term's gradient.
     """
-    tuning, dtype, size = PresenceTuning.on(card), offset_dtype(card, outputs), nbytes(card, outputs)
-    kernel = FIND_OUTPUTS.variant(tuning, C_INDEX[dtype], C_INDEX[offset_dtype(card, stored)])
-    blocks, sizes = ceil_div(stored, tuning.threads), {"stored": stored, "entries": entries, "outputs": outputs}
-
-    def run(stream: Stream, presence: int, term: int, order: int, runs: int, places: int, _: int) -> None:
-        if stored:
-            own = presence and presence + term * size
-            launch_now(stream, kernel, blocks, presence=own, order=order, runs=runs, places=places, **sizes)
-
-    return Plan((vector(stored, dtype),), 0, run)
+    p, dtype = Program(card), offset_dtype(card, outputs)
+    term = {"presence": p.input(), "order": p.input(), "runs": p.input(), "places": p.output(vector(stored, dtype))}
+    kernel = FIND_OUTPUTS[C_INDEX[dtype], C_INDEX[offset_dtype(card, stored)]]
+    p.launch(kernel, ceil_div(stored, _THREADS), stored=stored, entries=entries, outputs=outputs, **term)
+    return p
 
 
 @cached
-def plan_longest_run(card: Card, stored: int, entries: int) -> CountedPlan:
-    """Counts the most duplicates that any of `entries` >= 1 has. The input is their runs, and there are no outputs."""
-    tuning = PresenceTuning.on(card)
-    kernel = LONGEST_RUN.variant(tuning, C_INDEX[offset_dtype(card, stored)])
-    blocks = min(ceil_div(entries, tuning.threads), tuning.resident * card.multiprocessors)
-
-    def count(stream: Stream, runs: int, workspace: int) -> int:
-        stream.fill(workspace, 0, INT64.itemsize)
-        launch_now(stream, kernel, blocks, runs=runs, entries=entries, longest=workspace)
-        return stream.read(workspace, (), INT64).item()
-
-    return CountedPlan((), INT64.itemsize, count)
+def longest_run(card: Card, stored: int, entries: int) -> Program:
+    """From the runs of so many entries, the most duplicates that any has."""
+    p = Program(card)
+    runs, longest = p.input(), p.output(vector(1, INT64))
+    blocks = min(ceil_div(entries, _THREADS), _RESIDENT * card.multiprocessors)
+    p.fill(longest, 0, INT64.itemsize)
+    p.launch(LONGEST_RUN[C_INDEX[offset_dtype(card, stored)]], blocks, runs=runs, entries=entries, longest=longest)
+    return p

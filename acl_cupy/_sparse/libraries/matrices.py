@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..._core.device import get_device
-from .lookup import LAYOUTS, MODULES, Family, Order, Parts
+from .family import LAYOUTS, MODULES, Family, Order, Parts
 
 
 class Matrices(Family):

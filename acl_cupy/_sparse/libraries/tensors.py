@@ -13,7 +13,7 @@ import torch
 from ..._core.interop.promotion import FactorKind, Promotion
 from ..._core.interop.tensors import NUMPY_TYPES, TORCH_TYPES
 from ..._core.interop.torch_compat import coo_indices, coo_values, is_recorded
-from .lookup import Family, Order, Parts, is_edge_shaped
+from .family import Family, Order, Parts, is_edge_shaped
 
 _BUILDERS = {"csr": torch.sparse_csr_tensor, "csc": torch.sparse_csc_tensor}
 _ARRAY_NAMES = {

@@ -1,11 +1,11 @@
-"""Drives the array API's sum planners with guarded arrays. Each `get` asserts that the guard bytes are intact."""
+"""Drives the array API's sums with guarded arrays. Each `get` asserts that the guard bytes are intact."""
 
 import numpy as np
 import pytest
 
-from acl_cupy._core.specs import Spec, packed_spec
-from acl_cupy._sparse.kernels.csr import INT32, INT64, OffsetTuning, offset_dtype
-from acl_cupy._sparse.kernels.matrix import SparseSpec
+from acl_cupy._core.interop.host import NumpyContext
+from acl_cupy._core.specs import Array, Spec, packed_spec
+from acl_cupy._sparse.kernels.csr import INT32, INT64, OffsetTuning, Sparse, SparseSpec, offset_dtype
 from tests.cards import card
 from tests.memory import DeviceArray, junk
 from tests.sparse.patterns import exactly, from_pairs, skewed
@@ -54,18 +54,39 @@ class DeviceMatrix:
         return cls(stream, matrix.shape, matrix.indptr, matrix.indices, matrix.data, types)
 
 
-def run_counted(stream, plan, *inputs, between=lambda: None):
-    """The count, and the outputs on the host, or None if the plan refuses."""
-    workspace = junk(stream, plan.workspace_bytes, "u1")
-    outputs = [junk(stream, spec.shape, spec.dtype) for spec in plan.early]
-    entries = plan.count(stream, *inputs, *(output.address for output in outputs), workspace.address)
-    if entries >= 0 and plan.fill:
-        between()
-        outputs += [junk(stream, spec.shape, spec.dtype) for spec in plan.late(entries)]
-        plan.fill(stream, *inputs, *(output.address for output in outputs), workspace.address, entries)
-    workspace.get()
-    results = [output.get() for output in outputs]
-    return entries, results if entries >= 0 else None
+def sparse(matrix):
+    """Anything with a spec and three addresses, as an operand."""
+    spec = matrix.spec
+    return Sparse(spec, *map(Array, matrix.addresses, (spec.first, spec.second, spec.values), [matrix] * 3))
+
+
+class Guarded(NumpyContext):
+    """Its memory holds junk between guard bytes. It calls `allocating` before it makes an output."""
+
+    def __init__(self, stream, allocating=lambda: None):
+        self.stream, self.allocating, self.arrays = stream, allocating, []
+
+    def empty(self, spec):
+        self.allocating()
+        self.arrays.append(array := junk(self.stream, spec.shape, spec.dtype))
+        return Array(array.address, spec, array)
+
+    def scratch(self, nbytes):
+        self.arrays.append(junk(self.stream, nbytes, "u1"))
+        return self.arrays[-1].address
+
+    def fetch(self, arrays):
+        for array in self.arrays:
+            array.get()
+        return [array.owner.get() for array in arrays]
+
+
+def counted(stream, function, *arguments, between=lambda: None):
+    """The arrays of a function's `Counted` on the host, without their room to spare, or None if it refuses."""
+    context = Guarded(stream, between)
+    result = function(context, *arguments)
+    arrays = context.fetch(result[1:] if result else ())
+    return result and (arrays[0], arrays[1][: result.entries], arrays[2][: result.entries])
 
 
 def spec_of(array):

@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 
 from acl_cupy._sparse.kernels import contents
-from acl_cupy._sparse.kernels.contents import ContentsTuning, Fault
+from acl_cupy._sparse.kernels.contents import Fault
 from tests.memory import DeviceArray, junk
 from tests.sparse.kernels.sparse import DeviceCsr
-from tests.sparse.kernels.sums import DeviceMatrix, impose
+from tests.sparse.kernels.sums import DeviceMatrix, impose, sparse
 from tests.sparse.patterns import exactly, from_pairs, junk_indices
 
 __all__ = ["impose"]
 pytestmark = pytest.mark.usefixtures("impose")
 
-TILE = ContentsTuning().threads * ContentsTuning().items
+TILE = contents.THREADS * contents.ITEMS
 
 
 def find(stream, pointers, indices, columns, base=0, rising=True):
@@ -81,9 +81,9 @@ def inspect(stream, layout, shape, first, second, types):
         DeviceMatrix(stream, shape, first, second, (), types, layout),
         junk(stream, contents.SCRATCH_BYTES, "u1"),
     )
-    explain = contents.inspect_matrix(stream, matrix.spec, matrix.addresses, scratch.address)
+    search = contents.search(stream, sparse(matrix), scratch.address)
     scratch.get()
-    return explain()
+    return search.fault()
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from acl_cupy._core.program import launch_now
-from acl_cupy._core.sizes import INT32_MAX
+from acl_cupy._core.program import WORKSPACE_ALIGNMENT, launch_now
+from acl_cupy._core.sizes import INT32_MAX, round_up
 from acl_cupy._core.types import FLOAT32
 from acl_cupy._sparse.kernels import csrgeam2
 from acl_cupy._sparse.kernels.csr import Csr
@@ -23,14 +23,14 @@ STEPS, TILE = TUNING.steps, TUNING.threads * TUNING.steps
 
 
 def scratch_for(stream, rows, a, b):
-    return junk(stream, csrgeam2.plan_count(stream.card, rows, a.csr.entries + b.csr.entries).workspace_bytes, "u1")
+    return junk(stream, csrgeam2.count(stream.card, rows, a.csr.entries + b.csr.entries, 0).workspace_bytes, "u1")
 
 
 def count(stream, shape, a, b, base=0):
     rows, columns = shape
     pointers, total, scratch = junk(stream, rows + 1, "i4"), junk(stream, (), "i4"), scratch_for(stream, rows, a, b)
-    plan = csrgeam2.plan_count(stream.card, rows, a.csr.entries + b.csr.entries)
-    plan.run(stream, a.csr, b.csr, columns, pointers.address, base, total.address, scratch.address)
+    program = csrgeam2.count(stream.card, rows, a.csr.entries + b.csr.entries, base)
+    program.run(stream, a.csr, b.csr, columns, pointers.address, total.address, scratch.address)
     scratch.get()
     return pointers, int(total.get())
 
@@ -39,9 +39,9 @@ def fill(stream, rows, a, b, pointers, room, base=0, known_room=None):
     columns, values, scratch = junk(stream, room, "i4"), junk(stream, room, "f4"), scratch_for(stream, rows, a, b)
     c = Csr(pointers.address, columns.address, known_room or room, base)
     addresses = a.values.address, b.values.address, values.address
-    plan = csrgeam2.plan_fill(stream.card, rows, a.csr.entries + b.csr.entries)
-    assert plan.workspace_bytes <= scratch.nbytes
-    plan.run(stream, a.csr, b.csr, c, *addresses, factor(1.5), factor(-0.7), scratch.address)
+    program = csrgeam2.fill(stream.card, rows, a.csr.entries + b.csr.entries)
+    assert program.workspace_bytes <= scratch.nbytes
+    program.run(stream, a.csr, b.csr, c, *addresses, factor(1.5), factor(-0.7), scratch.address)
     scratch.get()
     return columns.get(), values.get()
 
@@ -90,7 +90,7 @@ def test_stripes_of_more_tiles_than_one_search_finds(stream):
 
 def test_more_stripes_than_a_block_has_threads(stream):
     rng, stream.card = np.random.default_rng(3), card(132, SumTuning(fewest_steps=1))
-    assert SumTuning.on(stream.card).split(stream.card, 34_001)[0] > TUNING.offset_threads
+    assert SumTuning.on(stream.card).split(stream.card, 34_001)[0] > csrgeam2.OFFSET_THREADS
     check(stream, exactly(rng, 1, 40_000, 17_000), exactly(rng, 1, 40_000, 17_000))
 
 
@@ -117,7 +117,7 @@ def test_a_term_that_is_absent_is_not_multiplied(stream):
     c, factors = Csr(pointers.address, columns.address, 2), DeviceArray(stream, np.float32([3, np.inf]))
     addresses = a.values.address, b.values.address, values.address
     alpha, beta = factor_at(factors.address, FLOAT32), factor_at(factors.address + 4, FLOAT32)
-    csrgeam2.plan_fill(stream.card, 1, 2).run(stream, a.csr, b.csr, c, *addresses, alpha, beta, 0)
+    csrgeam2.fill(stream.card, 1, 2).run(stream, a.csr, b.csr, c, *addresses, alpha, beta, 0)
     assert_same_bits(values.get(), np.float32([-0.0, np.inf]))
 
 
@@ -195,7 +195,7 @@ def test_a_count_past_int32_is_minus_one(stream, last, base, expected):
 
 @pytest.mark.parametrize("stripes", [2, 3, 4, 5])
 def test_no_other_thread_overwrites_the_minus_one(stream, stripes):
-    rows = TUNING.offset_threads
+    rows = csrgeam2.OFFSET_THREADS
     counts = DeviceArray(stream, np.uint32([[2**30, 0]] * (stripes - 1) + [[2**30, rows]]))
     pointers, total = junk(stream, rows + 1, "i4"), junk(stream, (), "i4")
     offset_rows(stream, counts, rows, pointers, 0, total)
@@ -207,5 +207,5 @@ def test_the_largest_path_is_covered_by_stripes_whose_counts_fit(multiprocessors
     stripes, stripe_steps, _ = TUNING.split(card(multiprocessors), 3 * INT32_MAX)
     assert (stripes - 1) * stripe_steps < 3 * INT32_MAX <= stripes * stripe_steps
     assert stripe_steps < 2**31
-    plan = csrgeam2.plan_count(card(multiprocessors), INT32_MAX, 2 * INT32_MAX)
-    assert 8 * stripes == plan.workspace_bytes <= csrgeam2.MOST_WORKSPACE_BYTES
+    program = csrgeam2.count(card(multiprocessors), INT32_MAX, 2 * INT32_MAX, 0)
+    assert round_up(8 * stripes, WORKSPACE_ALIGNMENT) == program.workspace_bytes <= csrgeam2.MOST_WORKSPACE_BYTES

@@ -5,15 +5,16 @@ import itertools
 import numpy as np
 import pytest
 
+from acl_cupy._core.program import Program
 from acl_cupy._core.specs import Spec
-from acl_cupy._sparse.kernels import assembly, canonical, duplicates, ordering
-from acl_cupy._sparse.kernels.csr import INT32, INT64, OffsetTuning, offset_dtype
-from acl_cupy._sparse.kernels.matrix import SparseSpec
+from acl_cupy._sparse import sorting
+from acl_cupy._sparse.kernels import assembly, duplicates, ordering
+from acl_cupy._sparse.kernels.csr import INT32, INT64, OffsetTuning, SparseSpec, offset_dtype, vector
 from acl_cupy._sparse.kernels.transposition import TransposeTuning
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
 from tests.sparse.kernels.sparse import DeviceCsr
-from tests.sparse.kernels.sums import DeviceMatrix, run_counted
+from tests.sparse.kernels.sums import DeviceMatrix, Guarded, counted, sparse
 from tests.sparse.patterns import exactly, junk_indices, unsorted
 
 WIDE = OffsetTuning(narrow_entries=-1)
@@ -55,9 +56,9 @@ def allocate(stream, specs):
 
 
 def check_sorted(stream, a, layout, payload="values", index=INT32, is_sorted=False):
-    plan = ordering.plan(stream.card, a.spec, layout, payload, index, is_sorted)
-    *outputs, workspace = arrays = [*allocate(stream, plan.outputs), junk(stream, plan.workspace_bytes, "u1")]
-    plan.run(stream, *a.addresses, *(array.address for array in arrays))
+    program = ordering.sorted_as(stream.card, a.spec, layout, payload, index, is_sorted)
+    *outputs, workspace = arrays = [*allocate(stream, program.outputs), junk(stream, program.workspace_bytes, "u1")]
+    program.run(stream, *a.addresses, *(array.address for array in arrays))
     order, major, minor = a.sorted(layout)
     places = order.astype(offset_dtype(stream.card, len(order)))
     expected = (
@@ -102,7 +103,7 @@ def test_a_sorted_operand_is_copied_or_grouped_once(stream, stored, layout):
 def test_a_hypersparse_operand_needs_no_pointer_per_column(stream, stored, tunings):
     stream.card = card(None, *tunings)
     a = Triplets.random(stream, stored, (9, 2**31 - 1), 700, index="i8")
-    assert ordering.plan(stream.card, a.spec, "csr", "values", INT64).workspace_bytes < 1 << 20
+    assert ordering.sorted_as(stream.card, a.spec, "csr", "values", INT64).workspace_bytes < 1 << 20
     check_sorted(stream, a, "csr", index=INT64)
     check_sorted(stream, a, "csr", "places")
     for dtype in ("i1", "c16"):  # too narrow to lend their room, and too wide for a tile
@@ -111,8 +112,19 @@ def test_a_hypersparse_operand_needs_no_pointer_per_column(stream, stored, tunin
 
 def join(stream, rows, source):
     """The pointers, the columns and the runs."""
-    _, outputs = run_counted(stream, duplicates.plan(stream.card, rows, source.csr.entries, INT32), *source.csr[:2])
-    return source.pointers.get(), *outputs
+    entries, counts = source.csr.entries, junk(stream, duplicates.stripes(stream.card, source.csr.entries), "i4")
+    arrays = source.pointers.address, source.indices.address, counts.address
+
+    def declared(p):
+        return duplicates.SortedRows(*(p.input(vector(n, INT32)) for n in (rows + 1, entries, counts.shape[0])))
+
+    duplicates.find_runs(p := Program(stream.card), declared(p))
+    p.run(stream, *arrays, 0)
+    distinct, p = int(counts.get().sum()), Program(stream.card)
+    indices, runs = junk(stream, distinct, "i4"), junk(stream, distinct + 1, "i4")
+    duplicates.join_runs(p, declared(p), p.input(), p.input(), distinct)
+    p.run(stream, *arrays, runs.address, indices.address, 0)
+    return source.pointers.get(), indices.get(), runs.get()
 
 
 def check_join(stream, rows, columns, entries):
@@ -135,7 +147,7 @@ def test_runs_end_with_their_column_or_their_row(stream, shape, entries):
 
 def test_runs_in_more_stripes_than_a_block_has_threads(stream):
     stream.card, entries = card(132, duplicates.RunTuning(shortest_stripe=1)), duplicates.THREADS + 2
-    assert duplicates.plan(stream.card, 9, entries, INT32).workspace_bytes == 4 * entries
+    assert duplicates.stripes(stream.card, entries) == entries
     check_join(stream, 9, 900, entries)
 
 
@@ -149,6 +161,10 @@ def test_runs_of_junk_stay_within_the_entries(stream):
         assert np.all(np.diff(runs, prepend=-1) > 0)
 
 
+def summed(stream, a, layout="csr", index=INT32, route=sorting.summed):
+    return counted(stream, route, sparse(a), layout, index)
+
+
 def check_canonical(stream, a, layout, index=INT32):
     """The values must have sums that are exact in any order."""
     order, major, minor = a.sorted(layout)
@@ -156,16 +172,14 @@ def check_canonical(stream, a, layout, index=INT32):
     pattern = a.pointers(layout, major[starts]).astype(index), minor[starts].astype(index)
     sums = np.add.reduceat(a.values[order], starts, dtype=a.values.dtype) if len(order) else a.values
     offsets = offset_dtype(stream.card, len(order))
-    for payload, rest in {
-        "values": [sums],
-        "places": [order.astype(offsets), np.append(starts, len(order)).astype(offsets)],
-    }.items():
-        entries, outputs = run_counted(
-            stream, canonical.plan(stream.card, a.spec, layout, payload, index), *a.addresses
-        )
-        assert entries == len(starts)
-        for output, wanted in zip(outputs, [*pattern, *rest], strict=True):
-            assert_same_bits(output[: len(wanted)], wanted)
+    for output, wanted in zip(summed(stream, a, layout, index), [*pattern, sums], strict=True):
+        assert_same_bits(output, wanted)
+    context = Guarded(stream)
+    (entries, *arrays), runs = sorting.joined_places(context, sparse(a), layout, index)
+    assert entries == len(starts)
+    places = order.astype(offsets), np.append(starts, len(order)).astype(offsets)
+    for output, wanted in zip(context.fetch([*arrays, runs]), [*pattern, *places], strict=True):
+        assert_same_bits(output, wanted)
 
 
 @each_size
@@ -198,7 +212,7 @@ def test_an_index_out_of_range_gives_no_count(stream, side, index, tunings):
             pairs = np.random.default_rng(3).integers(0, 70, (2, 5000))
             pairs[side, place] = bad
             a = Triplets(stream, "coo", (70, 70), *pairs, np.ones(5000, "f4"), index)
-            assert run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)[0] < 0
+            assert summed(stream, a) is None
 
 
 @each_size
@@ -207,7 +221,7 @@ def test_junk_in_a_hypersparse_operand_gives_no_count(stream, tunings):
     good = exactly(rng, 30, 900, 700)
     for kind in zip(junk_indices(rng, good.indptr, 700), junk_indices(rng, good.indices, 900), strict=True):
         a = DeviceMatrix(stream, shape, *kind, good.data)
-        assert run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)[0] < 0
+        assert summed(stream, a) is None
 
 
 def triplets_with_rows_of(stream, lengths, columns, dtype="f4"):
@@ -232,14 +246,12 @@ def triplets_with_rows_of(stream, lengths, columns, dtype="f4"):
 )
 def test_short_rows_are_summed_in_shared_memory_with_the_same_bits(stream, lengths, fits, columns):
     a = triplets_with_rows_of(stream, lengths, columns)
-    count = run_counted(stream, assembly.plan(stream.card, a.spec, "csr", INT32), *a.addresses)[0]
-    assert (count != assembly.GAVE_UP) == fits
-    chosen = run_counted(stream, canonical.plan(stream.card, a.spec, "csr", "values", INT32), *a.addresses)
-    sorting = card(None, assembly.AssemblyTuning(longest_mean_row=0))
-    assert not assembly.plan(sorting, a.spec, "csr", INT32)
-    general = run_counted(stream, canonical.plan(sorting, a.spec, "csr", "values", INT32), *a.addresses)
-    assert chosen[0] == general[0]
-    for actual, expected in zip(chosen[1], general[1], strict=True):
+    assert assembly.join(stream.card, a.spec, "csr")
+    assert (summed(stream, a, route=sorting.summed_in_short_rows) is not None) == fits
+    chosen = summed(stream, a)
+    stream.card = card(None, assembly.AssemblyTuning(longest_mean_row=0))
+    assert not assembly.join(stream.card, a.spec, "csr")
+    for actual, expected in zip(chosen, summed(stream, a), strict=True):
         assert_same_bits(actual, expected)
 
 
@@ -258,5 +270,8 @@ def test_summing_float32_takes_at_most_32_bytes_per_entry_in_any_shape(entries, 
     for (rows, columns), multiprocessors in itertools.product(itertools.product(sizes, sizes), (4, 132)):
         first = indices if stored == "coo" else Spec(index, (rows + 1,), (1,))
         a = SparseSpec(stored, (rows, columns), first, indices, values)
-        plan = canonical.plan(card(multiprocessors), a, "csr", "values", index)
-        assert plan.workspace_bytes <= 32 * entries + 2**20 + rows // 250, (rows, columns)
+        own = card(multiprocessors)
+        count, short_rows = duplicates.count_values(own, a, "csr", index), assembly.join(own, a, "csr")
+        for program in (count, short_rows or count):
+            assert program.workspace_bytes <= 32 * entries + 2**20 + rows // 250, (rows, columns)
+        assert duplicates.join_values(own, a, "csr", index, 1).workspace_bytes <= count.workspace_bytes

@@ -1,23 +1,25 @@
 """The array API's sum of two matrices: in one launch, and in two."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
+from acl_cupy._core.program import Program
 from acl_cupy._core.sizes import INT32_MAX
-from acl_cupy._core.specs import packed_spec
+from acl_cupy._core.specs import Array, packed_spec
 from acl_cupy._core.types import FLOAT32
 from acl_cupy._sparse.kernels import pair_sum
-from acl_cupy._sparse.kernels.csr import INT32, INT64
+from acl_cupy._sparse.kernels.csr import INT32, INT64, SparseSpec
 from acl_cupy._sparse.kernels.factors import ONE, factor
-from acl_cupy._sparse.kernels.matrix import SparseSpec
 from acl_cupy._sparse.kernels.merge_path import MOST_STRIPES, SumTuning
+from acl_cupy._sparse.sums import sum_pair
 from tests.cards import card
 from tests.memory import assert_same_bits
 from tests.properties import for_all
-from tests.sparse.kernels.sums import SKEWS, DeviceMatrix, impose, run_counted
+from tests.sparse.kernels.sums import SKEWS, DeviceMatrix, counted, impose, sparse
 from tests.sparse.patterns import exactly, from_pairs, junk_indices, triplet_sum
 
 __all__ = ["impose"]
@@ -31,11 +33,10 @@ LONG = ("i8", "i8")
 
 
 def add(stream, a, b, alpha=1.5, beta=-0.7, index_dtype=INT32, **options):
-    plan = pair_sum.plan_pair_sum(stream.card, a.spec, b.spec, index_dtype)
+    pair = pair_sum.Pair(stream.card, a.spec, b.spec, index_dtype)
     steps = a.spec.shape[0] + a.spec.second.shape[0] + b.spec.second.shape[0]
-    assert (plan.fill is None) == (steps <= SumTuning.on(stream.card).small_sum_steps)
-    entries, outputs = run_counted(stream, plan, *a.addresses, *b.addresses, factor(alpha), factor(beta), **options)
-    return outputs and (outputs[0], outputs[1][:entries], outputs[2][:entries])
+    assert pair.is_small == (steps <= SumTuning.on(stream.card).small_sum_steps)
+    return counted(stream, sum_pair, pair, sparse(a), sparse(b), factor(alpha), factor(beta), **options)
 
 
 def check(stream, a, b, types_a=("i4", "i4"), types_b=("i4", "i4"), index_dtype=INT32):
@@ -214,20 +215,15 @@ def matrix_spec(rows, entries, dtype):
 
 @pytest.mark.portable
 @pytest.mark.parametrize(("entries", "dtype"), [(INT32_MAX, INT32), (INT32_MAX + 1, INT64)])
-def test_a_sum_that_grows_past_int32_is_widened(entries, dtype):
-    class Recorder(list):
-        def launch(self, kernel, blocks, **named):
-            self.append(kernel.expression)
-
-    spec, launched = matrix_spec(9, 3 * 2**29, INT32), Recorder()
-    plan = pair_sum.plan_pair_sum(card(), spec, spec, INT32)
-    assert [(s.dtype, s.shape) for s in plan.late(entries)] == [
-        (dtype, (10,)),
-        (dtype, (entries,)),
-        (FLOAT32, (entries,)),
-    ]
-    plan.fill(launched, *[0] * 6, ONE, ONE, 0, 0, 0, 0, entries)
-    assert launched == [f"pair_fill<int, int, int, {'i64' if dtype == INT64 else 'int'}, float>"]
+def test_a_sum_that_grows_past_int32_is_widened(entries, dtype, monkeypatch):
+    launched, spec = [], matrix_spec(9, 3 * 2**29, INT32)
+    monkeypatch.setattr(Program, "run", lambda program, *_: launched.append(str(*program.kernels)))
+    stream = SimpleNamespace(read=lambda *_: np.int64([entries]))
+    context = SimpleNamespace(stream=stream, scratch=lambda _: 0, empty=lambda spec: Array(0, spec))
+    a = sparse(SimpleNamespace(spec=spec, addresses=(0, 0, 0)))
+    result = sum_pair(context, pair_sum.Pair(card(), spec, spec, INT32), a, a, ONE, ONE)
+    assert [(s.dtype, s.shape) for s in result[1:]] == [(dtype, (10,)), (dtype, (entries,)), (FLOAT32, (entries,))]
+    assert launched[1:] == [f"pair_fill<int, int, int, {'i64' if dtype == INT64 else 'int'}, float>"]
 
 
 @pytest.mark.portable

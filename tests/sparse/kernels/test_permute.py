@@ -1,13 +1,19 @@
 import numpy as np
 import pytest
 
+from acl_cupy._core.program import Program
 from acl_cupy._core.specs import Spec
 from acl_cupy._sparse.kernels import permute
-from acl_cupy._sparse.kernels.counted import vector
-from acl_cupy._sparse.kernels.csr import INT32, INT64
+from acl_cupy._sparse.kernels.csr import INT32, INT64, vector
 from tests.memory import DeviceArray, assert_same_bits, junk
 
 around_a_tile = pytest.mark.parametrize("count", [1, permute.TILE, permute.TILE + 1])
+
+
+def moving(stream, source, out, order, scatter=False):
+    p = Program(stream.card)
+    permute.move_values(p, p.input(source), p.input(vector(0, order)), p.output(out), scatter)
+    return p
 
 
 @around_a_tile
@@ -21,7 +27,7 @@ def test_values_move_between_strided_arrays(stream, size, misalign, scatter, off
     expected[::3] = values[::-2][np.argsort(order) if scatter else order]
     last = source.address + source.nbytes - size
     specs = Spec(dtype, (count,), (-2,), last % 16), Spec(dtype, (count,), (3,))
-    permute.plan(stream.card, *specs, offsets, scatter).run(stream, last, route.address, out.address, 0)
+    moving(stream, *specs, offsets, scatter).run(stream, last, route.address, out.address, 0)
     assert_same_bits(out.get(), expected)
 
 
@@ -33,7 +39,7 @@ def test_features_move_with_their_entry(stream, width, by_columns):
     source, route = DeviceArray(stream, values.T if by_columns else values), DeviceArray(stream, order)
     out, packed = junk(stream, values.shape, "f4"), Spec(values.dtype, values.shape, (width, 1))
     stored = packed._replace(strides=(1, count)) if by_columns else packed
-    permute.plan(stream.card, stored, packed, INT32).run(stream, source.address, route.address, out.address, 0)
+    moving(stream, stored, packed, INT32).run(stream, source.address, route.address, out.address, 0)
     assert_same_bits(out.get(), values[order])
 
 
@@ -42,12 +48,15 @@ def test_bits_of_indices_are_gathered(stream, count):
     rng = np.random.default_rng(1)
     indices, order = rng.integers(0, 2**31, count, np.int32), rng.permutation(count).astype("i4")
     source, route, out = DeviceArray(stream, indices), DeviceArray(stream, order), junk(stream, count, "i4")
-    plan = permute.plan_bits(vector(count, INT32), count, INT32, INT32, shift=9, mask=0xFFFF)
-    plan.run(stream, source.address, route.address, out.address, 0)
+    spec, gathering, numbering = vector(count, INT32), Program(stream.card), Program(stream.card)
+    arrays = gathering.input(spec), gathering.input(spec), gathering.output(spec)
+    permute.move_indices(gathering, *arrays, shift=9, mask=0xFFFF)
+    gathering.run(stream, source.address, route.address, out.address, 0)
     assert_same_bits(out.get(), indices[order] >> 9 & 0xFFFF)
-    permute.plan_indices(stream.card, None, count, INT32).run(stream, 0, out.address, 0)
+    permute.move_indices(numbering, None, None, numbering.output(spec))
+    numbering.run(stream, out.address, 0)
     assert_same_bits(out.get(), np.arange(count, dtype="i4"))
-    permute.plan_inverse(stream.card, vector(count, INT32)).run(stream, route.address, out.address, 0)
+    permute.inverse(stream.card, vector(count, INT32)).run(stream, route.address, out.address, 0)
     assert_same_bits(out.get(), np.argsort(order).astype("i4"))
 
 
@@ -61,6 +70,6 @@ def test_places_past_32_bits_are_not_cut(stream, scatter):
         DeviceArray(stream, far + order),
     )
     specs = vector(3, byte), vector(far + 3, byte)
-    plan = permute.plan(stream.card, *(specs if scatter else specs[::-1]), INT64, scatter)
-    plan.run(stream, source.address - far * (not scatter), route.address, out.address - far * scatter, 0)
+    program = moving(stream, *(specs if scatter else specs[::-1]), INT64, scatter)
+    program.run(stream, source.address - far * (not scatter), route.address, out.address - far * scatter, 0)
     assert out.get().tolist() == ([8, 9, 7] if scatter else [9, 7, 8])

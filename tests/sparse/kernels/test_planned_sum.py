@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
+from acl_cupy._core.program import Program
 from acl_cupy._core.specs import Spec, packed_spec
-from acl_cupy._sparse.kernels import pair_sum, presence
+from acl_cupy._sparse.kernels import presence
 from acl_cupy._sparse.kernels.csr import INT32, offset_dtype
 from acl_cupy._sparse.kernels.factors import ONE, VALUE_TYPES, factor, factor_at
 from acl_cupy._sparse.kernels.merge_path import SumTuning
@@ -16,11 +17,14 @@ from acl_cupy._sparse.kernels.planned_sum import (
     MOST_TERMS,
     PIECE,
     PlannedSumTuning,
+    TermArrays,
     TermSpec,
-    plan_values,
+    add_terms,
+    gathered,
 )
+from acl_cupy._sparse.sums import Union, unite
 from tests.memory import DeviceArray, assert_same_bits, junk
-from tests.sparse.kernels.sums import DeviceMatrix, impose, run_counted, spec_of
+from tests.sparse.kernels.sums import DeviceMatrix, Guarded, impose, sparse, spec_of
 from tests.sparse.patterns import exactly, from_pairs, junk_indices, triplet_sum
 
 __all__ = ["impose"]
@@ -29,17 +33,16 @@ TILE = PlannedSumTuning().threads * PlannedSumTuning().batch
 MERGE_TILE = SumTuning().threads * SumTuning().steps
 
 
+def alone(stream, matrix):
+    return Union(sparse(DeviceMatrix.of(stream, matrix)))
+
+
 def union(stream, matrices):
     """The pattern of their sum, and the terms' presence."""
-    if len(matrices) == 1:
-        return DeviceMatrix.of(stream, matrices[0]), DeviceArray(stream, np.uint8([]))
-    halves = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
-    (a, in_a), (b, in_b) = (union(stream, half) for half in halves)
-    plan = pair_sum.plan_union(stream.card, a.spec, b.spec, INT32, *map(len, halves))
-    _, (pointers, indices, found) = run_counted(
-        stream, plan, *a.addresses[:2], in_a.address, *b.addresses[:2], in_b.address
-    )
-    return DeviceMatrix(stream, a.spec.shape, pointers, indices), DeviceArray(stream, found)
+    context = Guarded(stream)
+    pattern, _, within = unite(context, [alone(stream, matrix) for matrix in matrices], INT32)
+    context.fetch(())
+    return pattern, within
 
 
 class Term:
@@ -52,7 +55,7 @@ class Term:
         runs = None if lengths is None else np.cumsum([0, *lengths], dtype=offsets)
         hosts = spaced[: len(spaced) + 1 - self.stride], None if order is None else np.asarray(order, offsets), runs
         self.arrays = [None if host is None else DeviceArray(stream, host) for host in hosts]
-        self.arguments = (*(array.address if array else 0 for array in self.arrays), scale)
+        self.arguments = TermArrays(*(array.address if array else 0 for array in self.arrays), scale)
         product = np.dtype(product or values.dtype)
         entries = len(lengths) if lengths is not None else len(values if order is None else order)
         longest = 1 if lengths is None else max(2, *lengths)
@@ -64,15 +67,20 @@ def strides(request, monkeypatch):
     monkeypatch.setattr(Term, "stride", request.param)
 
 
+def run(context, program, *arguments):
+    program.run(context.stream, *arguments, context.scratch(program.workspace_bytes))
+    context.fetch(())
+
+
 def add(stream, within, entries, terms):
     """The result has the terms' stride."""
     step, features = Term.stride, terms[0].spec.values.shape[1:]
     out = junk(stream, (max(step * (entries - 1) + 1, 0), *features), terms[-1].spec.partial)
     expected = out.get()
-    plan = plan_values(stream.card, tuple(term.spec for term in terms), spec_of(expected[::step]))
-    workspace, arguments = junk(stream, plan.workspace_bytes, "u1"), [term.arguments for term in terms]
-    plan.run(stream, within.address if within else 0, arguments, out.address, workspace.address)
-    workspace.get()
+    p, context = Program(stream.card), Guarded(stream)
+    specs, arrays = [term.spec for term in terms], [term.arguments for term in terms]
+    add_terms(p, specs, arrays, within and within.address, p.output(spec_of(expected[::step])))
+    run(context, p, out.address)
     expected[::step] = out.get()[::step]
     assert_same_bits(out.get(), expected)
     return expected[::step]
@@ -89,7 +97,7 @@ def test_a_recorded_sum_is_the_sum(stream, impose, strides, entries):
     columns, sides = np.arange(entries), rng.integers(1, 4, entries)  # a bit for A and a bit for B
     a, b = (from_pairs(rng, 0 * own, own, (1, entries)) for own in (columns[sides & 1 > 0], columns[sides > 1]))
     pattern, within = union(stream, [a, b])
-    np.testing.assert_array_equal(pattern.arrays[1].get(), columns)
+    np.testing.assert_array_equal(pattern.second.owner.get(), columns)
     terms = [Term(stream, a.data, factor(2)), Term(stream, b.data, factor(-1))]
     assert_same_bits(add(stream, within, entries, terms), triplet_sum(a, b, 2, -1).data)
 
@@ -102,8 +110,8 @@ def test_terms_are_added_from_left_to_right(stream, impose, sizes):
     rng = np.random.default_rng(4)
     matrices, factors = [exactly(rng, 30, 40, size) for size in sizes], rng.standard_normal(len(sizes)).tolist()
     (pattern, within), expected = union(stream, matrices), in_order(matrices, factors)
-    np.testing.assert_array_equal(pattern.arrays[0].get(), expected.indptr)
-    np.testing.assert_array_equal(pattern.arrays[1].get(), expected.indices)
+    np.testing.assert_array_equal(pattern.first.owner.get(), expected.indptr)
+    np.testing.assert_array_equal(pattern.second.owner.get(), expected.indices)
     terms = [Term(stream, matrix.data, factor(f)) for matrix, f in zip(matrices, factors, strict=True)]
     assert_same_bits(add(stream, within, expected.nnz, terms), expected.data)
 
@@ -125,11 +133,12 @@ def test_runs_of_any_length_are_summed_from_where_they_are_stored(stream, impose
     shape = 1, count + 1
     within = union(stream, [from_pairs(rng, [0] * count, range(count), shape), from_pairs(rng, [0], [count], shape)])[1]
     terms = [Term(stream, values, factor(2), lengths, order), Term(stream, np.float32([5]), factor(-1))]
-    expected = [2 * run.sum() for run in np.split(values[order], np.cumsum(lengths))[:-1]]
+    expected = [2 * each.sum() for each in np.split(values[order], np.cumsum(lengths))[:-1]]
     assert add(stream, within, count + 1, terms).tolist() == [*expected, -5]
 
-    plan = presence.plan_longest_run(stream.card, len(values), count)
-    assert run_counted(stream, plan, terms[0].arguments[2])[0] == max(lengths)
+    context = Guarded(stream)
+    longest = context.execute(presence.longest_run(stream.card, len(values), count), terms[0].arguments.runs)
+    assert context.fetch(longest)[0].tolist() == [max(lengths)]
 
 
 def test_a_term_may_have_no_entries_and_still_an_order(stream):
@@ -226,30 +235,30 @@ def test_a_gather_through_the_places_is_the_gradient(stream, impose, terms, has_
         lengths = rng.integers(1, 4, matrix.nnz) if has_runs else np.ones(matrix.nnz, int)
         order = rng.permutation(lengths.sum()) if has_runs else np.arange(matrix.nnz)
         term = Term(stream, np.zeros(len(order), "f4"), ONE, *[lengths, order] * has_runs)
-        plan = presence.plan_places(stream.card, total.nnz, len(order), matrix.nnz)
-        places = junk(stream, *plan.outputs[0][1::-1])
-        plan.run(stream, within.address * (terms > 1), number, *term.arguments[1:3], places.address, 0)
+        context, program = Guarded(stream), presence.places(stream.card, total.nnz, len(order), matrix.nnz)
+        own = within.address + number * presence.nbytes(stream.card, total.nnz) if within else 0
+        (places,) = context.fetch(context.execute(program, own, term.arguments.order, term.arguments.runs))
         expected = np.empty(len(order), "f4")
         expected[order] = np.repeat(0.3 * by_place[matrix.nonzero()], lengths)
-        assert_same_bits(
-            add(stream, None, len(order), [Term(stream, upstream, factor(0.3), order=places.get())]), expected
-        )
+        assert_same_bits(add(stream, None, len(order), [Term(stream, upstream, factor(0.3), order=places)]), expected)
 
 
 def test_recording_junk_stays_within_the_buffers(stream, impose):
     rng, entries = np.random.default_rng(10), MERGE_TILE
     good = exactly(rng, 300, 50, entries)
     for kind in zip(junk_indices(rng, good.indptr, entries), junk_indices(rng, good.indices, 50), strict=True):
-        (a, in_a), b = union(stream, [good, good]), DeviceMatrix.of(stream, good)
+        a, within = union(stream, [good, good])
+        parts = [Union(a, 2, within), alone(stream, good)]
 
         def spoil(a=a, kind=kind):
             stream.write(a.addresses[0], kind[0])
             stream.write(a.addresses[1], kind[1])
 
-        plan = pair_sum.plan_union(stream.card, a.spec, b.spec, INT32, 2, 1)
-        inputs = *a.addresses[:2], in_a.address, *b.addresses[:2], 0
-        assert run_counted(stream, plan, *inputs, between=spoil)[0] == entries
-        assert run_counted(stream, plan, *inputs)[0] < 0
+        context = Guarded(stream, spoil)
+        assert unite(context, parts, INT32).pattern.spec.entries == entries
+        with pytest.raises(ValueError, match="must not change"):
+            unite(context, parts, INT32)
+        context.fetch(())
 
 
 @pytest.mark.parametrize("first", [-(2**31), -2, 1, 2**31 - 1])
@@ -266,8 +275,8 @@ def test_entries_past_32_bits_are_reached(stream):
     far, values = 2**32 + 5, DeviceArray(stream, np.float32([1, 2, 4]))
     order, runs = DeviceArray(stream, far + np.int64([2, 0, 1])), DeviceArray(stream, far + np.int64([0, 1, 3]))
     dtype, out = values.dtype, junk(stream, 2, "f4")
-    plan = plan_values(
+    program = gathered(
         stream.card, (TermSpec(Spec(dtype, (far + 3,), (1,)), dtype, dtype, 2, 2),), packed_spec((2,), dtype)
     )
-    plan.run(stream, 0, [(values.address - 4 * far, order.address - 8 * far, runs.address, ONE)], out.address, 0)
+    run(Guarded(stream), program, 0, values.address - 4 * far, order.address - 8 * far, runs.address, ONE, out.address)
     assert out.get().tolist() == [4, 3]

@@ -72,18 +72,23 @@ def test_the_fill(stream):
     first_stripe = tuning.threads * tuning.fewest_steps
     hosts = operands(first_stripe)
     expected, (a, b) = triplet_sum(*hosts), (DeviceMatrix.of(stream, matrix) for matrix in hosts)
-    plan = pair_sum.plan_pair_sum(stream.card, a.spec, b.spec, INT64)
-    workspace = junk(stream, plan.workspace_bytes // 8, "i8")
-    entries = plan.count(stream, *a.addresses, *b.addresses, ONE, ONE, workspace.address)
+    pair = pair_sum.Pair(stream.card, a.spec, b.spec, INT64)
+    workspace = junk(stream, pair.kept_bytes // 8, "i8")
+    pair_sum.count(pair).run(stream, *a.addresses[:2], *b.addresses[:2], workspace.address, 0)
+    entries = int(workspace.get()[: pair.stripes].sum())
 
     kept = workspace.get()
     tiles = kept[16:][: (len(kept) - 16) // 264 * 264].reshape(-1, 264)  # after the counts; a header ends each
     kept[0], tiles[:, 257], tiles[:, 258] = FAR_C, tiles[:, 257] + FAR_A, tiles[:, 258] + FAR_B
     stream.write(workspace.address, kept)
-    pointers, indices, values = (junk(stream, spec.shape, spec.dtype) for spec in plan.late(entries))
-    inputs = [back(array, far) for matrix, far in ((a, FAR_A), (b, FAR_B)) for array in matrix.arrays]
+    pointers, indices, values = (
+        junk(stream, pair.rows + 1, "i8"),
+        junk(stream, entries, "i8"),
+        junk(stream, entries, "f4"),
+    )
+    columns, terms = ((back(a.arrays[each], FAR_A), back(b.arrays[each], FAR_B)) for each in (1, 2))
     outputs = pointers.address, back(indices, FAR_C), back(values, FAR_C)
-    plan.fill(stream, *inputs, ONE, ONE, *outputs, workspace.address, FAR_C + entries)
+    pair_sum.fill(pair, INT64).run(stream, *columns, workspace.address, *terms, ONE, ONE, FAR_C + entries, *outputs, 0)
     np.testing.assert_array_equal(
         pointers.get()[first_stripe + 1 :], expected.indptr[first_stripe + 1 :] + np.int64(FAR_C)
     )

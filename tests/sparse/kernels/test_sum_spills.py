@@ -6,15 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from acl_cupy._core.program import launch_now
-from acl_cupy._core.specs import Plan, Spec, packed_spec
+from acl_cupy._core.specs import Spec, packed_spec
 from acl_cupy._core.types import COMPLEX128, FLOAT32
+from acl_cupy._sparse.kernels import pair_sum
 from acl_cupy._sparse.kernels.assembly import JOIN
-from acl_cupy._sparse.kernels.csr import INT32, INT64
-from acl_cupy._sparse.kernels.factors import ONE, VALUE_TYPES
-from acl_cupy._sparse.kernels.matrix import SparseSpec
-from acl_cupy._sparse.kernels.pair_sum import plan_pair_sum, plan_union
-from acl_cupy._sparse.kernels.planned_sum import TermSpec, plan_values
+from acl_cupy._sparse.kernels.csr import INT32, INT64, SparseSpec
+from acl_cupy._sparse.kernels.factors import VALUE_TYPES
+from acl_cupy._sparse.kernels.planned_sum import TermSpec, gathered
 from tests.core.kernels.test_dense_spills import A100, H100, spilling
 
 pytestmark = [
@@ -33,47 +31,40 @@ def matrix(entries, index, dtype):
     )
 
 
-def both_stages(plan, inputs, entries):
-    def run(stream):
-        stream = SimpleNamespace(**vars(stream), read=lambda _, shape, dtype: np.zeros(shape, dtype))
-        plan.count(stream, *inputs, *[0] * len(plan.early), 0)
-        if plan.fill:
-            plan.fill(stream, *inputs, 0, 0, 0, 0, entries)
-
-    return Plan((), 0, run)
-
-
 @pytest.mark.parametrize("dtype", VALUE_TYPES, ids=str)
 def test_pair_sum(card, dtype):
-    operands = [(matrix(entries, index, dtype), index, entries) for entries, index in SIZES]
-    plans = [
-        both_stages(plan_pair_sum(card, a, a, index), [0] * 6 + [ONE] * 2, entries) for a, index, entries in operands
-    ]
-    assert not spilling(card, plans, 0)
+    programs = []
+    for entries, index in SIZES:
+        pair = pair_sum.Pair(card, *[matrix(entries, index, dtype)] * 2, index)
+        programs += (
+            [pair_sum.in_one_block(pair)] if pair.is_small else [pair_sum.count(pair), pair_sum.fill(pair, index)]
+        )
+    assert not spilling(card, programs)
 
 
 def test_union(card):
-    pairs = itertools.combinations_with_replacement([matrix(*size, FLOAT32) for size in SIZES[2:]], 2)
-    plans = [both_stages(plan_union(card, a, b, b.first.dtype, 2, 1), [0] * 6, b.second.shape[0]) for a, b in pairs]
-    assert not spilling(card, plans, 0)
+    programs = []
+    for a, b in itertools.combinations_with_replacement([matrix(*size, FLOAT32) for size in SIZES[2:]], 2):
+        pair = pair_sum.Pair(card, a, b, b.first.dtype)
+        programs += [pair_sum.count(pair), pair_sum.record(pair, b.entries, 2, 1)]
+    assert not spilling(card, programs)
 
 
 @pytest.mark.parametrize("dtype", VALUE_TYPES, ids=str)
 def test_planned_sum(card, dtype):
     """A type with itself has the most elements per thread, and with the other two the largest sums."""
 
-    def plan(other, entries, stride, longest_run):
+    def program(other, entries, stride, longest_run):
         result = dtype if other == dtype else np.result_type(other, FLOAT32 if dtype.kind != "c" else dtype)
         terms = tuple(
             TermSpec(Spec(t, (entries,), (stride,)), result, result, entries, longest_run) for t in (dtype, other)
         )
-        run = plan_values(card, terms, packed_spec((entries,), result)).run
-        return Plan((), 0, lambda stream: run(stream, 0, [(0, 0, 0, ONE)] * 2, 0, 0))
+        return gathered(card, terms, packed_spec((entries,), result))
 
     routes = [(10**6, 1, 1), (10**6, 2, 1), (10**6, 1, 10**5), (2**33, 1, 1), (2**33, 2, 1), (2**33, 2, 10**5)]
-    assert not spilling(card, [plan(other, *route) for other in {dtype, FLOAT32, COMPLEX128} for route in routes], 0)
+    assert not spilling(card, [program(other, *route) for other in {dtype, FLOAT32, COMPLEX128} for route in routes])
 
 
 def test_short_rows(card):
     kernels = [JOIN[name] for dtype, name in VALUE_TYPES.items() if dtype.itemsize <= 8]
-    assert not spilling(card, [Plan((), 0, lambda stream: [launch_now(stream, kernel) for kernel in kernels])], 0)
+    assert not spilling(card, [SimpleNamespace(kernels=kernels)])

@@ -1,5 +1,6 @@
-"""Blocks of whole rows to blocks of whole columns.
+"""Sparse matrices in blocks. Importing this imports Dask.
 
+Most functions work block by block. The others turn blocks of whole rows into blocks of whole columns.
 Each block is converted once, by the eager function. The rest is an exchange: in each round, a task cuts one block into
 ranges of columns, and another stacks the matching pieces of neighbouring blocks. So a task holds about one block.
 """
@@ -18,14 +19,46 @@ import numpy as np
 from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 
-from ..._core.dask import block_task, lazy_array
-from ..._core.sizes import INT32_MAX, ceil_div
-from ..libraries.lookup import Order, family_named, family_of
-from ..operands import describe
-from .blockwise import check_sparse
+from .._core.dask import block_task, check_lazy, lazy_array, places
+from .._core.interop.context import type_name
+from .._core.sizes import INT32_MAX, ceil_div
+from .libraries.family import Order
+from .libraries.lookup import family_named, family_of
+from .operands import describe
 
 # The most pieces that a task cuts or stacks. With no bound, a thousand blocks would take a million tasks.
 FAN = 32
+
+
+def check_sparse(operands: dict[str, Any]) -> None:
+    check_lazy(operands)
+    for name, array in operands.items():
+        if array.ndim != 2:
+            raise ValueError(f"{name} must have 2 dimensions, but has shape {array.shape}")
+        if not hasattr(array._meta, "tocoo"):
+            raise TypeError(
+                f"{name} must have SciPy or CuPy sparse blocks, but the type of its meta is {type_name(array._meta)}"
+            )
+
+
+def blockwise(function: Callable[..., Any], operands: dict[str, Any], *, flips: bool = False, **options: Any) -> Any:
+    """`function` of each set of matching blocks. If it `flips` a block, the blocks' places are flipped too."""
+    check_sparse(operands)
+    (first_name, first), *others = operands.items()
+    for name, array in others:
+        if array.shape != first.shape:
+            raise ValueError(f"{name} must have {first_name}'s shape {first.shape}, but has shape {array.shape}")
+        if array.chunks != first.chunks:
+            # Rechunking row blocks to column blocks moves the whole matrix, so the caller should ask for it.
+            raise ValueError(
+                f"{name} must have {first_name}'s blocks, of up to {first.chunksize}, but has other blocks, of up to "
+                f"{array.chunksize}; rechunk one of them, or turn blocks of rows into blocks of columns with tocsc"
+            )
+    call, step = functools.partial(function, **options), -1 if flips else 1
+    meta = call(*(array._meta for array in operands.values()))  # bad options and types show now
+    result = f"{function.__name__}-{tokenize(function, operands, options)}"
+    tasks = (block_task((result, *place[::step]), call, operands, place) for place in places(first))
+    return lazy_array(result, tasks, first.chunks[::step], meta, operands.values())
 
 
 class Columns(NamedTuple):
@@ -134,8 +167,8 @@ def _stack(*pieces: Columns) -> Columns:
     for piece in pieces:
         lengths = library.diff(piece.pointers)
         if len(piece.values):
-            places = library.repeat(cursors - piece.pointers[:-1], lengths) + library.arange(len(piece.values))
-            indices[places], values[places] = piece.indices.astype(index) + first_row, piece.values
+            targets = library.repeat(cursors - piece.pointers[:-1], lengths) + library.arange(len(piece.values))
+            indices[targets], values[targets] = piece.indices.astype(index) + first_row, piece.values
         cursors += lengths
         first_row += piece.rows
     return Columns(rows, pointers, indices, values)

@@ -15,9 +15,9 @@ from ..._core.device import get_device
 from ..._core.interop import Context, context_for, is_tensor
 from ..._core.interop.context import type_name
 from ..._core.specs import Array, Spec, packed_spec
-from ..libraries.lookup import Order, family_named
-from ..operands import Operands
-from ..stages import copy_leading, copy_of
+from ..libraries.family import Order
+from ..libraries.lookup import family_named
+from ..operands import Operands, copy_indices, copy_of
 
 _structures: weakref.WeakValueDictionary[int, Structure] = weakref.WeakValueDictionary()
 
@@ -35,7 +35,7 @@ class Structure(ABC):
         self.flavour, self.index_dtype = operands.family.flavour, operands.index_dtype
         self.shape = operands.matrices[0].spec.shape
         self.layouts = tuple(matrix.spec.layout for matrix in operands.matrices)
-        self.stored = tuple(matrix.spec.second.shape[0] for matrix in operands.matrices)
+        self.stored = tuple(matrix.spec.entries for matrix in operands.matrices)
         # Random, so that a program exported from another process finds no plan, rather than the wrong one.
         self.key = secrets.randbits(62)
         _structures[self.key] = self
@@ -44,10 +44,10 @@ class Structure(ABC):
     def places(self, term: int) -> np.ndarray:
         """For each of an operand's stored entries, the result's entry that it goes to."""
 
-    def keep_pattern(self, context: Context, entries: int, pointers: Array, indices: Array) -> None:
+    def keep_pattern(self, context: Context, pointers: Array, indices: Array) -> None:
         dtype = np.promote_types(pointers.dtype, self.index_dtype)
-        self.entries = entries
-        self.pointers, self.indices = keep(context, pointers, dtype), keep(context, indices, dtype, entries)
+        self.entries = indices.shape[0]
+        self.pointers, self.indices = keep(context, pointers, dtype), keep(context, indices, dtype)
 
     def context_for(self, name: str, values: Any) -> Context:
         """For work that reads the structure, which a graph that captures that work keeps alive."""
@@ -103,14 +103,14 @@ def structure_by_key(key: int) -> Any:
 
 
 def unpooled(context: Context, spec: Spec) -> Array:
-    buffer = context.allocate(math.prod(spec.shape) * spec.dtype.itemsize)
+    buffer = context.allocate(spec.nbytes)
     return Array(buffer.address, spec, buffer)
 
 
-def keep(context: Context, array: Array, dtype: np.dtype | None = None, length: int | None = None) -> Array:
-    """A copy of a vector's leading elements, in memory that a plan can keep."""
-    kept = unpooled(context, packed_spec(array.shape if length is None else (length,), dtype or array.dtype))
-    copy_leading(context, array, kept)
+def keep(context: Context, array: Array, dtype: np.dtype | None = None) -> Array:
+    """A copy of a vector of integers, in memory that a plan can keep."""
+    kept = unpooled(context, packed_spec(array.shape, dtype or array.dtype))
+    copy_indices(context, array, kept)
     return kept
 
 

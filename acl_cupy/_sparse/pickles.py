@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..._core.device import get_device
-from ..._core.sizes import INT32_MAX
-from ..kernels.csr import INT32, INT64
-from ..libraries.lookup import Order, family_named
-from ..operands import Operands, describe
-from .structure import Structure
+from .._core.device import get_device
+from .._core.sizes import INT32_MAX
+from .kernels.csr import INT32, INT64
+from .libraries.family import Order
+from .libraries.lookup import family_named
+from .operands import Operands, describe
+from .structures.structure import Structure
 
 VERSION = 1
 
@@ -76,7 +77,7 @@ def restore(state: Any, names: Callable[[int], tuple[str, ...]], make: Callable[
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"it lacks or misstates {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"this pickled plan is damaged: {cause}") from error
-    structure.home = getattr(importlib.import_module(f"..._core.interop.{module}", __package__), context_name)
+    structure.home = getattr(importlib.import_module(f".._core.interop.{module}", __package__), context_name)
     return structure
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from ..._core.interop import is_tensor, untraced
-from .. import conversions
-from ..api import checked_factors, count_terms
-from ..libraries.lookup import with_every_place
-from ..operands import Operands, describe, numbered
-from . import pickles
-from .permutation import Permutation
-from .summation import Summation
+from .._core.interop import is_tensor, untraced
+from .._core.interop.context import Dense
+from . import pickles, sorting
+from .api import checked_factors, count_terms
+from .libraries.lookup import with_every_place
+from .operands import Operands, describe, numbered
+from .structures.permutation import Permutation
+from .structures.summation import Summation
 
 
 class _SparsePlan:
@@ -23,7 +23,7 @@ class _SparsePlan:
     @untraced
     def _make(self, *matrices: Any) -> None:
         names = self._operand_names(len(matrices))
-        matrices = tuple(map(conversions.in_coo_order, names, map(with_every_place, matrices)))
+        matrices = tuple(map(sorting.in_coo_order, names, map(with_every_place, matrices)))
         self._adopt(self._structure_of(describe(names, matrices, reads_values=False)))
 
     def _adopt(self, structure: Any) -> None:
@@ -63,7 +63,7 @@ class _SparsePlan:
     def _index_array(self, name: str) -> Any:
         """`torch.compile` traces the routes that end in a tensor or a NumPy array."""
         if self._empty_tensor is not None:
-            import acl_cupy._sparse.torch.sparse_plans as of_tensors
+            import acl_cupy._sparse.torch.plans as of_tensors
 
             length = self._pointers if name == "pointers" else self._structure.entries
             return of_tensors.planned_indices(self._empty_tensor, self._structure.key, name, length)
@@ -96,7 +96,7 @@ class _SparsePlan:
             ValueError: It has another length, is on another GPU, or is a tensor that a matrix cannot share.
         """
         if is_tensor(values):
-            import acl_cupy._sparse.torch.sparse_matrices as of_tensors
+            import acl_cupy._sparse.torch.matrices as of_tensors
 
             return of_tensors.planned_matrix(self._structure, values)
         return self._structure.matrix(values)
@@ -137,7 +137,7 @@ class AddPlan(_SparsePlan):
         terms = len(operands.names)
         return Summation(operands, numbered("values", terms), numbered("factors", terms), None)
 
-    def __call__(self, *values: Any, factors: Iterable[Any] | None = None, out: Any = None) -> Any:
+    def __call__(self, *values: Dense, factors: Iterable[Any] | None = None, out: Dense | None = None) -> Dense:
         """The values of `add(*matrices, factors=factors)`, had the matrices these values. One launch, and no wait.
 
         Args:
@@ -174,7 +174,9 @@ class Csrgeam2Plan(_SparsePlan):
     def _structure_of(operands: Operands) -> Summation:
         return Summation(operands, ("a_values", "b_values"), ("alpha", "beta"), "floating")
 
-    def __call__(self, a_values: Any, b_values: Any, alpha: Any = 1, beta: Any = 1, out: Any = None) -> Any:
+    def __call__(
+        self, a_values: Dense, b_values: Dense, alpha: Any = 1, beta: Any = 1, out: Dense | None = None
+    ) -> Dense:
         """The values of `csrgeam2(a, b, alpha, beta)`, had the matrices these values. One launch, and no wait.
 
         Args:
@@ -216,7 +218,7 @@ class Csr2cscPlan(_SparsePlan):
         """
         return self._index_array("sources")
 
-    def __call__(self, values: Any, out: Any = None) -> Any:
+    def __call__(self, values: Dense, out: Dense | None = None) -> Dense:
         """The values in the CSC matrix's order. One launch, and no wait.
 
         Args:
@@ -232,7 +234,7 @@ class Csr2cscPlan(_SparsePlan):
             ValueError: A shape is wrong, `out` overlaps `values`, or `out` is given where a gradient is needed.
         """
         if is_tensor(values):
-            import acl_cupy._sparse.torch.sparse_plans as of_tensors
+            import acl_cupy._sparse.torch.plans as of_tensors
 
             return of_tensors.planned_permute(self._structure, values, out)
         return self._structure.apply_untraced(values, out)
@@ -240,7 +242,7 @@ class Csr2cscPlan(_SparsePlan):
 
 def _sum(structure: Summation, values: Sequence[Any], factors: Sequence[Any] | None, out: Any) -> Any:
     if is_tensor(values[0]):
-        import acl_cupy._sparse.torch.sparse_plans as of_tensors
+        import acl_cupy._sparse.torch.plans as of_tensors
 
         return of_tensors.planned_sum(structure, values, factors, out)
     return structure.apply_untraced(values, factors, out)

@@ -1,1 +1,0 @@
-"""Sparse matrices in blocks. Importing this imports Dask."""

@@ -1,1 +1,0 @@
-"""Plans: the structure once, and then only values."""

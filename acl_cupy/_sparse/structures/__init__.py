@@ -1,0 +1,1 @@
+"""What the plans keep on the device, and the calls that apply it."""
