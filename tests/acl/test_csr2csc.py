@@ -29,6 +29,16 @@ def test_duplicates_and_unsorted_rows_keep_their_order(session, monkeypatch, alg
 
 
 @both_algorithms
+def test_a_buffer_need_only_be_aligned_to_a_word(session, alg):
+    transpose = Transpose(session, random_csr(300, 2000, 40_000, 0), alg=alg)
+    room = session.junk(transpose.size + 8)
+    transpose.buffer = room + 4
+    transpose.run().verify()
+    assert is_junk(room, 4)
+    assert is_junk(room + 4 + transpose.size, 4)
+
+
+@both_algorithms
 def test_values_move_as_bits(session, alg):
     values = np.array([0x8000, 0x7D01, 0x0001], "u2").view("f2")
     assert Transpose(session, M, values, alg).run().result()[2].view("u2").tolist() == [0x8000, 0x0001, 0x7D01]
@@ -117,7 +127,7 @@ def test_bad_contents_are_refused_under_the_check_and_else_marked(session, monke
 
 def test_a_workspace_of_the_size_that_the_first_release_asked_for_still_serves(session, device):
     """With so many columns ALG1 does not fit, so DEFAULT must make do."""
-    with device.planning_for(card(132)):
+    with device.tuned_as(card(132)):
         transpose = Transpose(session, random_csr(40, 200_000, 40_000, 0), with_buffer=False)
         lent = 949888
         assert lent < 12 * 200_000

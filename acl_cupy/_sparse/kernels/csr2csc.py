@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, NamedTuple
 
-from ..._core.device import Card, Kernel, Source, Stream
+from ..._core.device import Card, Kernel, Source
 from ..._core.device.declarations import U32, Address, Int, Pointer, pack, struct
-from ..._core.program import WORKSPACE_ALIGNMENT, Program
+from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
-from ..._core.specs import Plan, cached
+from ..._core.specs import cached
 from . import csr2csc_one_pass
-from .csr import C_INDEX, CONSTANT_POINTERS, offset_dtype
+from .csr import C_INDEX, offset_dtype, write_empty_pointers
 from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
 SCAN_THREADS = _SMALL_THREADS = 512
@@ -93,7 +93,9 @@ def transpose(
     `spares_memory` gives up some speed for a smaller workspace.
     """
     if not t.entries:
-        _transpose_empty(p, t, source, out)
+        words = (t.columns + 1) * t.out_pointer_bytes // 4  # only pointers of one word come with a base
+        write_empty_pointers(p, out.first, words - 1, t.out_base)
+        mark_faults(p, t, source, out.first)
     elif is_small(p.card, t):
         _transpose_small(p, t, source, out)
     else:
@@ -113,16 +115,6 @@ def mark_faults(
         indices = max(t.rows if t.is_compressed else t.entries, stripes or t.entries, 1)
         blocks = min(ceil_div(indices, THREADS * _MARK_ITEMS), _MARK_RESIDENT * p.card.multiprocessors)
         p.launch(MARK[()], blocks, t=t, source=source, strays=strays, stripes=stripes, pointers=pointers)
-
-
-def _transpose_empty(p: Program, t: Transposition, source: SparseArrays, out: SparseArrays) -> None:
-    words = (t.columns + 1) * t.out_pointer_bytes // 4
-    if t.out_base:
-        blocks = min(ceil_div(words, 256), 8 * p.card.multiprocessors)
-        p.launch(CONSTANT_POINTERS[()], blocks, pointers=out.first, count=words, base=t.out_base)
-    else:
-        p.fill(out.first, 0, 4 * words)
-    mark_faults(p, t, source, out.first)
 
 
 def _small_width(card: Card, t: Transposition) -> int:
@@ -248,13 +240,6 @@ def _counted_digits(step: Pass) -> int:
     return max(1 << step.bits, 4)
 
 
-def as_plan(p: Program) -> Plan:
-    def run(stream: Stream, *addresses: int) -> None:
-        p.run(stream, *addresses[:6], round_up(addresses[6], WORKSPACE_ALIGNMENT))
-
-    return Plan((), p.workspace_bytes and p.workspace_bytes + WORKSPACE_ALIGNMENT, run)
-
-
 def declared(p: Program) -> tuple[SparseArrays, SparseArrays]:
     """The next six arguments, as a source and a result whose memory the caller has."""
     return SparseArrays(p.input(), p.input(), p.input()), SparseArrays(p.input(), p.input(), p.input())
@@ -266,7 +251,3 @@ def program(card: Card, t: Transposition, spares_memory: bool = False) -> Progra
     p = Program(card)
     transpose(p, t, *declared(p), spares_memory)
     return p
-
-
-def plan(card: Card, t: Transposition, spares_memory: bool = False) -> Plan:
-    return as_plan(program(card, t, spares_memory))

@@ -322,7 +322,7 @@ def test_the_workspace_of_any_shape_keeps_its_bound(value_bytes):
             card(132), Transposition(9, columns, entries, value_bytes, value_bytes, marks_faults=True)
         ).workspace_bytes
         allowance = columns // 250 + 2048 if columns > 200 * entries else 0
-        assert nbytes + WORKSPACE_ALIGNMENT <= 25 * entries + allowance, (columns, entries)
+        assert not nbytes or nbytes + WORKSPACE_ALIGNMENT <= 25 * entries + allowance, (columns, entries)
 
 
 @pytest.mark.portable
