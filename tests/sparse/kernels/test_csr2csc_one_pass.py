@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 from acl_cupy._core.program import Program
 from acl_cupy._sparse.kernels import csr2csc, csr2csc_one_pass
-from acl_cupy._sparse.kernels.csr2csc_one_pass import MOST_QUADS, MOST_PARCELS, SLICE
+from acl_cupy._sparse.kernels.csr2csc_one_pass import MOST_PARCELS, MOST_QUADS, SLICE
 from acl_cupy._sparse.kernels.transposition import THREADS, Transposition
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits, junk
