@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._core.device import Kernel, Source
 from ..._core.device.declarations import I64, Address, Argument, Double, Int, Pointer, pack, struct
-from ..._core.specs import Spec, cached
+from ..._core.specs import cached
 from ..._core.types import REAL_TYPES
 from . import losses
 from .losses import Loss
@@ -99,8 +99,9 @@ class GradientArrays(NamedTuple):
     may_be_rounded: Int  # whether the logits may differ from the witness by a rounding
 
 
-def integer_type(spec: Spec | None) -> IntegerType:
-    return IntegerType(spec.dtype.itemsize, spec.dtype.kind == "i") if spec else IntegerType(0, 0)
+@cached
+def integer_type(dtype: np.dtype | None) -> IntegerType:
+    return IntegerType(0, 0) if dtype is None else IntegerType(dtype.itemsize, dtype.kind == "i")
 
 
 def _cap(value: float | None) -> float:
@@ -134,6 +135,7 @@ def packed_options(loss: Loss, temperature: np.dtype | None, **of_operands: Any)
     return pack(options)
 
 
+@cached
 def reader(
     x: str, t: str, walk: str, x_access: str = "aligned", t_access: str = "aligned", capped: bool = False
 ) -> str:

@@ -89,6 +89,7 @@ def states_spec(loss: Loss, tokens: Shape, real: np.dtype, second: bool) -> Spec
     return packed_spec((*tokens, state_size(loss, second)), number_type(loss, real))
 
 
+@cached
 def policy(loss: Loss, real: np.dtype, stage: Stage, fine: bool = True) -> str:
     """The CUDA type. Logits are `fine` unless both have 16 bits."""
     wide = C_NAMES[real]

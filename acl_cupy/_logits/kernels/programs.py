@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -34,6 +35,7 @@ from .tokens import LogitsTuning, TokenLayout, TokenOperands, blocks_for, entry_
 # known, which will do for a loss that numbers no entries. None is a whole vocabulary.
 Shard = tuple[int, int] | Literal["on device", "unplaced"] | None
 _SHARD_BOUNDS = packed_spec((2,), np.dtype(np.int64))
+_Share = tuple[TokenLayout, int, str]  # a launch's layout, its blocks, and its reader in CUDA
 
 
 class LossSpecs(NamedTuple):
@@ -62,13 +64,13 @@ def forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves: boo
     """
     p = Program(card)
     call = _Call(p, loss, specs)
-    result, saved_spec = _result(call.tokens, call.real, reduction), losses.saved_spec(loss, call.tokens, call.real)
+    result = _result(call.tokens, call.real, reduction)
     divergence, cross_entropy = p.output(result), p.output(result if loss.has_labels else None)
-    saved, witness = p.output(saved_spec if saves else None), p.output(call.witness if saves else None)
+    saved, witness = p.output(call.saved if saves else None), p.output(call.witness if saves else None)
     if loss.exchanges == 1:
         call.tally("first", saved, witness, Terms(divergence, cross_entropy), reduction)
         return p
-    saved = saved or p.temporary(saved_spec)
+    saved = saved or p.temporary(call.saved)
     with p.scope():
         call.tally("first", saved, witness, Terms(None, cross_entropy), reduction if loss.has_labels else "none")
     call.tally("second", saved, None, Terms(divergence), reduction)
@@ -83,7 +85,7 @@ def shard_states(card: Card, loss: Loss, specs: LossSpecs, is_second: bool) -> P
     """
     p = Program(card)
     call = _Call(p, loss, specs)
-    earlier = p.input(losses.saved_spec(loss, call.tokens, call.real) if is_second else None)
+    earlier = p.input(call.saved if is_second else None)
     states = p.output(losses.states_spec(loss, call.tokens, call.real, is_second))
     witness = p.output(call.witness)
     if prod(call.tokens):
@@ -141,7 +143,7 @@ def backward(
     call, x, t = _Call(p, loss, specs), specs.x, specs.t
     if any(given and given.shape not in ((), call.tokens) for given in (of_divergence, of_cross_entropy)):
         raise ValueError(f"grad_output must come from a forward pass over tokens of shape {call.tokens}")
-    inputs = call.inputs._replace(saved=p.input(), witness=p.input())
+    inputs = call.inputs(saved=p.input(), witness=p.input())
     upstream = Terms(p.input(of_divergence), p.input(of_cross_entropy))
 
     wants_x, wants_t, wants_temperature = wants
@@ -181,9 +183,12 @@ class _Call:
         self.tokens = losses.token_shape(loss, *shapes, shard=specs.shard is not None)
         self.real = losses.real_type(x.dtype, t.dtype)
         self.logits = [x] if loss.is_top_k else [x, t]  # what the tiles read
-        self.is_fine = any(spec.dtype.itemsize > 2 for spec in self.logits)
+        widest = max([spec.dtype.itemsize for spec in self.logits])
+        self.is_fine, self.run_entries = widest > 2, PACK_BYTES // widest
         self.x = p.input(x)
-        self.inputs = LossInputs(
+        self._forward_share: _Share | None = None  # the same in both passes
+        self.inputs = partial(  # each launch adds its saved numbers and its witness
+            LossInputs,
             x=self.x,
             t=p.input(t),
             indices=p.input(indices),
@@ -204,9 +209,13 @@ class _Call:
             index_step=entry_step(indices) if loss.is_top_k and indices else 0,
             k=t.shape[-1] if loss.is_top_k else 0,
             t_type=REAL_TYPES[t.dtype],
-            index_type=integer_type(indices),
-            mask_type=integer_type(mask),
+            index_type=integer_type(indices.dtype if indices else None),
+            mask_type=integer_type(mask.dtype if mask else None),
         )
+
+    @property
+    def saved(self) -> Spec:
+        return losses.saved_spec(self.loss, self.tokens, self.real)
 
     @property
     def witness(self) -> Spec:
@@ -222,8 +231,10 @@ class _Call:
         states: Argument | None = None,
     ) -> None:
         """One pass over the logits, which ends in the `terms` or else in the tokens' `states`."""
-        p, loss, inputs = self.p, self.loss, self.inputs._replace(saved=saved, witness=witness)
-        layout, blocks, spelled = self._share(self.specs.x, self.counted, self.specs.mask, None, is_forward=True)
+        p, loss, inputs = self.p, self.loss, self.inputs(saved=saved, witness=witness)
+        if not self._forward_share:
+            self._forward_share = self._share(self.specs.x, self.counted, self.specs.mask, None, is_forward=True)
+        layout, blocks, spelled = self._forward_share
         kernel = FORWARD.variant(self.tuning, losses.policy(loss, self.real, stage, self.is_fine), spelled)
         if layout.stripes == 1:
             outputs = _outputs(p, blocks, terms, reduction, states)
@@ -279,8 +290,8 @@ class _Call:
 
     def _share(
         self, anchor: Spec, entries: int, gate: Spec | None, label_gate: Spec | None, is_forward: bool
-    ) -> tuple[TokenLayout, int, str]:
-        """The layout, the blocks and the reader of a launch over `entries` per token, with runs aligned in `anchor`."""
+    ) -> _Share:
+        """For a launch over `entries` per token, with runs aligned in `anchor`."""
         card, tuning, specs, is_top_k = self.p.card, self.tuning, self.specs, self.loss.is_top_k
         indices = per_token(specs.indices) if specs.indices and is_top_k else specs.indices
         operands = TokenOperands(per_token(specs.x), per_token(specs.t), indices, gate, label_gate)
@@ -289,7 +300,7 @@ class _Call:
         thread_entries = tuning.top_k_entries if is_top_k else dense_entries
         layout = tokens.share_out(card, (*self.tokens, entries), operands, steps, thread_entries, marks=is_top_k)
 
-        run_entries = PACK_BYTES // max(spec.dtype.itemsize for spec in self.logits)
+        run_entries = self.run_entries
         if self._is_short(layout, tuning.short_entries if is_forward else tuning.short_backward_entries):
             walk = tokens.fixed_length(entries, run_entries, self._places(anchor) if entry_step(anchor) == 1 else [])
             blocks = blocks_for(card, layout.tokens, 0, tuning.short_waves)
@@ -299,14 +310,14 @@ class _Call:
                 walk = tokens.single_entries(run_entries)
             else:
                 walk = tokens.any_length(run_entries, len(self.logits))
-                if entry_step(anchor) == 1:
-                    layout = layout._replace(spacing=tokens.token_spacing(tuning, layout, run_entries))
+                if entry_step(anchor) == 1 and (spacing := tokens.token_spacing(tuning, layout, run_entries)) > 1:
+                    layout = layout._replace(spacing=spacing)
 
-        x_access = self._access(specs.x, anchor, run_entries)
+        x_access = self._access(specs.x, anchor)
         if is_top_k:
             return layout, blocks, reader(C_NAMES[specs.x.dtype], "NoLogits", walk, x_access, x_access)
         t_access, capped = (
-            self._access(specs.t, anchor, run_entries),
+            self._access(specs.t, anchor),
             bool(self.loss.softcap or self.loss.target_softcap),
         )
         return layout, blocks, reader(C_NAMES[specs.x.dtype], C_NAMES[specs.t.dtype], walk, x_access, t_access, capped)
@@ -321,13 +332,14 @@ class _Call:
         """Each token starts at the first of these plus multiples of the others, in entries from an aligned address."""
         return [spec.misalignment // spec.dtype.itemsize, *broadcast_strides(spec, len(self.tokens) + 1)[:-1]]
 
-    def _access(self, spec: Spec, anchor: Spec, run_entries: int) -> str:
+    def _access(self, spec: Spec, anchor: Spec) -> str:
         if entry_step(spec) != 1:
             return "strided"
-        if spec is anchor:
+        if spec == anchor:
             return "aligned"
         pairs = zip(self._places(spec), self._places(anchor), strict=True)
-        return "aligned" if entry_step(anchor) == 1 and all((a - b) % run_entries == 0 for a, b in pairs) else "shifted"
+        is_alike = entry_step(anchor) == 1 and all((a - b) % self.run_entries == 0 for a, b in pairs)
+        return "aligned" if is_alike else "shifted"
 
 
 def _merge(

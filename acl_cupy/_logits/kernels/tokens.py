@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple
 from ..._core.device import Card
 from ..._core.device.declarations import I64, Int, constant, struct
 from ..._core.sizes import ceil_div, round_up
-from ..._core.specs import Shape, Spec
+from ..._core.specs import Shape, Spec, cached
 from ..._core.tuning import Tuning, modelled
-from ..._core.walk.axes import axes_of, merged
+from ..._core.walk.axes import broadcast_strides
 from ..._core.walk.schedule import WARP
 
 TOKEN_AXES = constant("TOKEN_AXES", 7)  # that are left when those which continue each other have been joined
@@ -62,7 +62,7 @@ class TokenLayout(NamedTuple):
     spacing: I64 = 1  # between the tokens of a warp that gathers strided entries
 
 
-_ONE_TOKEN = TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))
+_STILL_AXIS = TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))
 
 
 class TokenOperands(NamedTuple):
@@ -101,6 +101,7 @@ def token_spacing(tuning: LogitsTuning, layout: TokenLayout, run_entries: int) -
     return min(run_entries // math.gcd(run_entries, layout.entries), tuning.threads // WARP)
 
 
+@cached
 def any_length(run_entries: int, operands: int) -> str:
     """The walk that has as many loads in flight as the registers hold, once the entries are widened."""
     return (
@@ -138,6 +139,23 @@ def fixed_length(entries: int, run_entries: int, places: Sequence[int]) -> str:
     return f"FixedLength<{', '.join(map(str, [run_entries, depth, tiles, lead_bits, *last_tile]))}>"
 
 
+def _token_axes(tokens: Shape, operands: TokenOperands) -> list[TokenAxis]:
+    """The fewest that number the tokens in row-major order, and at least one."""
+    if 0 in tokens:
+        return [_STILL_AXIS]
+    axes: list[TokenAxis] = []
+    of_operands = [broadcast_strides(spec, len(tokens)) for spec in operands]
+    for axis in reversed(range(len(tokens))):
+        length, strides = tokens[axis], [own[axis] for own in of_operands]
+        if axes and strides == [axes[-1].length * stride for stride in axes[-1].strides]:
+            axes[-1] = TokenAxis(axes[-1].length * length, axes[-1].strides)
+        elif length > 1:
+            axes.append(TokenAxis(length, TokenOffsets(*strides)))
+    if len(axes) > TOKEN_AXES:
+        raise ValueError(f"the logits have {len(axes)} token axes that cannot be merged; at most {TOKEN_AXES} work")
+    return axes or [_STILL_AXIS]
+
+
 def share_out(
     card: Card,
     shape: Shape,
@@ -152,10 +170,7 @@ def share_out(
     group's bitmap.
     """
     tuning, tokens, entries = LogitsTuning.on(card), math.prod(shape[:-1]), max(shape[-1], 1)
-    joined = merged(reversed(axes_of(shape[:-1], operands)), keeps_order=True) if tokens else []
-    if len(joined) > TOKEN_AXES:
-        raise ValueError(f"the logits have {len(joined)} token axes that cannot be merged; at most {TOKEN_AXES} work")
-    axes = [TokenAxis(axis.size, TokenOffsets(*axis.strides)) for axis in joined] or [_ONE_TOKEN]
+    axes = _token_axes(shape[:-1], operands)
     across = axes[0].strides.x, axes[0].strides.t
     transposed = any(abs(stride) == 1 and abs(step) > 1 for stride, step in zip(across, steps, strict=False))
     largest_group = tuning.transposed_group if transposed else tuning.threads
