@@ -131,5 +131,5 @@ def test_arguments_that_make_no_schema_are_refused(fields, message):
 def test_a_gradient_under_a_wrong_name_is_not_taken_for_zero():
     misspelt = register(POWERS._replace(name="tested_misspelling", backward=lambda saved, needs, grad: {"facto": grad}))
     (result,) = misspelt(Powers([X], X[0].clone().requires_grad_(), 2))
-    with pytest.raises((ValueError, TypeError), match="facto"):
+    with pytest.raises(ValueError, match="no argument named facto"):
         result.sum().backward()

@@ -285,7 +285,7 @@ def test_a_plans_first_use_may_be_under_a_tracer():
     path = importlib.import_module("acl_cupy._sparse.libraries.tensors").__file__
 
     def first_use(values):
-        runpy.run_path(path, run_name="acl_cupy._core.interop.imported_again")
+        runpy.run_path(path, run_name="acl_cupy._sparse.libraries.imported_again")
         return -values
 
     assert make_fx(first_use)(torch.ones(1))(torch.ones(1)).item() == -1

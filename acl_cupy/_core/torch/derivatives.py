@@ -43,9 +43,10 @@ def autograd_node(run: Function, operator: Operator[Any], signature: Signature, 
     name, kind, moving = operator.name, operator.arguments, operator.differentiable_results
     save, backward, tangent = operator.save, operator.backward, operator.tangent
     tensors, has_lists = signature.tensors, signature.has_lists
-    nothing = kind(*[None] * len(kind._fields))
+    names, nothing = kind._fields[:tensors], [None] * (len(kind._fields) - tensors)
+    known = {*kind._fields}
 
-    def by_name(of_tensors: Sequence[Any], lengths: Lengths, others: Sequence[Any] = nothing[tensors:]) -> Any:
+    def by_name(of_tensors: Sequence[Any], lengths: Lengths, others: Sequence[Any] = nothing) -> Any:
         return kind(*_regroup(of_tensors, lengths), *others)
 
     def forward(ctx: Any, call: tuple[Any, Lengths, Any], *flat: Any) -> Any:
@@ -75,7 +76,9 @@ def autograd_node(run: Function, operator: Operator[Any], signature: Signature, 
         if ctx.checksums:
             saved, upstream = checked(saved, ctx.checksums, upstream)
         found = backward(with_tensors(ctx.record, iter(saved)), by_name(needs, ctx.lengths), *upstream)
-        flat = _flatten(nothing._replace(**found)[:tensors], ctx.lengths)  # which refuses a name that is no argument's
+        if not known.issuperset(found):  # or a misspelt gradient would count as zeros
+            raise ValueError(f"acl_cupy::{name} has no argument named {', '.join(found.keys() - known)}")
+        flat = _flatten([*map(found.get, names)], ctx.lengths)
         return None, *[gradient if is_needed else None for gradient, is_needed in zip(flat, needs, strict=True)]
 
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:

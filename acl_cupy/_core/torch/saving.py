@@ -22,6 +22,10 @@ MOST_COPIED_BYTES = 2**22
 _ROW = 4096  # numbers to a checksum, in a contiguous tensor
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CHANGED = "a tensor that was made under torch.inference_mode() has been modified since the forward pass saved it"
+_PLAIN_VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, weakref.ref})
+
+# A container's type, its other items, and the places where it lacks a tensor (None) or a container of some (a Hollow).
+Hollow = tuple[Any, list[Any], dict[int, Any]]
 
 
 def save_record(ctx: Any, record: tuple[Any, ...]) -> None:
@@ -31,27 +35,28 @@ def save_record(ctx: Any, record: tuple[Any, ...]) -> None:
     save_tensors(ctx, *tensors)
 
 
-def _without_tensors(values: Any, tensors: list[Any]) -> Any:
-    """The container's type and its items, with `...` for each tensor, which is moved to `tensors`."""
-    rest = []
-    for each in values:
-        if isinstance(each, (list, tuple)):
-            each = _without_tensors(each, tensors)
-        elif isinstance(each, torch.Tensor):
+def _without_tensors(container: Any, tensors: list[Any]) -> Hollow:
+    """Moves them to `tensors`."""
+    items = [*container]
+    holes: dict[int, Any] = {}
+    for place, each in enumerate(container):
+        if type(each) in _PLAIN_VALUES:  # far cheaper than asking whether it is a tensor
+            continue
+        if isinstance(each, torch.Tensor):
             tensors.append(each)
-            each = ...
-        rest.append(each)
-    return type(values), rest
+            items[place] = holes[place] = None
+        elif isinstance(each, (list, tuple)) and not _PLAIN_VALUES.issuperset(map(type, each)):
+            items[place], holes[place] = None, _without_tensors(each, tensors)
+    return type(container), items, holes
 
 
-def with_tensors(record: Any, tensors: Iterator[Any]) -> Any:
+def with_tensors(hollow: Hollow, tensors: Iterator[Any]) -> Any:
     """The record that was saved, from `ctx.record` and the saved tensors."""
-    kind, rest = record
-    values = [
-        next(tensors) if each is ... else with_tensors(each, tensors) if isinstance(each, tuple) else each
-        for each in rest
-    ]
-    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    kind, items, holes = hollow
+    items = [*items]
+    for place, inner in holes.items():
+        items[place] = next(tensors) if inner is None else with_tensors(inner, tensors)
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def save_tensors(ctx: Any, *tensors: Any) -> None:

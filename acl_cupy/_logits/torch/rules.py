@@ -91,11 +91,11 @@ class Saved(NamedTuple):
     witness: Any
     bounds: Any
     is_shard: bool
-    memory: list[Any]  # where the input, the target and the witness lay
+    memory: tuple[Any, ...]  # where the input, the target and the witness lay
 
 
 def save(call: LossCall, numbers: Any, witness: Any, bounds: Any = None, is_shard: bool = False) -> Saved:
-    memory = [memory_of(call.input), memory_of(call.target), memory_of(witness)]
+    memory = memory_of(call.input), memory_of(call.target), memory_of(witness)
     return Saved(call, numbers, witness, bounds, is_shard, memory)
 
 
