@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -73,6 +74,9 @@ class Counted(NamedTuple):
         )
 
 
+counted = functools.partial(_new, Counted)
+
+
 class ArrayNames(NamedTuple):
     """As the caller would write them, such as "a.indptr"."""
 
@@ -83,12 +87,11 @@ class ArrayNames(NamedTuple):
 
 def describe(names: tuple[str, ...], matrices: Sequence[Any], *, reads_values: bool = True) -> Operands:
     """Puts host arrays on the device. Index arrays become packed int32 or int64, as nearly all already are."""
-    leader = matrices[0]
-    family, context, any_is_wide = family_of(names[0], leader), None, False
+    kind, family, context, index_dtype = type(matrices[0]), family_of(names[0], matrices[0]), None, INT32
     described: list[Sparse] = []
-    for term, matrix in enumerate(matrices):
-        name = names[term]
-        own = family if type(matrix) is type(leader) else _same_library(name, matrix, names[0], family)
+    for matrix in matrices:
+        name = names[len(described)]
+        own = family if type(matrix) is kind else _same_library(name, matrix, names[0], family)
         layout, shape, first, second, values = own.take_apart(name, matrix)
         labels = array_names(own, name, layout)
         context = context or context_for(labels.values, values)
@@ -100,11 +103,12 @@ def describe(names: tuple[str, ...], matrices: Sequence[Any], *, reads_values: b
         if conversion is not None:
             one, two = context.view(first, conversion, packed=True), context.view(second, conversion, packed=True)
             spec = spec._replace(first=one.spec, second=two.spec)
-        if term and spec.shape != (expected := described[0].spec.shape):
+        if described and spec.shape != (expected := described[0].spec.shape):
             raise ValueError(f"{name} must have {names[0]}'s shape {expected}, but has shape {spec.shape}")
         described.append(_new(Sparse, (spec, one, two, three)))
-        any_is_wide |= is_wide
-    return _new(Operands, (family, context, names, described, INT64 if any_is_wide else INT32))
+        if is_wide:
+            index_dtype = INT64
+    return _new(Operands, (family, context, names, described, index_dtype))
 
 
 def sparse_from(layout: str, shape: tuple[int, int], pointers: Array, indices: Array, values: Array) -> Sparse:

@@ -6,6 +6,7 @@ canonical. Any others have their union found first, and then their values gather
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +22,11 @@ from .kernels.csr import INT64, Sparse, SparseSpec, vector
 from .kernels.factors import Factor
 from .kernels.pair_sum import Pair
 from .libraries.family import Family, Order
-from .operands import Counted, Operands, array_names, copy_of, describe, numbered, pattern_from, sparse_from
+from .operands import Counted, Operands, array_names, copy_of, counted, describe, numbered, pattern_from, sparse_from
 from .sorting import Way
 from .terms import Kinds, SumTypes, Wanted, check_factor_limits, check_summable, read_factors, sum_types
+
+_spec_of = operator.attrgetter("spec")
 
 
 def csrgeam2(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
@@ -41,9 +44,9 @@ def add(matrices: Sequence[Any], factors: Sequence[Any] | None, dtype: Any) -> A
 
 def _sum(operands: Operands, factor_names: Sequence[str], factors: Sequence[Any] | None, wanted: Wanted) -> Any:
     family, context, names, matrices, index_dtype = operands
-    factor_arrays: dict[str, Any] = {}
+    factor_arrays: dict[str, Any] = {}  # which must outlive the launches
     kinds, read = read_factors(context, factor_names, factors, factor_arrays)
-    specs = tuple([matrix.spec for matrix in matrices])
+    specs = tuple(map(_spec_of, matrices))
     types, pair = _route(context.stream.card, family, family.promotion(), names, specs, kinds, wanted, index_dtype)
     if len(specs) == 1 and factors is None and types.result == specs[0].values.dtype:
         return sorting.canonical(operands, "csr")
@@ -119,31 +122,44 @@ def _by_rows(operands: Operands, matrix: Sparse) -> Sparse:
 
 def sum_pair(context: Context, pair: Pair, a: Sparse, b: Sparse, alpha: Factor, beta: Factor) -> Counted | None:
     """`alpha * a + beta * b` of two CSR matrices, or None unless both are valid and canonical."""
-    stream = context.stream
     if pair.is_small:
-        pointers, indices, values = context.execute(
-            pair_sum.in_one_block(pair), *a.addresses, *b.addresses, alpha, beta
-        )
-        entries = stream.read(pointers.address + pair.rows * pair.index_dtype.itemsize, (), pair.index_dtype).item()
-        return Counted(entries, pointers, indices, values) if entries >= 0 else None
+        return _sum_in_one_block(context, pair, a, b, alpha, beta)
     entries, kept = _count_pair(context, pair, a, b)
     if entries < 0:
         return None
     index_dtype = pair.index_dtype_for(entries)
-    pointers, indices = context.empty(vector(pair.rows + 1, index_dtype)), context.empty(vector(entries, index_dtype))
-    values = context.empty(vector(entries, pair.value_dtype))
-    pair_sum.fill(pair, index_dtype).run(
-        stream, a.second.address, b.second.address, kept, a.values.address, b.values.address, alpha, beta,
-        entries, pointers.address, indices.address, values.address, 0,
+    pointers, indices, values = _new_matrix(context, pair, entries, index_dtype)
+    pair_sum.fill(pair.merge, index_dtype, pair.value_dtype).run(
+        context.stream, a.second.address, b.second.address, kept, entries,
+        a.values.address, b.values.address, alpha, beta, pointers.address, indices.address, values.address, 0,
     )  # fmt: skip
-    return Counted(entries, pointers, indices, values)
+    return counted((entries, pointers, indices, values))
+
+
+def _sum_in_one_block(
+    context: Context, pair: Pair, a: Sparse, b: Sparse, alpha: Factor, beta: Factor
+) -> Counted | None:
+    stream, index_dtype = context.stream, pair.index_dtype
+    pointers, indices, values = _new_matrix(context, pair, pair.most_entries, index_dtype)
+    pair_sum.in_one_block(pair.merge, pair.steps_in_one_block, index_dtype, pair.value_dtype).run(
+        stream, *pair.sizes, a.first.address, a.second.address, b.first.address, b.second.address,
+        a.values.address, b.values.address, alpha, beta, pointers.address, indices.address, values.address, 0,
+    )  # fmt: skip
+    entries = stream.read(pointers.address + pair.rows * index_dtype.itemsize, (), index_dtype).item()
+    return counted((entries, pointers, indices, values)) if entries >= 0 else None
+
+
+def _new_matrix(context: Context, pair: Pair, entries: int, index_dtype: np.dtype) -> tuple[Array, Array, Array]:
+    pointers = context.empty(vector(pair.rows + 1, index_dtype))
+    return pointers, context.empty(vector(entries, index_dtype)), context.empty(vector(entries, pair.value_dtype))
 
 
 def _count_pair(context: Context, pair: Pair, a: Sparse, b: Sparse) -> tuple[int, int]:
     """Waits for the sum's entries, which are negative if an operand is refused. Also gives what the count has kept."""
-    stream, kept = context.stream, context.scratch(pair.kept_bytes)
-    pair_sum.count(pair).run(stream, a.first.address, a.second.address, b.first.address, b.second.address, kept, 0)
-    return int(np.add.reduce(stream.read(kept, pair.stripes, INT64))), kept
+    stream, merge = context.stream, pair.merge
+    kept, program = context.scratch(merge.kept_bytes), pair_sum.count(merge)
+    program.run(stream, *pair.sizes, a.first.address, a.second.address, b.first.address, b.second.address, kept, 0)
+    return int(np.add.reduce(stream.read(kept, merge.stripes, INT64))), kept
 
 
 def _gather_terms(operands: Operands, types: SumTypes, factors: list[Factor]) -> Counted:

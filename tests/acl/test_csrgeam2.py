@@ -1,12 +1,12 @@
 import ctypes
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 from acl_cupy import acl
-from acl_cupy._core.specs import Plan
 
 from .operators import M, Sum, csr, random_csr
 from .session import got, is_junk, ok, read, refused, write
@@ -102,10 +102,11 @@ def test_nnz_goes_to_any_host_variable(session):
 
 
 def test_a_count_past_int32_is_an_error(session, monkeypatch):
-    def overflow(stream, a, b, columns, pointers, base, total, workspace):
+    def overflow(stream, a, b, columns, pointers, total, workspace):
         stream.fill(total, 0xFF, 4)  # as the kernel reports it
 
-    monkeypatch.setattr("acl_cupy.acl._csrgeam2.plan_count", lambda *_: Plan((), 0, overflow))
+    program = SimpleNamespace(workspace_bytes=0, run=overflow)
+    monkeypatch.setattr("acl_cupy._sparse.kernels.csrgeam2.count", lambda *_: program)
     total = Sum(session, M, M)
     refused(total.count(), INVALID, "nnzC")
     assert total.total.value is None

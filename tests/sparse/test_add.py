@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 import acl_cupy
+from acl_cupy._core.program import Program
 from tests.memory import assert_same_bits
 from tests.sparse.libraries import D, M, arrays_of, assert_same_matrix, messy, sparse_fixture, stored
 from tests.sparse.patterns import exactly
@@ -226,3 +227,12 @@ def test_scipys_other_formats(layout):
 def test_pytorchs_blocks():
     dense = pytest.importorskip("torch").arange(8.0).reshape(2, 4)
     assert acl_cupy.add(dense.to_sparse_bsr((2, 2)), dense.to_sparse_bsc((1, 2))).to_dense().equal(2 * dense)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_a_sum_of_one_matrix_launches_what_tocsr_does(layout, monkeypatch):
+    a, programs, run = messy(0, layout, (9, 11), 70), [], Program.run
+    monkeypatch.setattr(Program, "run", lambda program, *each: programs.append(program) or run(program, *each))
+    expected, count = acl_cupy.tocsr(a), len(programs)
+    assert_same_matrix(acl_cupy.add(a), expected)
+    assert programs[count:] == programs[:count] != []

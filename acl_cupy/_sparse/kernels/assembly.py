@@ -74,7 +74,7 @@ CLOSE = Kernel(_SOURCE, "close_gaps", {"a": Assembly, "tiles": Int} | _RESULT, T
 
 
 class _Tiles(NamedTuple):
-    count: int
+    total: int
     per_stripe: int
     stripes: int
 
@@ -104,7 +104,7 @@ def _assembly(p: Program, a: SparseSpec, layout: str, counters: Argument, groupe
     return Assembly(
         pointers=grouped.rows, columns=grouped.columns, values=grouped.payload,
         local_pointers=p.scratch(2 * rows), joined_columns=p.scratch(4 * a.entries), sums=_values(p, a),
-        joined=p.scratch(layout_of(JoinedRows).size * tiles.count),
+        joined=p.scratch(layout_of(JoinedRows).size * tiles.total),
         report=counters, stripe_counts=counters + layout_of(AssemblyReport).size,
         stripe_tiles=tiles.per_stripe, rows=rows, column_count=columns, entries=a.entries,
     )  # fmt: skip
@@ -125,7 +125,7 @@ def join(card: Card, a: SparseSpec, layout: str) -> Program | None:
     ordering.sort(p, widened, layout, source, grouped, is_sorted=True)
     p.fill(counters, 0, counters.spec.nbytes)
     p.launch(
-        JOIN[VALUE_TYPES[a.values.dtype]], _tiles(card, entries).count, a=_assembly(p, a, layout, counters, grouped)
+        JOIN[VALUE_TYPES[a.values.dtype]], _tiles(card, entries).total, a=_assembly(p, a, layout, counters, grouped)
     )
     return p if p.workspace_bytes <= ordering.budget(a) else None
 
@@ -136,5 +136,5 @@ def close(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Prog
     p, tiles = Program(card), _tiles(card, a.entries)
     result = {"pointers": p.input(), "indices": p.input(), "values": p.input(), "index_bytes": index_dtype.itemsize}
     arrays = _assembly(p, a, layout, *_grouped(p, a, layout))
-    p.launch(CLOSE[VALUE_TYPES[a.values.dtype]], tiles.stripes, a=arrays, tiles=tiles.count, **result)
+    p.launch(CLOSE[VALUE_TYPES[a.values.dtype]], tiles.stripes, a=arrays, tiles=tiles.total, **result)
     return p

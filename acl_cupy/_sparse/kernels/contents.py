@@ -79,25 +79,24 @@ def checks_apply(stream: Stream) -> bool:
 
 
 @cached
-def _search_pattern(
-    card: Card, rows: int, columns: int, entries: int, pointers: np.dtype, indices: np.dtype
-) -> Program:
-    p, tuning = Program(card), ContentsTuning.on(card)
-    a, faults, blocks = p.value(Csr), p.input(), tuning.blocks(card, rows + entries)
-    kernel = INSPECT.variant(tuning, C_INDEX[pointers], C_INDEX[indices], C_INDEX[offset_dtype(card, entries)])
+def _search_pattern(card: Card, blocks: int, offset: np.dtype, pointers: np.dtype, indices: np.dtype) -> Program:
+    p = Program(card)
+    a, rows, columns, share, faults = p.value(Csr), p.value(I64), p.value(I64), p.value(I64), p.input()
+    kernel = INSPECT.variant(ContentsTuning.on(card), C_INDEX[pointers], C_INDEX[indices], C_INDEX[offset])
     p.fill(faults, 0xFF, SCRATCH_BYTES)
-    p.launch(kernel, blocks, a=a, rows=rows, columns=columns, stripe_entries=ceil_div(entries, blocks), faults=faults)
+    p.launch(kernel, blocks, a=a, rows=rows, columns=columns, stripe_entries=share, faults=faults)
     return p
 
 
 @cached
-def _search_coordinates(card: Card, shape: tuple[int, int], entries: int, dtypes: tuple[np.dtype, np.dtype]) -> Program:
-    p, tuning, offset = Program(card), ContentsTuning.on(card), offset_dtype(card, entries)
-    axes, faults, blocks = (p.input(), p.input()), p.input(), tuning.blocks(card, entries)
+def _search_coordinates(card: Card, blocks: int, offset: np.dtype, rows: np.dtype, columns: np.dtype) -> Program:
+    """After the number of entries and the scratch, it takes each axis's indices and size."""
+    p = Program(card)
+    entries, faults = p.value(I64), p.input()
     p.fill(faults, 0xFF, SCRATCH_BYTES)
-    for indices, dtype, size, first in zip(axes, dtypes, shape, (faults, faults + offset.itemsize), strict=True):
-        kernel = OUTSIDE.variant(tuning, C_INDEX[dtype], _POSITIONS[offset])
-        p.launch(kernel, blocks, indices=indices, count=entries, size=size, first=first)
+    for dtype, first in (rows, faults), (columns, faults + offset.itemsize):
+        kernel = OUTSIDE.variant(ContentsTuning.on(card), C_INDEX[dtype], _POSITIONS[offset])
+        p.launch(kernel, blocks, indices=p.input(), size=p.value(I64), count=entries, first=first)
     return p
 
 
@@ -117,9 +116,11 @@ class PatternSearch:
         self, stream: Stream, shape: tuple[int, int], arrays: tuple[_Vector, _Vector], pattern: Csr, scratch: int
     ) -> None:
         self._stream, self._shape, self._arrays, self._pattern = stream, shape, arrays, pattern
-        program = _search_pattern(stream.card, *shape, pattern.entries, *[array.dtype for array in arrays])
-        program.run(stream, pattern, scratch, 0)
-        self._collect = stream.read_later(scratch, 3, offset_dtype(stream.card, pattern.entries))
+        card, (rows, columns), (pointers, indices), entries = stream.card, shape, arrays, pattern.entries
+        blocks, offset = ContentsTuning.on(card).blocks(card, rows + entries), offset_dtype(card, entries)
+        program = _search_pattern(card, blocks, offset, pointers.dtype, indices.dtype)
+        program.run(stream, pattern, rows, columns, ceil_div(entries, blocks), scratch, 0)
+        self._collect = stream.read_later(scratch, 3, offset)
 
     def fault(self, rising: bool = False) -> Fault | None:
         """The first in the pointers or, failing that, in the indices. Disorder is last, unless `rising`."""
@@ -144,10 +145,11 @@ class CoordinateSearch:
         self, stream: Stream, shape: tuple[int, int], arrays: tuple[_Vector, _Vector], entries: int, scratch: int
     ) -> None:
         self._stream, self._shape, self._arrays = stream, shape, arrays
-        rows, columns = arrays
-        program = _search_coordinates(stream.card, shape, entries, (rows.dtype, columns.dtype))
-        program.run(stream, rows.address, columns.address, scratch, 0)
-        self._collect = stream.read_later(scratch, 2, offset_dtype(stream.card, entries))
+        card, (height, width), (rows, columns) = stream.card, shape, arrays
+        blocks, offset = ContentsTuning.on(card).blocks(card, entries), offset_dtype(card, entries)
+        program = _search_coordinates(card, blocks, offset, rows.dtype, columns.dtype)
+        program.run(stream, entries, scratch, rows.address, height, columns.address, width, 0)
+        self._collect = stream.read_later(scratch, 2, offset)
 
     def fault(self) -> Fault | None:
         for array, size, position in zip(self._arrays, self._shape, self._collect().tolist(), strict=True):

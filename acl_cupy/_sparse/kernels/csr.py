@@ -12,7 +12,9 @@ from ..._core.sizes import INT32_MAX, ceil_div
 from ..._core.specs import Array, Spec
 from ..._core.tuning import Tuning, estimated
 
-BYTE, INT32, INT64 = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.int64)
+BYTE: np.dtype = np.dtype(np.uint8)
+INT32: np.dtype = np.dtype(np.int32)
+INT64: np.dtype = np.dtype(np.int64)
 C_INDEX = {INT32: "int", INT64: "i64"}
 
 _THREADS = 256

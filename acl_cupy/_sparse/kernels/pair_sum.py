@@ -7,6 +7,8 @@ int64 if its entries need that.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..._core.device import Card, Kernel, Source
@@ -17,7 +19,7 @@ from ..._core.specs import cached
 from . import presence
 from .csr import BYTE, C_INDEX, INT64, Csr, SparseSpec, offset_dtype, vector
 from .factors import VALUE_TYPES, Factor
-from .merge_path import OPERANDS, STRIPES, VALUES, SumTuning
+from .merge_path import OPERANDS, STRIPES, VALUES, Split, SumTuning
 
 # What the count keeps of a tile: something for each thread, and a header.
 _KEPT_SHARE_BYTES, _KEPT_HEADER_BYTES = constant("KEPT_SHARE_BYTES", 16), constant("KEPT_HEADER_BYTES", 64)
@@ -56,28 +58,54 @@ SMALL = Kernel(
 )
 
 
-class Pair:
-    """Two operands' sizes and types, and how their merge is cut. It is hashed by identity, which is cheap.
+class Merge:
+    """The types of a sum, and how its merge is cut. Sums of nearly the same size share one, and so their programs.
 
     The count leaves `kept_bytes` for the program that follows it: an int64 for each stripe, and then the tiles' bits.
     """
 
+    def __init__(
+        self, card: Card, index_dtypes: tuple[np.dtype, ...], offsets: np.dtype, split: Split, tiles: int
+    ) -> None:
+        pointers_a, indices_a, pointers_b, indices_b, offset = (C_INDEX[each] for each in (*index_dtypes, offsets))
+        self.pattern_types = (
+            f"CsrOf<{pointers_a}, {indices_a}, {offset}>",
+            f"CsrOf<{pointers_b}, {indices_b}, {offset}>",
+        )
+        self.replay_types = indices_a, indices_b, offset
+        self.card, self.tuning, self.tiles = card, SumTuning.on(card), tiles
+        self.stripes, self.stripe_steps, self.thread_steps = split
+        self.stripe_tiles = self.stripe_steps // (self.tuning.threads * self.thread_steps)
+        self.count_bytes = round_up(INT64.itemsize * self.stripes, WORKSPACE_ALIGNMENT)
+        self.kept_bytes = self.count_bytes + tiles * (self.tuning.threads * _KEPT_SHARE_BYTES + _KEPT_HEADER_BYTES)
+
+
+_merge = cached(Merge)  # which is then hashed by identity
+
+
+class Sizes(NamedTuple):
+    """The first arguments of a program that merges."""
+
+    rows: int
+    columns: int
+    entries_a: int
+    entries_b: int
+
+
+class Pair:
+    """What a call knows of its two operands before it reads them."""
+
     def __init__(self, card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtype) -> None:
         assert (a.layout, b.layout, a.shape) == ("csr", "csr", b.shape)
-        self.card, self.index_dtype, self.value_dtype = card, index_dtype, a.values.dtype
-        self.rows, self.columns = a.shape
-        self.entries_a, self.entries_b = a.entries, b.entries
-        self.steps = self.rows + self.entries_a + self.entries_b
-        offset = C_INDEX[offset_dtype(card, self.entries_a, self.entries_b)]
-        self.pattern_types = [f"CsrOf<{C_INDEX[m.first.dtype]}, {C_INDEX[m.second.dtype]}, {offset}>" for m in (a, b)]
-        self.replay_types = C_INDEX[a.second.dtype], C_INDEX[b.second.dtype], offset
-        self.tuning = tuning = SumTuning.on(card)
-        self.is_small = self.steps <= tuning.small_sum_steps
-        self.stripes, self.stripe_steps, self.thread_steps = tuning.split(card, self.steps)
-        tile_steps = tuning.threads * self.thread_steps
-        self.tiles, self.stripe_tiles = ceil_div(self.steps, tile_steps), self.stripe_steps // tile_steps
-        self.count_bytes = round_up(INT64.itemsize * self.stripes, WORKSPACE_ALIGNMENT)
-        self.kept_bytes = self.count_bytes + self.tiles * (tuning.threads * _KEPT_SHARE_BYTES + _KEPT_HEADER_BYTES)
+        self.sizes = rows, _, entries_a, entries_b = Sizes(*a.shape, a.entries, b.entries)
+        self.rows, self.most_entries = rows, entries_a + entries_b
+        self.index_dtype, self.value_dtype = index_dtype, a.values.dtype
+        tuning, steps = SumTuning.on(card), rows + self.most_entries
+        split, index_dtypes = tuning.split(card, steps), (a.first.dtype, a.second.dtype, b.first.dtype, b.second.dtype)
+        tiles = ceil_div(steps, tuning.threads * split.thread_steps)
+        self.merge = _merge(card, index_dtypes, offset_dtype(card, entries_a, entries_b), split, tiles)
+        self.is_small = steps <= tuning.small_sum_steps
+        self.steps_in_one_block = tuning.for_one_block.split_into(1, steps).thread_steps if self.is_small else 0
 
     def index_dtype_for(self, entries: int) -> np.dtype:
         return self.index_dtype if entries <= INT32_MAX else INT64
@@ -86,58 +114,57 @@ class Pair:
 pair_of = cached(Pair)
 
 
+def _operands(p: Program) -> dict[str, Argument | Csr]:
+    """The `Sizes`, and then the pointers and indices of A and of B."""
+    rows, columns, entries_a, entries_b = (p.value(I64) for _ in Sizes._fields)
+    a, b = (Csr._make((p.input(), p.input(), entries, 0)) for entries in (entries_a, entries_b))
+    return {"a": a, "b": b, "rows": rows, "columns": columns}
+
+
+def _values(p: Program) -> dict[str, Argument]:
+    """The operands' values and factors, and then the result's three arrays."""
+    terms = {"values_a": p.input(), "values_b": p.input(), "alpha": p.value(Factor), "beta": p.value(Factor)}
+    return terms | {"pointers": p.input(), "indices": p.input(), "values_c": p.input()}
+
+
 @cached
-def in_one_block(pair: Pair) -> Program:
+def in_one_block(merge: Merge, thread_steps: int, index_dtype: np.dtype, value_dtype: np.dtype) -> Program:
     """`alpha * a + beta * b`, into arrays with room for both operands' entries. The last pointer is the count."""
-    p, tuning, room = Program(pair.card), pair.tuning.for_one_block, pair.entries_a + pair.entries_b
-    a, values_a = Csr(p.input(), p.input(), pair.entries_a), p.input()
-    b, values_b = Csr(p.input(), p.input(), pair.entries_b), p.input()
-    alpha, beta = p.value(Factor), p.value(Factor)
-    pointers, indices = p.output(vector(pair.rows + 1, pair.index_dtype)), p.output(vector(room, pair.index_dtype))
-    values = p.output(vector(room, pair.value_dtype))
+    p, types = Program(merge.card), (*merge.pattern_types, C_INDEX[index_dtype], VALUE_TYPES[value_dtype])
     p.launch(
-        SMALL.variant(tuning, *pair.pattern_types, C_INDEX[pair.index_dtype], VALUE_TYPES[pair.value_dtype]), 1,
-        a=a, b=b, rows=pair.rows, columns=pair.columns, thread_steps=tuning.split_into(1, pair.steps).thread_steps,
-        pointers=pointers, indices=indices,
-        values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
-    )  # fmt: skip
+        SMALL.variant(merge.tuning.for_one_block, *types), 1, thread_steps=thread_steps, **_operands(p), **_values(p)
+    )
     return p
 
 
 @cached
-def count(pair: Pair) -> Program:
+def count(merge: Merge) -> Program:
     """The sum has as many entries as its stripes' counts add up to."""
-    p = Program(pair.card)
-    a, b, kept = Csr(p.input(), p.input(), pair.entries_a), Csr(p.input(), p.input(), pair.entries_b), p.input()
+    p = Program(merge.card)
+    operands, kept = _operands(p), p.input()
     p.launch(
-        COUNT.variant(pair.tuning, *pair.pattern_types), pair.stripes,
-        a=a, b=b, rows=pair.rows, columns=pair.columns, stripe_steps=pair.stripe_steps, thread_steps=pair.thread_steps,
-        stripe_tiles=pair.stripe_tiles, counts=kept, kept=kept + pair.count_bytes,
+        COUNT.variant(merge.tuning, *merge.pattern_types), merge.stripes, **operands,
+        stripe_steps=merge.stripe_steps, thread_steps=merge.thread_steps, stripe_tiles=merge.stripe_tiles,
+        counts=kept, kept=kept + merge.count_bytes,
     )  # fmt: skip
     return p
 
 
-def _replayed(p: Program, pair: Pair) -> dict[str, Argument | int]:
+def _replayed(p: Program, merge: Merge) -> dict[str, Argument | int]:
     """The first arguments of a program that follows the count: A's indices, B's, and what the count has kept."""
     indices_a, indices_b, kept = p.input(), p.input(), p.input()
     return {
-        "indices_a": indices_a, "indices_b": indices_b, "counts": kept, "kept": kept + pair.count_bytes,
-        "tiles": pair.tiles, "stripe_tiles": pair.stripe_tiles,
+        "indices_a": indices_a, "indices_b": indices_b, "counts": kept, "kept": kept + merge.count_bytes,
+        "tiles": merge.tiles, "stripe_tiles": merge.stripe_tiles,
     }  # fmt: skip
 
 
 @cached
-def fill(pair: Pair, index_dtype: np.dtype) -> Program:
+def fill(merge: Merge, index_dtype: np.dtype, value_dtype: np.dtype) -> Program:
     """`alpha * a + beta * b`, for packed values of the result's type."""
-    p = Program(pair.card)
-    replayed, values_a, values_b = _replayed(p, pair), p.input(), p.input()
-    alpha, beta, entries = p.value(Factor), p.value(Factor), p.value(I64)
-    pointers, indices, values = p.input(), p.input(), p.input()
-    p.launch(
-        FILL.variant(pair.tuning, *pair.replay_types, C_INDEX[index_dtype], VALUE_TYPES[pair.value_dtype]),
-        pair.stripes, **replayed, entries=entries, pointers=pointers, indices=indices,
-        values_a=values_a, values_b=values_b, values_c=values, alpha=alpha, beta=beta,
-    )  # fmt: skip
+    p = Program(merge.card)
+    kernel = FILL.variant(merge.tuning, *merge.replay_types, C_INDEX[index_dtype], VALUE_TYPES[value_dtype])
+    p.launch(kernel, merge.stripes, **_replayed(p, merge), entries=p.value(I64), **_values(p))
     return p
 
 
@@ -147,8 +174,9 @@ def record(pair: Pair, entries: int, terms_a: int, terms_b: int) -> Program:
 
     An operand may itself be the union of several terms, whose presence in it is an input.
     """
-    p, index_dtype, size = Program(pair.card), pair.index_dtype_for(entries), presence.nbytes(pair.card, entries)
-    replayed, within_a, within_b = _replayed(p, pair), p.input(), p.input()
+    merge = pair.merge
+    p, index_dtype, size = Program(merge.card), pair.index_dtype_for(entries), presence.nbytes(merge.card, entries)
+    replayed, within_a, within_b = _replayed(p, merge), p.input(), p.input()
     pointers, indices = p.output(vector(pair.rows + 1, index_dtype)), p.output(vector(entries, index_dtype))
     of_a = p.output(vector((terms_a + terms_b) * size, BYTE))
     of_b = of_a + terms_a * size
@@ -156,13 +184,13 @@ def record(pair: Pair, entries: int, terms_a: int, terms_b: int) -> Program:
     in_a, in_b = p.scratch(size) if terms_a > 1 else of_a, p.scratch(size) if terms_b > 1 else of_b
     p.fill(in_a, 0, size)
     p.fill(in_b, 0, size)
-    types = *pair.replay_types, C_INDEX[index_dtype], C_INDEX[offset_dtype(pair.card, entries)]
+    types = *merge.replay_types, C_INDEX[index_dtype], C_INDEX[offset_dtype(merge.card, entries)]
     p.launch(
-        RECORD.variant(pair.tuning, *types), pair.stripes,
+        RECORD.variant(merge.tuning, *types), merge.stripes,
         **replayed, entries=entries, pointers=pointers, indices=indices, in_a=in_a, in_b=in_b,
     )  # fmt: skip
     if terms_a > 1:
-        presence.compose(p, in_a, within_a, of_a, entries, pair.entries_a, terms_a)
+        presence.compose(p, in_a, within_a, of_a, entries, pair.sizes.entries_a, terms_a)
     if terms_b > 1:
-        presence.compose(p, in_b, within_b, of_b, entries, pair.entries_b, terms_b)
+        presence.compose(p, in_b, within_b, of_b, entries, pair.sizes.entries_b, terms_b)
     return p

@@ -56,7 +56,8 @@ def move_values(p: Program, values: Argument, order: Argument | None, result: Ar
 
     Both arrays have one axis, or a second of features.
     """
-    source, out = values.spec, result.spec
+    source: Spec = values.spec
+    out: Spec = result.spec
     count, features, *_ = *(source if scatter else out).shape, 1
     size = source.dtype.itemsize
     (source_step, source_feature_step, *_), (out_step, out_feature_step, *_) = (

@@ -40,8 +40,9 @@ class Matrices(Family):
     def build(self, layout: str, shape: tuple[int, ...], arrays: Iterable[Any], order: Order) -> Any:
         """The constructors may refuse the value type, convert the indices, or wait for the device."""
         (pointers, indices, values), kind = arrays, self._kinds[layout]
-        matrix = object.__new__(kind)
-        matrix.__dict__.update(_blank(kind, order), _shape=shape, indptr=pointers, indices=indices, data=values)
+        matrix, state = object.__new__(kind), _blank(kind, order).copy()
+        state["_shape"], state["indptr"], state["indices"], state["data"] = shape, pointers, indices, values
+        matrix.__dict__ = state
         return matrix
 
 

@@ -73,9 +73,9 @@ def test_the_fill(stream):
     hosts = operands(first_stripe)
     expected, (a, b) = triplet_sum(*hosts), (DeviceMatrix.of(stream, matrix) for matrix in hosts)
     pair = pair_sum.Pair(stream.card, a.spec, b.spec, INT64)
-    workspace = junk(stream, pair.kept_bytes // 8, "i8")
-    pair_sum.count(pair).run(stream, *a.addresses[:2], *b.addresses[:2], workspace.address, 0)
-    entries = int(workspace.get()[: pair.stripes].sum())
+    workspace = junk(stream, pair.merge.kept_bytes // 8, "i8")
+    pair_sum.count(pair.merge).run(stream, *pair.sizes, *a.addresses[:2], *b.addresses[:2], workspace.address, 0)
+    entries = int(workspace.get()[: pair.merge.stripes].sum())
 
     kept = workspace.get()
     tiles = kept[16:][: (len(kept) - 16) // 264 * 264].reshape(-1, 264)  # after the counts; a header ends each
@@ -88,7 +88,8 @@ def test_the_fill(stream):
     )
     columns, terms = ((back(a.arrays[each], FAR_A), back(b.arrays[each], FAR_B)) for each in (1, 2))
     outputs = pointers.address, back(indices, FAR_C), back(values, FAR_C)
-    pair_sum.fill(pair, INT64).run(stream, *columns, workspace.address, *terms, ONE, ONE, FAR_C + entries, *outputs, 0)
+    fill = pair_sum.fill(pair.merge, INT64, values.dtype)
+    fill.run(stream, *columns, workspace.address, FAR_C + entries, *terms, ONE, ONE, *outputs, 0)
     np.testing.assert_array_equal(
         pointers.get()[first_stripe + 1 :], expected.indptr[first_stripe + 1 :] + np.int64(FAR_C)
     )

@@ -37,7 +37,9 @@ def test_pair_sum(card, dtype):
     for entries, index in SIZES:
         pair = pair_sum.Pair(card, *[matrix(entries, index, dtype)] * 2, index)
         programs += (
-            [pair_sum.in_one_block(pair)] if pair.is_small else [pair_sum.count(pair), pair_sum.fill(pair, index)]
+            [pair_sum.in_one_block(pair.merge, 7, index, dtype)]
+            if pair.is_small
+            else [pair_sum.count(pair.merge), pair_sum.fill(pair.merge, index, dtype)]
         )
     assert not spilling(card, programs)
 
@@ -46,7 +48,7 @@ def test_union(card):
     programs = []
     for a, b in itertools.combinations_with_replacement([matrix(*size, FLOAT32) for size in SIZES[2:]], 2):
         pair = pair_sum.Pair(card, a, b, b.first.dtype)
-        programs += [pair_sum.count(pair), pair_sum.record(pair, b.entries, 2, 1)]
+        programs += [pair_sum.count(pair.merge), pair_sum.record(pair, b.entries, 2, 1)]
     assert not spilling(card, programs)
 
 
