@@ -187,3 +187,14 @@ def test_a_sparse_inference_operand_may_be_scaled():
         a.values().mul_(5)
     total.backward()
     assert factor.grad == 4
+
+
+@pytest.mark.portable
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_compiled_autograd_takes_an_eager_loss():
+    student, teacher = torch.randn(2, 3, 5, generator=torch.Generator().manual_seed(0))
+    loss = acl_cupy.kl_div_from_logits(student.requires_grad_(), teacher, "sum")
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(student.grad, student.softmax(-1) - teacher.softmax(-1))

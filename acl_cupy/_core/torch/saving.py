@@ -22,7 +22,18 @@ MOST_COPIED_BYTES = 2**22
 _ROW = 4096  # numbers to a checksum, in a contiguous tensor
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _CHANGED = "a tensor that was made under torch.inference_mode() has been modified since the forward pass saved it"
-_PLAIN_VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, weakref.ref})
+
+
+class _Memory:
+    """At a graph break, compiled autograd would replace a bare weak reference with what it refers to."""
+
+    __slots__ = ("storage",)
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = weakref.ref(storage)
+
+
+_PLAIN_VALUES = frozenset({type(None), bool, int, float, str, torch.dtype, _Memory})
 
 # A container's type, its other items, and the places where it lacks a tensor (None) or a container of some (a Hollow).
 Hollow = tuple[Any, list[Any], dict[int, Any]]
@@ -91,15 +102,15 @@ def checked(tensors: Sequence[Any], checksums: Any, gradients: Sequence[Any]) ->
     return (*tensors,), gradients
 
 
-def memory_of(tensor: Any) -> Any:
+def memory_of(tensor: Any) -> _Memory | None:
     """For `lies_in`. It does not keep the memory alive."""
     is_real = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch_compat.has_storage(tensor)
-    return weakref.ref(tensor.untyped_storage()) if is_real else None
+    return _Memory(tensor.untyped_storage()) if is_real else None
 
 
-def lies_in(tensor: Any, memory: Any) -> bool:
+def lies_in(tensor: Any, memory: _Memory | None) -> bool:
     """Whether a saved tensor came back as it was, and not from a hook, a recomputation or a tracer."""
-    return memory is not None and torch_compat.has_storage(tensor) and memory() is tensor.untyped_storage()
+    return memory is not None and torch_compat.has_storage(tensor) and memory.storage() is tensor.untyped_storage()
 
 
 def _without_broadcast(tensor: Any) -> Any:
