@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from acl_cupy._core.program import Program
+
 GUARD = np.full(64, 0xA5, np.uint8)
 
 
@@ -30,6 +32,13 @@ def junk(stream, shape, dtype, misalign=0):
     """An output or a workspace, filled with bytes that no result relies on."""
     host = np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize, 0xC7, np.uint8).view(dtype).reshape(shape)
     return DeviceArray(stream, host, misalign, guarded=True)
+
+
+def launch_now(stream, kernel, blocks, /, **parameters):
+    """One kernel by itself, on known addresses."""
+    p = Program(stream.card)
+    p.launch(kernel, blocks, **parameters)
+    p.run(stream, 0)
 
 
 def require_free_memory(nbytes):

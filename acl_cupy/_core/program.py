@@ -185,10 +185,3 @@ class Program:
 
 # A copy of the parameters as words; where each address goes, and each other value; and the steps, bound to that copy.
 _Block = tuple[memoryview, list[tuple[int, int, int]], list[tuple[Callable[..., None], int, int]], list[Any]]
-
-
-def launch_now(stream: Stream, kernel: Variant, blocks: int, /, **parameters: Any) -> None:
-    """For callers that have no program yet."""
-    p = Program(stream.card)
-    p.launch(kernel, blocks, **parameters)
-    p.run(stream, 0)

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from .device.declarations import constant
-from .sizes import round_up
 
 Shape = tuple[int, ...]
 
 PACK_BYTES = constant("PACK_BYTES", 16)  # the widest load or store
-WORKSPACE_ALIGNMENT = 128
 _MOST_BYTES = 2**56  # far past any memory, and short of where the libraries' own size arithmetic wraps
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,29 +56,6 @@ class Array(NamedTuple):
     @property
     def strides(self) -> Shape:
         return self.spec.strides
-
-
-class Plan(NamedTuple):
-    """`run(stream, *inputs, *outputs, workspace)` only queues work. An array is its address, or 0 if absent.
-
-    An output that is not wanted is None. The workspace may hold junk, and may be 0 if `workspace_bytes` is.
-    """
-
-    outputs: tuple[Spec | None, ...]
-    workspace_bytes: int
-    run: Callable[..., None]
-
-
-class Workspace:
-    """Lays out a plan's workspace, so that its size and its offsets come from the same lines."""
-
-    def __init__(self) -> None:
-        self.nbytes = 0
-
-    def reserve(self, nbytes: int) -> int:
-        """The offset of that many bytes, a multiple of WORKSPACE_ALIGNMENT."""
-        start, self.nbytes = self.nbytes, self.nbytes + round_up(nbytes, WORKSPACE_ALIGNMENT)
-        return start
 
 
 _new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python, which would double the cost

@@ -76,7 +76,7 @@ def test_a_repeated_index_counts_once_on_shards():
 def test_nearly_equal_logits_keep_their_digits_across_shards_of_several_stripes(device, loss, dtype):
     t, offsets = logits((3, 20000), dtype, spread=1)
     x = t + offsets * np.array([[1e-2], [1e-4], [0]], dtype)
-    with device.planning_for(card(132)):
+    with device.tuned_as(card(132)):
         result = in_shards(x, t, None, None, "none", loss, [0, 17000, 17001, 20000])[0]
     assert result[2] == 0
     np.testing.assert_allclose(

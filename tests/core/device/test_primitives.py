@@ -7,12 +7,11 @@ import pytest
 
 from acl_cupy._core.device import DeviceError, Kernel, Source
 from acl_cupy._core.device.declarations import I64, Address, Double, Int, pack, struct
-from acl_cupy._core.program import launch_now
 from acl_cupy._core.sizes import INT32_MAX
 from acl_cupy._core.tuning import Tuning, estimated
 from acl_cupy._core.types import BFLOAT16, C_NAMES, FLOAT16
 from tests.cards import card
-from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.memory import DeviceArray, assert_same_bits, junk, launch_now
 
 PROBES = Source(str(Path(__file__).with_name("probes.cu")))
 FAULTY = Kernel(PROBES, "faulty", {"out": Address}, 64)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from acl_cupy._core.program import WORKSPACE_ALIGNMENT, launch_now
+from acl_cupy._core.program import WORKSPACE_ALIGNMENT
 from acl_cupy._core.sizes import INT32_MAX, round_up
 from acl_cupy._core.types import FLOAT32
 from acl_cupy._sparse.kernels import csrgeam2
@@ -12,7 +12,7 @@ from acl_cupy._sparse.kernels.csr import Csr
 from acl_cupy._sparse.kernels.factors import factor, factor_at
 from acl_cupy._sparse.kernels.merge_path import SumTuning
 from tests.cards import card
-from tests.memory import DeviceArray, assert_same_bits, junk
+from tests.memory import DeviceArray, assert_same_bits, junk, launch_now
 from tests.properties import for_all
 from tests.sparse.kernels.sparse import DeviceCsr
 from tests.sparse.kernels.sums import SKEWS

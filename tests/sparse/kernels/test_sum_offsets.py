@@ -9,13 +9,12 @@ import scipy.sparse as sp
 import acl_cupy
 from acl_cupy._core.device import Kernel, Source
 from acl_cupy._core.device.declarations import I64, Address
-from acl_cupy._core.program import launch_now
 from acl_cupy._sparse.kernels import pair_sum
 from acl_cupy._sparse.kernels.csr import INT64, Csr, OffsetTuning
 from acl_cupy._sparse.kernels.factors import ONE
 from acl_cupy._sparse.kernels.merge_path import OPERANDS, SumTuning
 from tests.cards import card
-from tests.memory import DeviceArray, assert_same_bits, junk, require_free_memory
+from tests.memory import DeviceArray, assert_same_bits, junk, launch_now, require_free_memory
 from tests.sparse.kernels.sums import DeviceMatrix
 from tests.sparse.patterns import exactly, triplet_sum
 
