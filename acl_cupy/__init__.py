@@ -3,7 +3,7 @@
 from ._dots.api import dot, vdot, vecdot
 from ._kl.api import kl_div, kl_div_backward
 from ._logits.api import DistillationTerms, distillation_terms, js_div_from_logits, kl_div_from_logits, kl_div_topk
-from ._sparse.api import add, csr2csc, csrgeam2, tocsc, tocsr, transpose
+from ._sparse.api import add, coalesce, csr2csc, csrgeam2, tocsc, tocsr, transpose
 from ._sparse.patch import patch_cupy
 from ._sparse.plans import AddPlan, Csr2cscPlan, Csrgeam2Plan, plan_add, plan_csr2csc, plan_csrgeam2
 from ._version import __version__
@@ -15,6 +15,7 @@ __all__ = [
     "DistillationTerms",
     "__version__",
     "add",
+    "coalesce",
     "csr2csc",
     "csrgeam2",
     "distillation_terms",

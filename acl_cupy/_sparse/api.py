@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, Protocol, TypeVar, overload
 
 from .._core.interop import is_lazy, is_tensor, untraced
-from .._core.interop.context import type_name
-from . import sorting, sums
+from .._core.interop.context import Dense, type_name
+from . import edges, sorting, sums
 from .libraries.family import Order
 from .operands import numbered
 
@@ -216,6 +216,50 @@ def tocsc(a: Any, *, columns_per_block: int | None = None) -> Any:
     if columns_per_block is not None or is_lazy(a):
         return _in_column_blocks(tocsc, a, columns_per_block, Order.CANONICAL)
     return _linear(sorting.tocsc, (a,))
+
+
+@overload
+def coalesce(
+    indices: Dense, values: None = None, shape: Sequence[int] | None = None, *, reduce: str = "sum"
+) -> tuple[Dense, None]: ...
+@overload
+def coalesce(
+    indices: Dense, values: _Own, shape: Sequence[int] | None = None, *, reduce: str = "sum"
+) -> tuple[Dense, _Own]: ...
+@untraced
+def coalesce(
+    indices: Any, values: Any = None, shape: Sequence[int] | None = None, *, reduce: str = "sum"
+) -> tuple[Any, Any]:
+    """An edge list sorted by row and then column, with each place once.
+
+    The call waits for the size of the result. Its time and memory follow the entries, not the shape. PyTorch can
+    differentiate it by the values; tied maxima or minima share their gradient equally.
+
+    Args:
+        indices: A NumPy, CuPy or PyTorch array of integers, of shape (2, n) like an `edge_index`, or (1, n).
+        values: An array of the same library, of shape (n, *features), or None.
+        shape: A size for each row of `indices`. Without it, an index may be anything from 0 to 2³¹ − 1.
+        reduce: What the values at one place become: their "sum", "mean", "max" or "min", or the "first" or "last" in
+            stored order. NaN wins a maximum and a minimum.
+
+    Returns:
+        The new indices and values, of the library and the types that were given. The values are None if none were.
+
+    Raises:
+        TypeError: The libraries differ, the indices are not integers, or `reduce` does not suit the values' type: a
+            mean of integers, or a maximum or minimum of complex numbers.
+        ValueError: A shape is wrong, an index is out of place, or `reduce` is unknown.
+
+    >>> import acl_cupy, numpy
+    >>> edges, weights = numpy.array([[1, 0, 1], [0, 1, 0]]), numpy.array([1.0, 2.0, 4.0])
+    >>> [each.tolist() for each in acl_cupy.coalesce(edges, weights, reduce="max")]
+    [[[0, 1], [1, 0]], [2.0, 4.0]]
+    """
+    if is_tensor(indices):
+        import acl_cupy._sparse.torch.edges as of_tensors
+
+        return of_tensors.coalesce(indices, values, shape, reduce)
+    return edges.coalesce(indices, values, shape, reduce)[:2]
 
 
 def count_terms(function: str, matrices: Sequence[Any]) -> int:

@@ -1,7 +1,7 @@
 // The values of a sum whose structure is known: one pass, in which a thread adds all the terms of a few outputs.
 #include "common/search.cuh"
 #include "sparse/presence.cuh"
-#include "sparse/term.cuh"
+#include "sparse/reductions.cuh"
 
 struct SumTerms { SUM_TERMS_FIELDS; };
 struct SumShape { SUM_SHAPE_FIELDS; };
@@ -148,6 +148,26 @@ __global__ void __launch_bounds__(THREADS, 2) planned_sum(SumTerms terms, SumSha
   Boolean none[Elements::SIZE] = {};
   Remainder remainders[Elements::SIZE];
   add_stretches<Kinds...>(terms, 0, shape, mine, none, remainders, out);
+}
+
+// The mean, the maximum or the minimum of each of one term's runs.
+template <class Elements, class Kind>
+__global__ void __launch_bounds__(THREADS, 2)
+reduce_runs(SumTerm term, SumShape shape, typename Kind::Stored* __restrict__ out) {
+  constexpr int N = Elements::SIZE;
+  const Elements mine(shape);
+  if (mine.is_warp_idle()) return;
+  decltype(mine.output(0)) run[N];
+  bool has[N];
+  UNROLL for (int i = 0; i < N; i++) {
+    run[i] = mine.output(i);
+    has[i] = mine.is_mine(i);
+  }
+  const TermReader<Kind, Elements::IS_PACKED> reader(term, shape.width);
+  typename Kind::Joined joined[N];
+  reader.load(has, run, mine.feature, joined);
+  UNROLL for (int i = 0; i < N; i++)
+    if (has[i]) out[mine.place(i, shape)] = Kind::finish(joined[i], reader.runs[run[i] + 1] - reader.runs[run[i]]);
 }
 
 // A warp sums one feature of one piece of the sorted values, if that piece lies within a very long run.

@@ -35,7 +35,7 @@ template <class StoredType, class ProductType, class PartialType, class OffsetTy
                         Choose<IS_SPLIT, SplitInteger, Stored>>;
   using LongFloat = Choose<is_complex<Joined>, Complex<double>, double>;
   using LongSum = Choose<is_floating<Joined>, LongFloat, Choose<IS_SPLIT, SplitInteger, u64>>;
-  static_assert(sizeof(LongSum) <= 16, "planned_sum.py sizes the pieces' sums");
+  static_assert(sizeof(LongSum) <= PIECE_SUM_BYTES);
   static constexpr bool RUNS = HAS_RUNS;
 };
 

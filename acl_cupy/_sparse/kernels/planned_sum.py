@@ -15,16 +15,16 @@ from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
 from ..._core.specs import Spec, cached, packed_spec
 from ..._core.tuning import Tuning, estimated, modelled
-from ..._core.types import BFLOAT16, FLOAT16, FLOAT32
 from . import presence
 from .csr import C_INDEX, offset_dtype
-from .factors import ONE, VALUE_TYPES, Factor
+from .factors import ONE, VALUE_TYPES, Factor, computed
 from .presence import WARP
 
 MOST_TERMS = 32  # of one launch, whose arguments may take 4 KiB
 # These two decide the order of additions, and so are not for tuning.
 LONGEST_WARP_RUN, PIECE = constant("LONGEST_WARP_RUN", 4096), constant("PIECE", 1024)
-_PIECE_SUM_BYTES = 16
+_PIECE_SUM_BYTES = constant("PIECE_SUM_BYTES", 16)
+_REDUCING_KINDS = {"mean": "MeanKind", "max": "MaximumKind", "min": "MinimumKind"}
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,17 @@ PIECES = Kernel(
     "sum_pieces",
     {"term": SumTerm, "pieces": I64, "width": I64},
     "threads",
-    samples=[("TermKind<Boolean, Boolean, Boolean, int, true>",)],
+    samples=[("TermKind<Boolean, Boolean, Boolean, int, true>",), ("MinimumKind<double, i64>",)],
+)
+REDUCE = Kernel(
+    _SOURCE,
+    "reduce_runs",
+    {"term": SumTerm, "shape": SumShape, "out": Address},
+    "threads",
+    samples=[
+        ("PackedElements<int, 2>", "MaximumKind<Half, int>"),
+        ("StridedElements<i64, 1>", "MeanKind<Complex<double>, i64>"),
+    ],
 )
 
 
@@ -119,8 +129,6 @@ def add_terms(
     gradient through `presence.places`. `p.card` is the one that the structure was made for.
     """
     shape, width = out.spec.shape, _width(out.spec)
-    if width > INT32_MAX:
-        raise ValueError(f"values may have at most {INT32_MAX} features per entry, but have {width}")
     if 0 in shape:
         return
     size = presence.nbytes(p.card, shape[0])
@@ -129,15 +137,30 @@ def add_terms(
         for number, (spec, own) in enumerate(zip(terms, arrays, strict=True))
     ]
     if len(waiting) > MOST_TERMS:  # each launch leaves its sum in the workspace, as the next one's first term
-        carry_bytes = max(_computed(term.partial).itemsize for term in terms) * shape[0] * width
+        carry_bytes = max(computed(term.partial).itemsize for term in terms) * shape[0] * width
         carries = itertools.cycle([p.scratch(carry_bytes), p.scratch(carry_bytes)])
         while len(waiting) > MOST_TERMS:
             first, later = waiting[:MOST_TERMS], waiting[MOST_TERMS:]
-            dtype = _computed(first[-1].spec.partial)
+            dtype = computed(first[-1].spec.partial)
             carry = next(carries).viewed_as(packed_spec(shape, dtype))
             _launch(p, first, carry)
             waiting = [_Term(TermSpec(carry.spec, dtype, dtype, shape[0]), TermArrays(carry), None), *later]
     _launch(p, waiting, out)
+
+
+def reduce_runs(p: Program, reduce: str, arrays: TermArrays, values: Spec, out: Argument) -> None:
+    """The "sum", "mean", "max" or "min" of each of a term's runs, in the values' own type."""
+    stored, distinct, dtype = values.shape[0], out.spec.shape[0], values.dtype
+    term = TermSpec(values, dtype, dtype, distinct, longest_run=stored - distinct + 1)
+    if reduce == "sum":
+        add_terms(p, [term], [arrays], None, out)
+    elif 0 not in out.spec.shape:
+        kind = f"{_REDUCING_KINDS[reduce]}<{VALUE_TYPES[dtype]}, {C_INDEX[offset_dtype(p.card, stored)]}>"
+        summand = _summand(p, _Term(term, arrays, None), kind, _width(values), stretch_end=1)
+        elements, blocks, shape = _grid(p.card, [term], out.spec)
+        p.launch(
+            REDUCE.variant(PlannedSumTuning.on(p.card), elements, kind), blocks, term=summand, shape=shape, out=out
+        )
 
 
 def piece_bytes(stored: int, width: int = 1) -> int:
@@ -152,30 +175,38 @@ class _Term(NamedTuple):
 
 
 def _launch(p: Program, terms: Sequence[_Term], out: Argument) -> None:
-    tuning, outputs, width = PlannedSumTuning.on(p.card), out.spec.shape[0], _width(out.spec)
     specs = [term.spec for term in terms]
     kinds, summands = [_kind(p.card, spec) for spec in specs], []
-    for index, (spec, arrays, within) in enumerate(terms):
-        stored = spec.values.shape[0]
+    for index, term in enumerate(terms):
         stretch_end = next((i for i in range(index, len(kinds)) if kinds[i] != kinds[index]), len(kinds))
-        pieces = stored // PIECE if spec.longest_run > LONGEST_WARP_RUN else 0
-        sums = p.scratch(piece_bytes(stored, width)) if pieces else None
-        summands.append(
-            summand := SumTerm._make((*arrays, within, sums, *_strides(spec.values), spec.entries, stretch_end))
-        )
-        if pieces:
-            blocks = ceil_div(pieces * width * WARP, tuning.threads)
-            p.launch(PIECES.variant(tuning, kinds[index]), blocks, term=summand, pieces=pieces, width=width)
-
-    lane_bits = _lane_bits(specs, width)
-    batch = 1 if lane_bits else _batch(tuning, specs)
+        summands.append(_summand(p, term, kinds[index], _width(out.spec), stretch_end))
+    elements, blocks, shape = _grid(p.card, specs, out.spec)
     stretches = [kind for kind, _ in itertools.groupby(kinds)]
-    is_packed = width == 1 and not lane_bits and _is_packed(out.spec) and all(_is_packed(spec.values) for spec in specs)
-    elements = f"{'Packed' if is_packed else 'Strided'}Elements<{C_INDEX[offset_dtype(p.card, outputs)]}, {batch}>"
-    kernel = SUM.variant(tuning, elements, VALUE_TYPES[out.spec.dtype], *stretches)
-    blocks = ceil_div(outputs * width << lane_bits, batch * tuning.threads)
-    shape = SumShape(outputs, *_strides(out.spec), width, lane_bits)
+    kernel = SUM.variant(PlannedSumTuning.on(p.card), elements, VALUE_TYPES[out.spec.dtype], *stretches)
     p.launch(kernel, blocks, terms=SumTerms(tuple(summands)), shape=shape, out=out)
+
+
+def _summand(p: Program, term: _Term, kind: str, width: int, stretch_end: int) -> SumTerm:
+    """Also sums the pieces of its very long runs."""
+    tuning, (spec, arrays, within) = PlannedSumTuning.on(p.card), term
+    stored = spec.values.shape[0]
+    pieces = stored // PIECE if spec.longest_run > LONGEST_WARP_RUN else 0
+    sums = p.scratch(piece_bytes(stored, width)) if pieces else None
+    summand = SumTerm._make((*arrays, within, sums, *_strides(spec.values), spec.entries, stretch_end))
+    blocks = ceil_div(pieces * width * WARP, tuning.threads)
+    p.launch(PIECES.variant(tuning, kind), blocks, term=summand, pieces=pieces, width=width)
+    return summand
+
+
+def _grid(card: Card, terms: Sequence[TermSpec], out: Spec) -> tuple[str, int, SumShape]:
+    """The type of a thread's elements, the number of blocks, and the result's shape."""
+    tuning, outputs, width = PlannedSumTuning.on(card), out.shape[0], _width(out)
+    lane_bits = _lane_bits(terms, width)
+    batch = 1 if lane_bits else _batch(tuning, terms)
+    is_packed = width == 1 and not lane_bits and _is_packed(out) and all(_is_packed(term.values) for term in terms)
+    elements = f"{'Packed' if is_packed else 'Strided'}Elements<{C_INDEX[offset_dtype(card, outputs)]}, {batch}>"
+    blocks = ceil_div(outputs * width << lane_bits, batch * tuning.threads)
+    return elements, blocks, SumShape(outputs, *_strides(out), width, lane_bits)
 
 
 def _kind(card: Card, term: TermSpec) -> str:
@@ -199,12 +230,11 @@ def _lane_bits(terms: Sequence[TermSpec], width: int) -> int:
     return min((mean_run // WARP).bit_length(), 5) if width == 1 else 0
 
 
-def _computed(dtype: np.dtype) -> np.dtype:
-    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
-
-
 def _width(spec: Spec) -> int:
-    return spec.shape[1] if len(spec.shape) > 1 else 1
+    width = spec.shape[1] if len(spec.shape) > 1 else 1
+    if width > INT32_MAX:
+        raise ValueError(f"values may have at most {INT32_MAX} features per entry, but have {width}")
+    return width
 
 
 def _is_packed(spec: Spec) -> bool:
