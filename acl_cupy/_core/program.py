@@ -14,24 +14,21 @@ programs share is a function that takes `p`. A program never allocates and never
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, overload
 
 from .device import Card, Stream, Variant
-from .device.declarations import WORD_BYTES, Argument, Hole, Pointer, layout_of
+from .device.declarations import WORD_BYTES, Argument, Holes, Pointer, layout_of
+from .device.protocol import Launch
 from .device.tickets import TICKET_BYTES, zeroed_tickets
 from .specs import Spec
 
 WORKSPACE_ALIGNMENT = 128
+_new_launch = functools.partial(tuple.__new__, Launch)  # skips the constructor that `NamedTuple` writes in Python
 _TICKETS, _WORKSPACE = -2, -1  # their numbers among a call's arguments
-
-
-class Launch(NamedTuple):
-    kernel: Variant
-    blocks: int
-    start: int  # of its parameters, in the program's block
 
 
 class Fill(NamedTuple):
@@ -61,7 +58,7 @@ class Program:
         self.workspace_bytes = 0
         self._arguments = self._scratch_end = self._scratch_bytes = self._tickets = 0
         self._parameters = bytearray()  # of all steps, with a hole where each argument goes
-        self._holes: list[Hole] = []
+        self._holes = Holes([], [])
         # By device. A call takes a block out, so no other thread has it, and one that an interrupt loses is made anew.
         self._idle_blocks: defaultdict[int, list[_Block]] = defaultdict(list)
 
@@ -77,7 +74,8 @@ class Program:
     def value(self, kind: Any) -> Argument:
         """The next argument: a number, or a struct of numbers, that changes from call to call."""
         self._arguments += 1
-        return Argument(self._arguments - 1, 0, (), layout_of(kind))
+        layout = layout_of(kind)
+        return Argument(self._arguments - 1, 0, (), None if layout.code == "q" else layout)
 
     @overload
     def output(self, spec: Spec) -> Argument: ...
@@ -120,7 +118,7 @@ class Program:
             start = len(self._parameters)
             self._parameters += bytes(kernel.signature.size)
             kernel.signature.write(self._parameters, start, kernel.in_order(parameters), self._holes)
-            self.steps.append(Launch(kernel, blocks, start))
+            self.steps.append(_new_launch((kernel, blocks, start)))
 
     def fill(self, address: Pointer, byte: int, nbytes: int) -> None:
         if nbytes:
@@ -134,7 +132,7 @@ class Program:
     def _word(self, address: Pointer) -> int:
         start = len(self._parameters)
         if isinstance(address, Argument):
-            self._holes.append((start, address))
+            self._holes.words.append((start // WORD_BYTES, address.number, address.offset))
         self._parameters += (address if isinstance(address, int) else 0).to_bytes(WORD_BYTES, "little")
         return start // WORD_BYTES
 
@@ -150,14 +148,17 @@ class Program:
         except IndexError:
             assert len(arguments) == self._arguments + 1
             block = self._new_block(stream)
-        words, addresses, values, steps = block
+        (words, steps), (word_holes, value_holes) = block, self._holes
         if self._tickets:
             workspace = arguments[_WORKSPACE]
             arguments += zeroed_tickets(stream, workspace + self._scratch_bytes, self._tickets), workspace
-        for word, number, offset in addresses:
+        for word, number, offset in word_holes:
             words[word] = arguments[number] + offset
-        for write, start, number in values:
-            write(words, start, arguments[number])
+        for pack_into, is_struct, start, number in value_holes:
+            if is_struct:
+                pack_into(words, start, *arguments[number])
+            else:
+                pack_into(words, start, arguments[number])
         for step in steps:
             if callable(step):
                 step(stream)
@@ -166,22 +167,13 @@ class Program:
         idle.append(block)  # each launch has copied its parameters
 
     def _new_block(self, stream: Stream) -> _Block:
-        device, ordinal, parameters = stream.device, stream.ordinal, memoryview(self._parameters.copy())
-        device.load(self.kernels, ordinal)
-        words, addresses, values = parameters.cast("q"), [], []
-        for start, argument in self._holes:
-            if argument.layout:
-                values.append((argument.layout.write_value, start, argument.number))
-            else:
-                addresses.append((start // WORD_BYTES, argument.number, argument.offset))
-        steps = [
-            device.bind(step.kernel, step.blocks, parameters[step.start :], ordinal)
-            if isinstance(step, Launch)
-            else step.bind(words)
-            for step in self.steps
-        ]
-        return words, addresses, values, steps
+        parameters = memoryview(self._parameters.copy())
+        words, launches = parameters.cast("q"), [step for step in self.steps if type(step) is Launch]
+        bound: list[Any] = stream.device.bind(launches, parameters, stream.ordinal) if launches else []
+        if len(launches) < len(self.steps):
+            in_order = iter(bound)
+            bound = [next(in_order) if isinstance(step, Launch) else step.bind(words) for step in self.steps]
+        return words, bound
 
 
-# A copy of the parameters as words; where each address goes, and each other value; and the steps, bound to that copy.
-_Block = tuple[memoryview, list[tuple[int, int, int]], list[tuple[Callable[..., None], int, int]], list[Any]]
+_Block = tuple[memoryview, list[Any]]  # a copy of the parameters as words, and the steps bound to that copy

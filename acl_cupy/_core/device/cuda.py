@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import array
 import ctypes
+import functools
+import operator
 import sys
 import threading
 import weakref
@@ -17,7 +19,7 @@ from cupy.cuda import driver, runtime
 from . import cache, nvrtc
 from .kernel import Variant
 from .locking import LOCK
-from .protocol import BoundLaunch, Buffer, Card, Device, DeviceError, Event, Location, Stream
+from .protocol import BoundLaunch, Buffer, Card, Device, DeviceError, Event, Launch, Location, Stream
 from .tickets import recycle_slot
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -88,29 +90,31 @@ def _is_lasting(native: Any) -> bool:
     return hasattr(native, "cuda_stream") and getattr(native, "stream_id", native.cuda_stream) != native.cuda_stream
 
 
+def _call_on(ordinal: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The default stream is another one on each device, and kernels launch on the current device only."""
+    if runtime.getDevice() == ordinal:
+        return function(*arguments)
+    with cupy.cuda.Device(ordinal):
+        return function(*arguments)
+
+
 class CudaStream(Stream):
     device: Cuda
 
     def __init__(self, device: Cuda, ordinal: int, ptr: int, owner: object = None, is_lasting: bool = True) -> None:
         self.device, self.owner, self.is_lasting = device, owner, is_lasting
         self.ordinal, self.ptr, self.card = ordinal, ptr, device.cards[ordinal]
+        self._call: Callable[..., Any] = operator.call if device.is_alone else functools.partial(_call_on, ordinal)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.ptr
-
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """The default stream is another one on each device, and kernels launch on the current device only."""
-        if self.device.is_alone or runtime.getDevice() == self.ordinal:
-            return function(*arguments)
-        with cupy.cuda.Device(self.ordinal):
-            return function(*arguments)
 
     def launch(self, bound: BoundLaunch) -> None:
         if not _thread.has_context:
             runtime.setDevice(runtime.getDevice())
             _thread.has_context = True
         if not self.device.is_alone and runtime.getDevice() != self.ordinal:
-            self._call(self.launch, bound)
+            _call_on(self.ordinal, self.launch, bound)
             return
         kernel, blocks, function, (addresses, _) = bound
         driver.launchKernel(function, blocks, 1, 1, kernel.threads, 1, 1, 0, self.ptr, addresses, 0)
@@ -138,8 +142,18 @@ class CudaStream(Stream):
     def synchronize(self) -> None:
         self._call(runtime.streamSynchronize, self.ptr)
 
+    def read(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+        if not (staged := self._stage(address, shape, dtype)):
+            return super().read(address, shape, dtype)
+        self.synchronize()
+        return self._collect(*staged)
+
     def read_later(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> Callable[[], np.ndarray]:
-        # Straight into page-locked memory: the driver stages a pageable copy, and waits for it by itself.
+        staged = self._stage(address, shape, dtype)
+        return functools.partial(self._collect, *staged) if staged else super().read_later(address, shape, dtype)
+
+    def _stage(self, address: int, shape: int | tuple[int, ...], dtype: Any) -> tuple[np.ndarray, Any] | None:
+        """Queues a small read into page-locked memory: the driver would stage a pageable one, and wait by itself."""
         spare = self.device.staging
         try:
             staging = buffer, memory = spare.pop()
@@ -150,15 +164,14 @@ class CudaStream(Stream):
             staged = np.ndarray(shape, dtype, memory)
         except TypeError:  # it is too large
             spare.append(staging)
-            return super().read_later(address, shape, dtype)
+            return None
         self.copy(buffer.address, address, staged.nbytes)
+        return staged, staging
 
-        def collect() -> np.ndarray:
-            result = staged.copy()
-            spare.append(staging)  # only now, or an abandoned copy could land in a later read
-            return result
-
-        return collect
+    def _collect(self, staged: np.ndarray, staging: Any) -> np.ndarray:
+        result = staged.copy()
+        self.device.staging.append(staging)  # only now, or an abandoned copy could land in a later read
+        return result
 
     def is_capturing(self) -> bool:
         return self.ptr != 0 and bool(runtime.streamIsCapturing(self.ptr))
@@ -194,10 +207,8 @@ class Cuda(Device):
     def _target(self, ordinal: int) -> str:
         return nvrtc.target_for(self.cards[ordinal].capability)
 
-    def load(self, kernels: Sequence[Variant], ordinal: int) -> None:
+    def _load(self, missing: Sequence[Variant], ordinal: int) -> None:
         """Keeps each one's `RawKernel`, and the driver's handle for it."""
-        if not (missing := [kernel for kernel in dict.fromkeys(kernels) if ordinal not in kernel.loaded]):
-            return
         requests = [self._request(kernel, self._target(ordinal)) for kernel in missing]
         with self._lock, cache.fetch(*requests) as entries, cupy.cuda.Device(ordinal):
             for kernel, entry in zip(missing, entries, strict=True):
@@ -221,11 +232,17 @@ class Cuda(Device):
             kernel.digest,
         ), build
 
-    def bind(self, kernel: Variant, blocks: int, parameters: memoryview, ordinal: int) -> BoundLaunch:
+    def bind(self, launches: Sequence[Launch], parameters: memoryview, ordinal: int) -> list[BoundLaunch]:
         """The driver takes the address of each parameter."""
-        start = ctypes.addressof(ctypes.c_char.from_buffer(parameters))
-        addresses = array.array("Q", [start + offset for offset in kernel.offsets])
-        return kernel, blocks, kernel.loaded[ordinal][1], (addresses.buffer_info()[0], addresses)
+        if missing := [kernel for kernel, _, _ in launches if ordinal not in kernel.loaded]:
+            self._load(list(dict.fromkeys(missing)), ordinal)
+        base, bound = ctypes.addressof(ctypes.c_char.from_buffer(parameters)), []
+        table = array.array("Q", [base + start + offset for kernel, _, start in launches for offset in kernel.offsets])
+        row = table.buffer_info()[0]
+        for kernel, blocks, _ in launches:
+            bound.append((kernel, blocks, kernel.loaded[ordinal][1], (row, table)))
+            row += table.itemsize * len(kernel.offsets)
+        return bound
 
     def describe(self) -> dict[str, str]:
         ordinal, version = self.current(), runtime.driverGetVersion()

@@ -13,16 +13,16 @@ A field may also be another struct, or an array such as `Annotated[tuple[I64, ..
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from struct import Struct, calcsize
-from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_args, get_type_hints
 
 WORD_BYTES = 8  # of an address. Each of a kernel's parameters starts at a multiple of this in a program's block
 
 
 class Argument:
-    """Stands for what a program is given when it runs: an address plus an offset or, with a `layout`, a value."""
+    """Stands for what a program is given when it runs: a word plus an offset or, with a `layout`, another value."""
 
     __slots__ = ("layout", "number", "offset", "spec")
 
@@ -37,7 +37,15 @@ class Argument:
         return Argument(self.number, self.offset, spec)
 
 
-Hole = tuple[int, Argument]  # the byte at which the argument goes
+class Holes(NamedTuple):
+    """Where a program's arguments go in its block of parameters."""
+
+    words: list[tuple[int, int, int]]  # the word, the argument's number, and an offset to add to it
+    values: list[
+        tuple[Callable[..., None], bool, int, int]
+    ]  # how to pack it, whether as a struct, the byte, the number
+
+
 Pointer: TypeAlias = Argument | int | None  # None and 0 are null
 
 Address = Annotated[Pointer, "void*"]  # as a kernel's parameter, any pointer
@@ -69,7 +77,10 @@ def struct(fields: _Fields) -> _Fields:
 def pack(value: Any) -> bytes:
     """The bytes of a struct that holds no `Argument`. They can stand for it, where several launches take the same."""
     layout = layout_of(value.__class__)
-    layout.write(packed := bytearray(layout.size), 0, value, [])
+    if layout._holds_numbers:
+        layout._pack_into(packed := bytearray(layout.size), 0, *value)
+    else:
+        layout.write(packed := bytearray(layout.size), 0, value, Holes([], []))
     return bytes(packed)
 
 
@@ -92,28 +103,25 @@ class Layout:
         self._pack_into = Struct(f"={codes}").pack_into  # right only if every member is a scalar
         self._holds_numbers = all(member.code and not member.is_address for _, member in self.members)
 
-    def write(self, block: bytearray, start: int, values: Iterable[Any], holes: list[Hole]) -> None:
+    def write(self, block: bytearray, start: int, values: Iterable[Any], holes: Holes) -> None:
         """Writes the members over zeros, and notes a hole for each `Argument`."""
         for (offset, member), value in zip(self.members, values, strict=False):
+            at = start + offset
             if type(value) is Argument:
-                holes.append((start + offset, value))
+                if value.layout:
+                    holes.values.append((value.layout._pack_into, not value.layout.code, at, value.number))
+                else:
+                    holes.words.append((at // WORD_BYTES, value.number, value.offset))
             elif value is None:
                 continue
             elif member.code:
-                member._pack_into(block, start + offset, value)
+                member._pack_into(block, at, value)
             elif type(value) is bytes:
-                block[start + offset : start + offset + len(value)] = value
+                block[at : at + len(value)] = value
             elif member._holds_numbers and len(value) == len(member.members):
-                member._pack_into(block, start + offset, *value)
+                member._pack_into(block, at, *value)
             else:
-                member.write(block, start + offset, value, holes)
-
-    def write_value(self, block: memoryview, start: int, value: Any) -> None:
-        """Writes a scalar, or a struct of scalars."""
-        if self.code:
-            self._pack_into(block, start, value)
-        else:
-            self._pack_into(block, start, *value)
+                member.write(block, at, value, holes)
 
 
 @cache

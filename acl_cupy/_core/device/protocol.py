@@ -42,6 +42,12 @@ class Card:
     tunings: tuple[Any, ...] = ()  # records that a test or the sweep imposes
 
 
+class Launch(NamedTuple):
+    kernel: Variant
+    blocks: int
+    start: int  # of its parameters, in a program's block
+
+
 # A kernel, its blocks, and what its device needs to find it and its parameters.
 BoundLaunch = tuple["Variant", int, Any, Any]
 
@@ -139,12 +145,8 @@ class Device(ABC):
         """The hardware and the software versions, for people to read."""
 
     @abstractmethod
-    def load(self, kernels: Sequence[Variant], ordinal: int) -> None:
-        """Compiles, side by side, those that no cache has."""
-
-    @abstractmethod
-    def bind(self, kernel: Variant, blocks: int, parameters: memoryview, ordinal: int) -> BoundLaunch:
-        """A launch of a loaded kernel, whose parameters lie at the start of that memory."""
+    def bind(self, launches: Sequence[Launch], parameters: memoryview, ordinal: int) -> list[BoundLaunch]:
+        """Ties launches to a block of parameters. It compiles, side by side, the kernels that no cache has."""
 
     @abstractmethod
     def count(self) -> int: ...

@@ -107,7 +107,8 @@ class CupyContext(Context):
 
     def empty(self, spec: Spec) -> Array:
         """Only memory. `deliver` makes the CuPy array, so a step's own arrays need none."""
-        memory = self._memory(math.prod(spec.shape) * spec.dtype.itemsize)
+        dtype, shape, _, _ = spec
+        memory = self._memory(dtype.itemsize * (shape[0] if len(shape) == 1 else math.prod(shape)))
         if self._is_capturing:
             self._temporaries.append(memory)  # the caller may keep only some of a call's results
         return new_array((memory.ptr, spec, memory))

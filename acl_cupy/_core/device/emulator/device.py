@@ -12,9 +12,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..kernel import Variant
 from ..locking import LOCK
-from ..protocol import BoundLaunch, Buffer, Card, Device, DeviceError, Event, Location, Stream
+from ..protocol import BoundLaunch, Buffer, Card, Device, DeviceError, Event, Launch, Location, Stream
 from .compiler import Compiler
 from .memory import Memory
 
@@ -134,16 +133,18 @@ class Emulator(Device):
         self._default_stream = EmulatorStream(self, 0)
         self._stream_numbers = itertools.count(3)  # as in CUDA, 1 and 2 name default streams
 
-    def load(self, kernels: Sequence[Variant], ordinal: int) -> None:
+    def bind(self, launches: Sequence[Launch], parameters: memoryview, ordinal: int) -> list[BoundLaunch]:
+        for kernel, blocks, _ in launches:
+            if not (0 < blocks <= _MOST_BLOCKS and 0 < kernel.threads <= _MOST_THREADS and kernel.threads % _WARP == 0):
+                raise DeviceError(f"{kernel} cannot launch {blocks} blocks of {kernel.threads} threads")
         with LOCK:
-            if missing := [kernel for kernel in dict.fromkeys(kernels) if self.name not in kernel.loaded]:
+            if missing := list({kernel: None for kernel, _, _ in launches if self.name not in kernel.loaded}):
                 for kernel, library in zip(missing, self._compiler.load(missing, self.on_compile), strict=True):
                     kernel.loaded[self.name] = library
-
-    def bind(self, kernel: Variant, blocks: int, parameters: memoryview, ordinal: int) -> BoundLaunch:
-        if not (0 < blocks <= _MOST_BLOCKS and 0 < kernel.threads <= _MOST_THREADS and kernel.threads % _WARP == 0):
-            raise DeviceError(f"{kernel} cannot launch {blocks} blocks of {kernel.threads} threads")
-        return kernel, blocks, kernel.loaded[self.name], parameters[: kernel.signature.size]
+        return [
+            (kernel, blocks, kernel.loaded[self.name], parameters[start : start + kernel.signature.size])
+            for kernel, blocks, start in launches
+        ]
 
     def reclaim_if_idle(self) -> None:
         with LOCK:
