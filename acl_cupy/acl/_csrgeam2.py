@@ -74,7 +74,7 @@ class _Sum(Pointers):
         pointers, total = stream.temporary(self.pointer_bytes), stream.temporary(4)
         program = csrgeam2.count(stream.card, self.m, a.entries + b.entries, c.base)
         scratch = stream.temporary(max(program.workspace_bytes, contents.SCRATCH_BYTES))
-        program.run(stream, a, b, self.n, pointers.address, total.address, scratch.address)
+        program.run(stream, a, b, self.n, pointers.address, total.address, 0, scratch.address)
         nnz = _refuse_overflow(int(stream.read(total.address, (), np.int32)))
         given = cast(int, c.pointers)
         if fault := contents.find_difference(stream, given, pointers.address, self.m + 1, scratch.address):
@@ -167,26 +167,33 @@ def aclsparseXcsrgeam2Nnz(
     queue = call.context.queue()
     stream = queue.stream
     if call.scalars_on_device:
-        target, total = None, call.writes("nnzTotalDevHostPtr", nnzTotalDevHostPtr, 4, INT)
+        target, total, has_long_row = None, call.writes("nnzTotalDevHostPtr", nnzTotalDevHostPtr, 4, INT), 0
     elif stream.is_capturing():
         raise Refusal("handle", "be in DEVICE pointer mode during a capture, which cannot wait", "is in HOST mode")
     else:
-        target, total = output("nnzTotalDevHostPtr", nnzTotalDevHostPtr, ctypes.c_int), call.context.host_total.address
+        target, (buffer, found) = (
+            output("nnzTotalDevHostPtr", nnzTotalDevHostPtr, ctypes.c_int),
+            call.context.host_count,
+        )
+        total, has_long_row, found[1] = buffer.address, buffer.address + 4, 0
 
     if not (call.m and call.n):
         a, b = a._replace(entries=0), b._replace(entries=0)
     elif contents.checks_apply(stream):
         call.check_operands(stream, a, b)
     program = csrgeam2.count(stream.card, call.m, a.entries + b.entries, base)
-    program.run(stream, a, b, call.n, pointers, total, call.workspace_for(program, workspace))
+    call.context.short_rowed = ()
+    program.run(stream, a, b, call.n, pointers, total, has_long_row, call.workspace_for(program, workspace))
     if target is None:
         call.keep_alive(queue)
     else:
         queue.synchronize()
-        nnz = ctypes.c_int.from_address(total).value
+        nnz, is_long = found
         if nnz < 0:
             call.check_operands(stream, a, b)  # the count does not say why it refused
         target.value = _refuse_overflow(nnz)
+        if not is_long:
+            call.context.short_rowed = call.m, a, b
 
 
 @entry(SPARSE)
@@ -242,6 +249,6 @@ def aclsparseScsrgeam2(
     if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
         call.check_result(stream, a, b, c, capacities)
-    program = csrgeam2.fill(stream.card, call.m, a.entries + b.entries)
+    program = csrgeam2.fill(stream.card, call.m, a.entries + b.entries, call.context.short_rowed != (call.m, a, b))
     program.run(stream, a, b, c, values_a, values_b, values, alpha, beta, call.workspace_for(program, workspace))
     call.keep_alive(queue)

@@ -24,6 +24,7 @@ class SparseHandle(Handle):
     description = "a sparse handle"
     refused_with = SparseStatus.ACL_SPARSE_STATUS_NOT_INITIALIZED
     pointer_mode = PointerMode.ACL_SPARSE_POINTER_MODE_HOST
+    short_rowed: tuple[Any, ...] = ()  # the operands of the last csrgeam2 count, if it found no long row in them
 
     @cached_property
     def own_workspace(self) -> Buffer:
@@ -35,9 +36,10 @@ class SparseHandle(Handle):
         return get_device().allocate(csrgeam2.MOST_WORKSPACE_BYTES, self.ordinal)
 
     @cached_property
-    def host_total(self) -> Buffer:
-        """Where a kernel leaves nnzC for the host."""
-        return get_device().allocate_host(4)
+    def host_count(self) -> tuple[Buffer, Any]:
+        """Where csrgeam2's count leaves nnzC and whether a row is long, and those two as the host reads them."""
+        buffer = get_device().allocate_host(8)
+        return buffer, (ctypes.c_int * 2).from_address(buffer.address)
 
     def lend(self, own: Buffer) -> int:
         """The address of some of its memory, which a graph may use after the handle is gone."""

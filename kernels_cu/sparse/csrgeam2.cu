@@ -9,7 +9,7 @@ constexpr u32 REFUSED = ~0u;  // the count of a stripe that is not canonical, wi
 
 // What `count` leaves for `offset_rows`.
 struct StripeCount { u32 outputs; Index end_row; };
-static_assert(sizeof(StripeCount) == 8, "csrgeam2.py sizes the workspace");
+static_assert(sizeof(StripeCount) == STRIPE_COUNT_BYTES);
 
 // C's last pointer becomes -1 as well if the count does not fit, so that `fill` would write nothing.
 DEVICE void publish_total(i64 outputs, Index rows, int* pointers, int base, int* total) {
@@ -44,14 +44,20 @@ csrgeam2_count(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, i64 c
   else counts[blockIdx.x] = {outputs, end_row};
 }
 
-// Adds the outputs of all earlier stripes to a stripe's row pointers.
+// Adds the outputs of all earlier stripes to a stripe's row pointers. Sets `has_long_row`, unless it is null, if no
+// row ends in some stripe.
 ON_DEMAND
 __global__ void __launch_bounds__(OFFSET_THREADS)
-csrgeam2_offset_rows(const StripeCount* counts, i64 rows, int* pointers, int base, int* total) {
+csrgeam2_offset_rows(const StripeCount* counts, i64 rows, int* pointers, int base, int* total, int* has_long_row) {
   constexpr int BATCH = 8;
   __shared__ WarpTotals<i64, OFFSET_THREADS> totals;
   const i64 before = sum_earlier_blocks(totals, [&](u32 block) { return counts[block].outputs; });
   const bool is_last = blockIdx.x == gridDim.x - 1;
+  if (is_last && has_long_row) {
+    __shared__ WarpTotals<u32, OFFSET_THREADS> endless;
+    auto ends_no_row = [&](u32 block) { return counts[block].end_row == (block ? counts[block - 1].end_row : 0); };
+    if (sum_earlier_blocks(endless, ends_no_row) && threadIdx.x == 0) *has_long_row = 1;
+  }
 
   if (blockIdx.x > 0) {
     int* row_ends = pointers + 1;
@@ -92,26 +98,40 @@ csrgeam2_count_tails(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps,
   if (threadIdx.x == 0) tails[blockIdx.x] = outputs;
 }
 
-// Where the stripe's first output goes. Without `tails`, the block recounts the open row itself.
-DEVICE u32 first_output(const Path& path, i64 stripe_steps, const Csr& c, const u32* tails, PathStorage<int>& shared) {
-  i64 begin = own_stripe(path, stripe_steps).begin;
-  Index row = path.row_at<WARP>(begin);
-  i64 open_row = min(path.row_start(row), begin);
-  if (!tails) return c.start(row) + count_outputs({path.a, path.b, path.rows, STEPS}, {open_row, begin}, shared);
-  const u32 first_stripe = open_row / stripe_steps;
-  return c.start(row) + sum_earlier_blocks(shared.totals, [&](u32 block) { return tails[block]; }, first_stripe);
+// Where a stripe starts or ends: in `row`, which starts at the step `row_start`.
+struct Border { i64 step, row_start; Index row; };
+
+// The two borders of this block's stripe. One that is at most `slack` steps into a row moves to the row's start.
+DEVICE void find_borders(const Path& path, i64 stripe_steps, i64 slack, Border (&borders)[2]) {
+  static_assert(THREADS >= 2 * WARP);
+  if (warp_id() < 2) {
+    const i64 step = min((blockIdx.x + warp_id()) * stripe_steps, path.length());
+    const Index row = path.row_at<WARP>(step);
+    const i64 row_start = min(path.row_start(row), step);
+    if (lane_id() == 0) borders[warp_id()] = {step - row_start <= slack ? row_start : step, row_start, row};
+  }
+  __syncthreads();
+}
+
+// The outputs of the open row before a stripe's start. Without `tails`, the block recounts them itself.
+DEVICE u32 open_outputs(const Path& path, Border start, i64 stripe_steps, const u32* tails, PathStorage<int>& shared) {
+  if (start.step == start.row_start) return 0;
+  if (!tails) return count_outputs({path.a, path.b, path.rows, STEPS}, {start.row_start, start.step}, shared);
+  return sum_earlier_blocks(shared.totals, [&](u32 block) { return tails[block]; }, start.row_start / stripe_steps);
 }
 
 ON_DEMAND
 __global__ void __launch_bounds__(THREADS, RESIDENT)
-csrgeam2_fill(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, Csr c, const u32* tails,
+csrgeam2_fill(Csr a, Csr b, i64 rows, i64 stripe_steps, i64 thread_steps, i64 slack, Csr c, const u32* tails,
               const float* __restrict__ values_a, const float* __restrict__ values_b, float* __restrict__ values_c,
               Factor alpha, Factor beta) {
   __shared__ PathStorage<int> shared;
   Path path = merge_path(a, b, rows, thread_steps);
   Index* columns = const_cast<Index*>(c.indices);
   ValueWriter<float, Index> write{values_a, values_b, alpha.as<float>(), beta.as<float>(), columns, values_c};
-  u32 room = clamp(c.unchecked_start(rows), 0, c.size()), first = first_output(path, stripe_steps, c, tails, shared);
-  OutputCursor<int, false> cursor(first, room, nullptr);
-  merge_and_write(path, own_stripe(path, stripe_steps), c.base, cursor, write, shared);
+  __shared__ Border borders[2];
+  find_borders(path, stripe_steps, slack, borders);
+  const u32 first = c.start(borders[0].row) + open_outputs(path, borders[0], stripe_steps, tails, shared);
+  OutputCursor<int, false> cursor(first, clamp(c.unchecked_start(rows), 0, c.size()), nullptr);
+  merge_and_write(path, {borders[0].step, borders[1].step}, c.base, cursor, write, shared);
 }

@@ -102,7 +102,7 @@ def test_nnz_goes_to_any_host_variable(session):
 
 
 def test_a_count_past_int32_is_an_error(session, monkeypatch):
-    def overflow(stream, a, b, columns, pointers, total, workspace):
+    def overflow(stream, a, b, columns, pointers, total, has_long_row, workspace):
         stream.fill(total, 0xFF, 4)  # as the kernel reports it
 
     program = SimpleNamespace(workspace_bytes=0, run=overflow)

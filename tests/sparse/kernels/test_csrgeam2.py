@@ -26,20 +26,20 @@ def scratch_for(stream, rows, a, b):
     return junk(stream, csrgeam2.count(stream.card, rows, a.csr.entries + b.csr.entries, 0).workspace_bytes, "u1")
 
 
-def count(stream, shape, a, b, base=0):
+def count(stream, shape, a, b, base=0, has_long_row=0):
     rows, columns = shape
     pointers, total, scratch = junk(stream, rows + 1, "i4"), junk(stream, (), "i4"), scratch_for(stream, rows, a, b)
     program = csrgeam2.count(stream.card, rows, a.csr.entries + b.csr.entries, base)
-    program.run(stream, a.csr, b.csr, columns, pointers.address, total.address, scratch.address)
+    program.run(stream, a.csr, b.csr, columns, pointers.address, total.address, has_long_row, scratch.address)
     scratch.get()
     return pointers, int(total.get())
 
 
-def fill(stream, rows, a, b, pointers, room, base=0, known_room=None):
+def fill(stream, rows, a, b, pointers, room, base=0, known_room=None, may_have_long_row=True):
     columns, values, scratch = junk(stream, room, "i4"), junk(stream, room, "f4"), scratch_for(stream, rows, a, b)
     c = Csr(pointers.address, columns.address, known_room or room, base)
     addresses = a.values.address, b.values.address, values.address
-    program = csrgeam2.fill(stream.card, rows, a.csr.entries + b.csr.entries)
+    program = csrgeam2.fill(stream.card, rows, a.csr.entries + b.csr.entries, may_have_long_row)
     assert program.workspace_bytes <= scratch.nbytes
     program.run(stream, a.csr, b.csr, c, *addresses, factor(1.5), factor(-0.7), scratch.address)
     scratch.get()
@@ -52,9 +52,11 @@ def check(stream, a, b, bases=(0, 0, 0)):
     pointers, total = count(stream, expected.shape, a, b, bases[2])
     assert total == expected.nnz
     np.testing.assert_array_equal(pointers.get(), expected.indptr + bases[2])
-    columns, values = fill(stream, rows, a, b, pointers, total, bases[2])
-    np.testing.assert_array_equal(columns, expected.indices + bases[2])
-    assert_same_bits(values, expected.data)
+    is_large = rows + a.csr.entries + b.csr.entries > TUNING.one_launch_fill_steps
+    for guess in (True, False)[: 1 + is_large]:  # a wrong guess costs only time
+        columns, values = fill(stream, rows, a, b, pointers, total, bases[2], may_have_long_row=guess)
+        np.testing.assert_array_equal(columns, expected.indices + bases[2])
+        assert_same_bits(values, expected.data)
 
 
 @pytest.mark.parametrize("rows", [1, 500])
@@ -80,6 +82,21 @@ def test_a_pair_of_equal_columns_lies_across_every_cut(stream, entries, lead):
 def test_skewed_operands(stream, kind, multiprocessors):
     stream.card = card(multiprocessors)
     check(stream, *SKEWS[kind](np.random.default_rng(1), 20_000))
+
+
+@pytest.mark.parametrize("into", [0, 1, TUNING.row_slack, TUNING.row_slack + 1])
+def test_a_stripe_that_starts_early_in_a_row(stream, into):
+    rng, first = np.random.default_rng(9), TUNING.threads * TUNING.fewest_steps - TUNING.row_slack - into - 1
+    rows, columns = np.repeat([0, 1], [first, 600]), np.r_[:first, :600]
+    check(stream, from_pairs(rng, rows, columns, (2, 900)), from_pairs(rng, [1] * 300, np.r_[:600:2], (2, 900)))
+
+
+@pytest.mark.parametrize(("rows", "is_long"), [(1, 1), (2, 1), (40, 0)])
+def test_the_count_reports_a_row_that_covers_a_stripe(stream, rows, is_long):
+    a, found = DeviceCsr.of(stream, exactly(np.random.default_rng(10), rows, 5000, 5000)), np.int32([0])
+    found = DeviceArray(stream, found)
+    count(stream, (rows, 5000), a, a, has_long_row=found.address)
+    assert found.get().tolist() == [is_long]
 
 
 def test_stripes_of_more_tiles_than_one_search_finds(stream):
@@ -117,7 +134,7 @@ def test_a_term_that_is_absent_is_not_multiplied(stream):
     c, factors = Csr(pointers.address, columns.address, 2), DeviceArray(stream, np.float32([3, np.inf]))
     addresses = a.values.address, b.values.address, values.address
     alpha, beta = factor_at(factors.address, FLOAT32), factor_at(factors.address + 4, FLOAT32)
-    csrgeam2.fill(stream.card, 1, 2).run(stream, a.csr, b.csr, c, *addresses, alpha, beta, 0)
+    csrgeam2.fill(stream.card, 1, 2, True).run(stream, a.csr, b.csr, c, *addresses, alpha, beta, 0)
     assert_same_bits(values.get(), np.float32([-0.0, np.inf]))
 
 
@@ -147,6 +164,7 @@ def test_junk_stays_within_the_buffers(stream, rows, entries):
         assert total == -1
         fill(stream, rows, a, b, pointers, entries)  # each `get` asserts that the guard bytes are intact
         fill(stream, rows, a, b, DeviceArray(stream, foreign), entries)
+        fill(stream, rows, a, b, DeviceArray(stream, foreign), entries, may_have_long_row=False)
 
 
 @pytest.mark.parametrize("base", [0, 1])
@@ -175,7 +193,7 @@ def test_nothing_is_written_past_what_the_pointers_say(stream, room):
 
 
 def offset_rows(stream, counts, rows, pointers, base, total):
-    results = {"pointers": pointers.address, "base": base, "total": total.address}
+    results = {"pointers": pointers.address, "base": base, "total": total.address, "has_long_row": None}
     launch_now(
         stream, csrgeam2.OFFSET_ROWS.variant(TUNING), counts.shape[0], counts=counts.address, rows=rows, **results
     )
