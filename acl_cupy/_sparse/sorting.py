@@ -13,12 +13,13 @@ from .._core.device import Card
 from .._core.interop import Context
 from .._core.program import Program
 from .._core.specs import Array, cached
-from .kernels import assembly, contents, duplicates, ordering, permute
+from .kernels import assembly, contents, duplicates, first_look, ordering, permute
 from .kernels.csr import BYTE, INT32, Sparse, SparseSpec, offset_dtype, vector
 from .kernels.factors import VALUE_TYPES
+from .kernels.ordering import Payload
 from .libraries.family import Family, Order
 from .libraries.lookup import family_of
-from .operands import Counted, Operands, array_names, describe, pattern_from, sparse_from
+from .operands import Counted, Operands, array_names, copy_of, describe, pattern_from, sparse_from
 from .terms import check_summable
 
 _NAMES = ("a",)
@@ -102,44 +103,106 @@ def _without_duplicates(operands: Operands, layout: str) -> tuple[Any, ...]:
     return tuple(map(context.deliver, outputs))
 
 
+class _Sighting(NamedTuple):
+    """What the first look at an operand has found."""
+
+    a: Sparse  # triplets that lie line by line may have become a compressed matrix
+    is_canonical: bool = False  # and valid
+    has_long_line: bool = False  # in the layout that is wanted; a guess
+
+
+def _look_at(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> _Sighting:
+    """Waits to learn the order of triplets, unless they are too few for that to pay."""
+    spec = a.spec
+    if not _is_worth_a_look(context.stream.card, spec, layout):
+        return _Sighting(a)
+    for by in ("csr", "csc"):
+        if by != layout and spec.shape_as(by)[0] > spec.entries:  # the pointers would outweigh the entries
+            continue
+        stream, report = context.stream, context.scratch(INT32.itemsize)
+        program = first_look.look(stream.card, spec, by, layout, index_dtype, assembly.TILE)
+        (pointers,) = context.execute(program, a.first.address, a.second.address, report)
+        flags = stream.read(report, (), INT32).item()
+        has_long_line = bool(flags & first_look.HAS_LONG_LINE)
+        if not flags & first_look.ROWS_FALL:
+            compressed = sparse_from(by, spec.shape, pointers, a.second if by == "csr" else a.first, a.values)
+            if not flags & first_look.COLUMNS_FALL:
+                return _Sighting(compressed, True)
+            # Any other route has no room for more pointers.
+            if not has_long_line and assembly.suits(stream.card, compressed.spec, layout, "places"):
+                return _Sighting(compressed)
+        if not flags & first_look.ROWS_FALL or flags & first_look.IS_NOT_BY_COLUMNS:
+            break
+    return _Sighting(a, False, has_long_line)
+
+
+@cached
+def _is_worth_a_look(card: Card, a: SparseSpec, layout: str) -> bool:
+    if a.layout != "coo" or not a.entries or a.first.dtype != a.second.dtype:
+        return False
+    fewest = first_look.LookTuning.on(card).fewest_entries * card.multiprocessors
+    return a.entries >= fewest or not assembly.suits(card, a, layout, "places")
+
+
 def summed(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> Counted | None:
     """`a` as canonical "csr" or "csc", or None if an index is out of place. Each route that is tried costs a wait."""
     index_dtype = ordering.index_dtype_for(a.spec, index_dtype)
-    return summed_in_short_rows(context, a, layout, index_dtype) or _summed_by_sorting(context, a, layout, index_dtype)
+    if arrays := _shortcut(context, a, layout, "values", index_dtype):
+        return Counted(arrays[1].spec.shape[0], *arrays)
+    return _summed_by_sorting(context, a, layout, index_dtype)
 
 
-def summed_in_short_rows(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> Counted | None:
-    """Also None if the route does not suit `a`, or a row turns out too long for it."""
+def _shortcut(context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype) -> list[Array] | None:
+    """The canonical pointers and indices, and then the sums or a `Way`. None leaves `a` to the general sort."""
+    a, is_canonical, has_long_line = _look_at(context, a, layout, index_dtype)
+    if is_canonical and a.spec.layout == layout:  # the look has made the pointers
+        program = ordering.copied(context.stream.card, a.spec, payload == "values", index_dtype)
+        return [a.first, *context.execute(program, *a.addresses)]
+    if is_canonical:
+        return context.execute(
+            ordering.sorted_as(context.stream.card, a.spec, layout, payload, index_dtype), *a.addresses
+        )
+    return None if has_long_line else joined_in_short_rows(context, a, layout, payload, index_dtype)
+
+
+def joined_in_short_rows(
+    context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype
+) -> list[Array] | None:
+    """The outputs of `assembly.join`, with no gaps. None if it does not suit `a`, or refuses it."""
     stream, spec = context.stream, a.spec
-    if not (join := assembly.join(stream.card, spec, layout)):
+    call = stream.card, spec, layout, payload, index_dtype
+    if not (join := assembly.join(*call)):
         return None
     search = None
-    if not spec.first.dtype == spec.second.dtype == INT32:
+    if spec.layout == "coo" and not spec.first.dtype == spec.second.dtype == INT32:
         search = contents.search(stream, a, context.scratch(contents.SCRATCH_BYTES))
-    workspace = _workspace(context, join)
-    join.run(stream, *a.addresses, workspace.address)
-    words = stream.read(workspace.address, len(assembly.AssemblyReport._fields), np.uint32)
-    distinct, has_given_up, is_outside = assembly.AssemblyReport(*words.tolist())
-    if (search and search.fault()) or has_given_up or is_outside:
+    arrays, workspace = [context.empty(each) for each in join.outputs if each], _workspace(context, join)
+    addresses = [array.address for array in arrays]
+    join.run(stream, *a.addresses, *addresses, workspace.address)
+    repeats, is_refused = stream.read(workspace.address, assembly.REPORT_WORDS, INT32).tolist()
+    if (search and search.fault()) or is_refused:
         return None
-    pointers = context.empty(spec.pointers_as(layout, index_dtype))
-    indices, values = context.empty(vector(distinct, index_dtype)), context.empty(vector(distinct, spec.values.dtype))
-    close = assembly.close(stream.card, spec, layout, index_dtype)
-    close.run(stream, pointers.address, indices.address, values.address, workspace.address)
-    return Counted(distinct, pointers, indices, values)
+    if repeats:
+        indices, sums = (context.empty(vector(each.shape[0] - repeats, each.dtype)) for each in (arrays[1], arrays[-1]))
+        assembly.close(*call).run(stream, *addresses, indices.address, sums.address, workspace.address)
+        return [arrays[0], indices, *arrays[2:-1], sums]
+    return arrays
 
 
 def _summed_by_sorting(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> Counted | None:
     stream, call = context.stream, (context.stream.card, a.spec, layout, index_dtype)
     search, count = contents.search(stream, a, context.scratch(contents.SCRATCH_BYTES)), duplicates.count_values(*call)
-    pointers, workspace = context.empty(a.spec.pointers_as(layout, index_dtype)), _workspace(context, count)
-    count.run(stream, *a.addresses, pointers.address, workspace.address)
+    pointers, columns, values = (context.empty(each) for each in count.outputs if each)
+    addresses, workspace = (pointers.address, columns.address, values.address), _workspace(context, count)
+    count.run(stream, *a.addresses, *addresses, workspace.address)
     distinct = _distinct(context, a, workspace)
     if (fault := search.fault()) and not fault.is_disorder:
         return None
+    if distinct == a.spec.entries:
+        indices = columns if index_dtype == INT32 else copy_of(context, columns, index_dtype)
+        return Counted(distinct, pointers, indices, values)
     indices, sums = context.empty(vector(distinct, index_dtype)), context.empty(vector(distinct, a.values.dtype))
-    join = duplicates.join_values(*call, distinct)
-    join.run(stream, pointers.address, indices.address, sums.address, workspace.address)
+    duplicates.join_values(*call, distinct).run(stream, *addresses, indices.address, sums.address, workspace.address)
     return Counted(distinct, pointers, indices, sums)
 
 
@@ -163,13 +226,31 @@ def in_order(context: Context, a: Sparse, is_canonical: bool, index_dtype: np.dt
         program = ordering.sorted_as(context.stream.card, spec, "csr", "places", index_dtype)
         pointers, indices, order = context.execute(program, *a.addresses)
         return pattern_from("csr", spec.shape, pointers, indices), Way(order)
-    (distinct, pointers, indices, order), runs = joined_places(context, a, "csr", index_dtype)
-    return pattern_from("csr", spec.shape, pointers, indices), Way(order, runs if distinct < spec.entries else None)
+    pointers, indices, way = _with_way(context, a, "csr", index_dtype)
+    has_repeats = indices.shape[0] < spec.entries
+    return pattern_from("csr", spec.shape, pointers, indices), way if has_repeats else Way(way.order)
 
 
 def joined_places(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> tuple[Counted, Array]:
-    """The canonical pattern with the order as its payload, and the runs."""
-    stream, index_dtype = context.stream, ordering.index_dtype_for(a.spec, index_dtype)
+    """The canonical pattern of a valid `a` with the order as its payload, and the runs."""
+    (pointers, indices, way), entries = _with_way(context, a, layout, index_dtype), a.spec.entries
+    order, runs = way.order or _numbers(context, entries, entries), way.runs or _numbers(context, entries + 1, entries)
+    return Counted(indices.shape[0], pointers, indices, order), runs
+
+
+def _numbers(context: Context, count: int, entries: int) -> Array:
+    card = context.stream.card
+    return context.execute(permute.numbers(card, vector(count, offset_dtype(card, entries))))[0]
+
+
+def _with_way(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> tuple[Array, Array, Way]:
+    index_dtype = ordering.index_dtype_for(a.spec, index_dtype)
+    arrays = _shortcut(context, a, layout, "places", index_dtype) or _joined_by_sorting(context, a, layout, index_dtype)
+    return arrays[0], arrays[1], Way(*arrays[2:])
+
+
+def _joined_by_sorting(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> list[Array]:
+    stream = context.stream
     call, offsets = (stream.card, a.spec, layout, index_dtype), offset_dtype(stream.card, a.spec.entries)
     count = duplicates.count_places(*call)
     pointers, order = (
@@ -182,7 +263,7 @@ def joined_places(context: Context, a: Sparse, layout: str, index_dtype: np.dtyp
     indices, runs = context.empty(vector(distinct, index_dtype)), context.empty(vector(distinct + 1, offsets))
     join = duplicates.join_places(*call)
     join.run(stream, pointers.address, distinct, indices.address, runs.address, workspace.address)
-    return Counted(distinct, pointers, indices, order), runs
+    return [pointers, indices, order, runs]
 
 
 def _workspace(context: Context, program: Program) -> Array:

@@ -1,140 +1,165 @@
-"""Sums triplets whose rows are short, with one sort by row. assembly.cu finishes each row in shared memory.
+"""Sorts and joins entries whose rows are short. assembly.cu finishes each row in shared memory.
 
-The two programs are run on one workspace, which starts with the `AssemblyReport`.
+`join` writes arrays with room for every entry. Only if it finds duplicates must `close` follow, on the same workspace,
+which starts with the report: the count of duplicates, and whether the operand was refused.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from ..._core.device import Card, Kernel, Source
-from ..._core.device.declarations import U32, Address, Argument, Int, Pointer, layout_of, struct
+from ..._core.device.declarations import Address, Argument, Int, Pointer, layout_of, struct
 from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
-from ..._core.specs import PACK_BYTES, cached
+from ..._core.specs import Spec, cached
 from ..._core.tuning import Tuning, estimated
 from . import ordering, planned_sum  # noqa: F401 (planned_sum declares what term.cuh takes)
-from .csr import INT32, SparseSpec, offset_dtype, vector
+from .csr import C_INDEX, INT32, SparseSpec, offset_dtype, vector
 from .factors import VALUE_TYPES
+from .first_look import FINDINGS_TICKETS
+from .ordering import Entries, Payload
+from .permute import move_values
+from .transposition import VALUE_TYPES as WORDS
 
 THREADS, ITEMS = 128, 16
 TILE = THREADS * ITEMS
 OWN_ENTRIES = TILE - 256  # so that a row of up to 256 entries always fits the tile in which it starts
+REPORT_WORDS = 2
 _MOST_ROWS_PER_ENTRY = 2
-_STRIPES_PER_MULTIPROCESSOR = 32
+_STRIPES_PER_MULTIPROCESSOR = 16
 
 
 @dataclass(frozen=True)
 class AssemblyTuning(Tuning):
-    longest_mean_row: int = estimated(128, sweep=(0, 128))  # a longer row takes more turns to sort
-
-
-@struct
-class AssemblyReport(NamedTuple):
-    distinct: U32
-    has_given_up: U32
-    is_outside: U32
+    longest_mean_row: int = estimated(192, sweep=(0, 128, 192))  # a longer row takes more turns to sort
 
 
 @struct
 class JoinedRows(NamedTuple):
-    """What a block of `join_rows` leaves for `close_gaps`."""
+    """Where a block of `join_rows` began."""
 
     first_row: Annotated[int, "Index"]
     begin: Int
-    distinct: Int
 
 
 @struct
 class Assembly(NamedTuple):
-    pointers: Annotated[Pointer, "const int*"]  # of the grouped entries, which this library made
-    columns: Annotated[Pointer, "const u32*"]
-    values: Address
-    local_pointers: Annotated[Pointer, "u16*"]  # of the joined entries, within their tile
-    joined_columns: Annotated[Pointer, "u32*"]  # each tile's, from where its grouped entries begin
-    sums: Address
+    pointers: Address
+    columns: Address
+    values: Address  # null numbers the entries
+    joined_pointers: Address
+    joined_columns: Address  # each tile's, from where its rows begin
+    sums: Address  # or, for places, where each run ends. The word before those is written too
+    order: Address  # null unless the entries carry places
+    report: Address
     joined: Annotated[Pointer, "JoinedRows*"]
-    report: Annotated[Pointer, "AssemblyReport*"]
-    stripe_counts: Annotated[
-        Pointer, "u32*"
-    ]  # so that a block of `close_gaps` need not read every earlier tile's count
-    stripe_tiles: Int
+    counts: Annotated[Pointer, "u32*"]  # of each tile's joined entries
+    tickets: Annotated[Pointer, "u32*"]
     rows: Int
     column_count: Int
     entries: Int
+    index_bytes: Int  # of the joined pointers and columns
 
 
 _SOURCE = Source("sparse/assembly.cu", THREADS=THREADS, ITEMS=ITEMS, OWN_ENTRIES=OWN_ENTRIES)
-_RESULT = {"pointers": Address, "indices": Address, "values": Address, "index_bytes": Int}
-JOIN = Kernel(_SOURCE, "join_rows", {"a": Assembly}, THREADS, samples=[("float",), ("double",), ("Boolean",)])
-CLOSE = Kernel(_SOURCE, "close_gaps", {"a": Assembly, "tiles": Int} | _RESULT, THREADS, [("float",)])
+_SAMPLES = [("float", "int"), ("double", "i64"), ("Boolean", "int"), ("Places", "i64")]
+JOIN = Kernel(_SOURCE, "join_rows", {"a": Assembly}, THREADS, _SAMPLES)
+_CLOSING = {"a": Assembly, "tiles": Int, "stripe_tiles": Int, "indices": Address, "sums": Address}
+CLOSE = Kernel(_SOURCE, "close_gaps", _CLOSING, THREADS, [("u32",)])
 
 
-class _Tiles(NamedTuple):
-    total: int
-    per_stripe: int
-    stripes: int
-
-
-def _tiles(card: Card, entries: int) -> _Tiles:
-    count = entries // OWN_ENTRIES + 1
-    per_stripe = ceil_div(count, _STRIPES_PER_MULTIPROCESSOR * card.multiprocessors)
-    return _Tiles(count, per_stripe, ceil_div(count, per_stripe))
-
-
-def _values(p: Program, a: SparseSpec) -> Argument:
-    """A tile with no entries may still load the pack that follows the last entry."""
-    spec = vector(a.entries, a.values.dtype)
-    return p.scratch(spec.nbytes + PACK_BYTES, spec)
-
-
-def _grouped(p: Program, a: SparseSpec, layout: str) -> tuple[Argument, ordering.Entries]:
-    """The report with the stripes' counts, and the entries by row. A spare row collects those that are out of range."""
-    counters = p.temporary(vector(len(AssemblyReport._fields) + _tiles(p.card, a.entries).stripes, INT32))
-    pointers = p.temporary(vector(a.shape_as(layout)[0] + 2, INT32))
-    return counters, ordering.Entries(pointers, p.temporary(vector(a.entries, INT32)), _values(p, a))
-
-
-def _assembly(p: Program, a: SparseSpec, layout: str, counters: Argument, grouped: ordering.Entries) -> Assembly:
-    """The joined entries take the place of the grouping's scratch."""
-    (rows, columns), tiles = a.shape_as(layout), _tiles(p.card, a.entries)
-    return Assembly(
-        pointers=grouped.rows, columns=grouped.columns, values=grouped.payload,
-        local_pointers=p.scratch(2 * rows), joined_columns=p.scratch(4 * a.entries), sums=_values(p, a),
-        joined=p.scratch(layout_of(JoinedRows).size * tiles.total),
-        report=counters, stripe_counts=counters + layout_of(AssemblyReport).size,
-        stripe_tiles=tiles.per_stripe, rows=rows, column_count=columns, entries=a.entries,
-    )  # fmt: skip
-
-
-@cached
-def join(card: Card, a: SparseSpec, layout: str) -> Program | None:
-    """Sorts, sums and reports, or is None where the sizes rule it out. It does not see an int64's high word."""
-    entries, (rows, columns) = a.entries, a.shape_as(layout)
+def suits(card: Card, a: SparseSpec, layout: str, payload: Payload = "values") -> bool:
+    """Whether the sizes and types allow `sort_rows`, and make it likely to succeed."""
+    entries, (rows, _) = a.entries, a.shape_as(layout)
     most_entries = AssemblyTuning.on(card).longest_mean_row * rows
     has_short_rows = rows <= _MOST_ROWS_PER_ENTRY * entries and 0 < entries <= most_entries
     is_narrow = offset_dtype(card, entries) == INT32 and max(entries, rows) < INT32_MAX - 16 * TILE
-    if a.layout != "coo" or a.values.dtype.itemsize > 8 or not (has_short_rows and is_narrow):
-        return None
-    p = Program(card)
-    source, (counters, grouped) = ordering.inputs(p, a, "values"), _grouped(p, a, layout)
+    is_summable = payload == "places" or (a.values.dtype in VALUE_TYPES and a.values.dtype.itemsize <= 8)
+    is_readable = a.layout == "coo" or (a.layout == layout and a.first.dtype == a.second.dtype)
+    return is_readable and has_short_rows and is_narrow and is_summable
+
+
+def _tiles(entries: int) -> int:
+    return ceil_div(entries, OWN_ENTRIES)
+
+
+def _assembly(p: Program, a: SparseSpec, layout: str, out: Entries, runs: Argument | None) -> Assembly:
+    """All but the source. With `runs`, the payload of `out` is the order."""
+    (rows, columns), tiles = a.shape_as(layout), _tiles(a.entries)
+    return Assembly(
+        pointers=None, columns=None, values=None, joined_pointers=out.rows, joined_columns=out.columns,
+        sums=runs + INT32.itemsize if runs else out.payload, order=out.payload if runs else None,
+        report=p.temporary(vector(REPORT_WORDS, INT32)), joined=p.scratch(layout_of(JoinedRows).size * tiles),
+        counts=p.temporary(vector(tiles, INT32)), tickets=None,
+        rows=rows, column_count=columns, entries=a.entries, index_bytes=out.columns.spec.dtype.itemsize,
+    )  # fmt: skip
+
+
+def sort_rows(
+    p: Program, a: SparseSpec, layout: str, source: Entries, out: Entries, runs: Argument | None = None
+) -> None:
+    """A part for sums: sorts within each row of `a`, which `suits`, with its values. For CSR that is one launch.
+
+    The first pointer of `out` is -1 if a row was too long, an index or a pointer is bad, or there are duplicates.
+    Triplets are grouped by row first, which does not see the high word of an int64.
+    """
+    assert out.payload
+    arrays = _assembly(p, a, layout, out, runs)
+    with p.scope():
+        if a.layout == "coo":
+            source = _grouped(p, a, layout, source, out)
+        elif source.payload and source.payload.spec.strides != (1,):
+            move_values(p, source.payload, None, out.payload)
+            source = source._replace(payload=out.payload)
+        kernel = JOIN["Places" if runs else VALUE_TYPES[a.values.dtype], C_INDEX[source.columns.spec.dtype]]
+        arrays = arrays._replace(pointers=source.rows, columns=source.columns, values=source.payload)
+        p.launch(kernel, _tiles(a.entries), a=arrays._replace(tickets=p.tickets(FINDINGS_TICKETS)))
+
+
+def _grouped(p: Program, a: SparseSpec, layout: str, source: Entries, out: Entries) -> Entries:
+    """The triplets by row, within `out` where they fit it. A spare row collects those that are out of range."""
+    rows, columns = a.shape_as(layout)
+    indices = out.columns if out.columns.spec.dtype == INT32 else p.temporary(vector(a.entries, INT32))
+    grouped = Entries(p.temporary(vector(rows + 2, INT32)), indices, out.payload)
     widened = a._replace(shape=(rows + 1, columns) if layout == "csr" else (columns, rows + 1))
     ordering.sort(p, widened, layout, source, grouped, is_sorted=True)
-    p.fill(counters, 0, counters.spec.nbytes)
-    p.launch(
-        JOIN[VALUE_TYPES[a.values.dtype]], _tiles(card, entries).total, a=_assembly(p, a, layout, counters, grouped)
-    )
-    return p if p.workspace_bytes <= ordering.budget(a) else None
+    return grouped
+
+
+def _outputs(
+    declare: Callable[[Spec], Argument], a: SparseSpec, layout: str, payload: Payload, index_dtype: np.dtype
+) -> tuple[Entries, Argument | None]:
+    pointers, indices = declare(a.pointers_as(layout, index_dtype)), declare(vector(a.entries, index_dtype))
+    carried = declare(vector(a.entries, a.values.dtype if payload == "values" else INT32))
+    return Entries(pointers, indices, carried), declare(vector(a.entries + 1, INT32)) if payload == "places" else None
 
 
 @cached
-def close(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
-    """Packs the tiles' results into the pointers, indices and values."""
-    p, tiles = Program(card), _tiles(card, a.entries)
-    result = {"pointers": p.input(), "indices": p.input(), "values": p.input(), "index_bytes": index_dtype.itemsize}
-    arrays = _assembly(p, a, layout, *_grouped(p, a, layout))
-    p.launch(CLOSE[VALUE_TYPES[a.values.dtype]], tiles.stripes, a=arrays, tiles=tiles.total, **result)
+def join(card: Card, a: SparseSpec, layout: str, payload: Payload, index_dtype: np.dtype) -> Program | None:
+    """A part for sums: `sort_rows` by itself, or None where it does not suit `a`.
+
+    The outputs are the pointers, the indices and the payload, and for places also where each run starts.
+    """
+    if not suits(card, a, layout, payload):
+        return None
+    p = Program(card)
+    sort_rows(p, a, layout, ordering.inputs(p, a, payload), *_outputs(p.output, a, layout, payload, index_dtype))
+    return p if payload == "places" or ordering.fits_budget(p, a) else None
+
+
+@cached
+def close(card: Card, a: SparseSpec, layout: str, payload: Payload, index_dtype: np.dtype) -> Program:
+    """It takes the outputs of `join`, whose pointers it mends, and new arrays for the indices and the sums or runs."""
+    p, tiles = Program(card), _tiles(a.entries)
+    arrays = _assembly(p, a, layout, *_outputs(p.input, a, layout, payload, index_dtype))
+    indices, sums = p.input(), p.input()
+    word, sums = (4, sums + INT32.itemsize) if payload == "places" else (a.values.dtype.itemsize, sums)
+    per_stripe = ceil_div(tiles, _STRIPES_PER_MULTIPROCESSOR * card.multiprocessors)
+    blocks = ceil_div(tiles, per_stripe)
+    p.launch(CLOSE[WORDS[word]], blocks, a=arrays, tiles=tiles, stripe_tiles=per_stripe, indices=indices, sums=sums)
     return p

@@ -5,6 +5,7 @@ The two are run on one workspace, which starts with the stripes' counts. The ind
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ..._core.device import Card, Kernel, Source
 from ..._core.device.declarations import I64, Address, Argument, Int
 from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
-from ..._core.specs import cached
+from ..._core.specs import Spec, cached
 from ..._core.tuning import Tuning, estimated
 from . import ordering, planned_sum
 from .csr import C_INDEX, INT32, Csr, SparseSpec, offset_dtype, vector
@@ -75,13 +76,20 @@ def _types(a: SortedRows) -> tuple[str, str]:
     return C_INDEX[a.pointers.spec.dtype], C_INDEX[a.counts.spec.dtype]
 
 
+def _counts(p: Program, a: SparseSpec) -> Argument:
+    return p.temporary(vector(stripes(p.card, a.entries), offset_dtype(p.card, a.entries)))
+
+
 def _kept(p: Program, a: SparseSpec, pointers: Argument) -> SortedRows:
-    counts = p.temporary(vector(stripes(p.card, a.entries), offset_dtype(p.card, a.entries)))
+    counts = _counts(p, a)
     return SortedRows(pointers, p.temporary(vector(a.entries, INT32)), counts)
 
 
-def _kept_values(p: Program, a: SparseSpec) -> Argument:
-    return p.temporary(vector(a.entries, a.values.dtype))
+def _sorted_values(
+    p: Program, declare: Callable[[Spec], Argument], a: SparseSpec, layout: str, index_dtype: np.dtype
+) -> tuple[SortedRows, Argument]:
+    pointers, indices = declare(a.pointers_as(layout, index_dtype)), declare(vector(a.entries, INT32))
+    return SortedRows(pointers, indices, _counts(p, a)), declare(vector(a.entries, a.values.dtype))
 
 
 def _runs(p: Program, a: SparseSpec) -> Argument:
@@ -112,9 +120,12 @@ def join_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -
 
 @cached
 def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
-    """The output is the pointers, still to be joined. It takes a slower sort if that is nearer to the budget."""
+    """The outputs are the sorted pointers, int32 indices and values, which are the result if no entry repeats.
+
+    It takes a slower sort if that is nearer to the budget.
+    """
     quick = _count_values(card, a, layout, index_dtype, spares_memory=False)
-    if quick.workspace_bytes <= ordering.budget(a) or a.entries > INT32_MAX:
+    if ordering.fits_budget(quick, a) or a.entries > INT32_MAX:
         return quick
     slow = _count_values(card, a, layout, index_dtype, spares_memory=True)
     return slow if slow.workspace_bytes < quick.workspace_bytes else quick
@@ -123,7 +134,7 @@ def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) 
 def _count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, spares_memory: bool) -> Program:
     p = Program(card)
     source = ordering.inputs(p, a, "values")
-    kept, values = _kept(p, a, p.output(a.pointers_as(layout, index_dtype))), _kept_values(p, a)
+    kept, values = _sorted_values(p, p.output, a, layout, index_dtype)
     ordering.sort(
         p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, values), spares_memory=spares_memory
     )
@@ -136,14 +147,11 @@ def _count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype,
 
 @cached
 def join_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, distinct: int) -> Program:
-    """The outputs are the joined indices, and the duplicates' sums in the values' own type."""
+    """It takes the outputs of `count_values`, and gives the joined indices and their sums, in the values' type."""
     p, dtype = Program(card), a.values.dtype
-    kept, values, runs = _kept(p, a, p.input(a.pointers_as(layout, index_dtype))), _kept_values(p, a), _runs(p, a)
+    (kept, values), runs = _sorted_values(p, p.input, a, layout, index_dtype), _runs(p, a)
     joined, sums = p.output(vector(distinct, index_dtype)), p.output(vector(distinct, dtype))
     join_runs(p, kept, runs, joined, distinct)
-    if distinct == a.entries:
-        p.copy(sums, values, values.spec.nbytes)
-    else:
-        term = planned_sum.TermSpec(values.spec, dtype, dtype, distinct, longest_run=a.entries - distinct + 1)
-        planned_sum.add_terms(p, [term], [planned_sum.TermArrays(values, runs=runs)], None, sums)
+    term = planned_sum.TermSpec(values.spec, dtype, dtype, distinct, longest_run=a.entries - distinct + 1)
+    planned_sum.add_terms(p, [term], [planned_sum.TermArrays(values, runs=runs)], None, sums)
     return p

@@ -40,6 +40,11 @@ def budget(a: SparseSpec) -> int:
     return a.entries * (20 + 3 * max(a.values.dtype.itemsize, 4)) + _SPARE_BYTES
 
 
+def fits_budget(p: Program, a: SparseSpec) -> bool:
+    """The outputs after the pointers count too, since they are not the result where there are duplicates."""
+    return p.workspace_bytes + sum(spec.nbytes for spec in p.outputs[1:] if spec) <= budget(a)
+
+
 def index_dtype_for(a: SparseSpec, index_dtype: np.dtype) -> np.dtype:
     return INT64 if a.entries > INT32_MAX else index_dtype
 
@@ -66,6 +71,17 @@ def sorted_as(
     pointers, indices = p.output(a.pointers_as(layout, index_dtype)), p.output(vector(a.entries, index_dtype))
     out = Entries(pointers, indices, p.output(vector(a.entries, carried)))
     sort(p, a, layout, source, out, is_sorted=is_sorted, marks_faults=marks_faults)
+    return p
+
+
+@cached
+def copied(card: Card, a: SparseSpec, has_values: bool, index_dtype: np.dtype) -> Program:
+    """The outputs are the indices of a compressed `a`, and perhaps its values."""
+    p = Program(card)
+    source = inputs(p, a, "values")
+    move_indices(p, source.columns, None, p.output(vector(a.entries, index_dtype)))
+    if has_values:
+        _move_payload(p, source, None, source._replace(payload=p.output(vector(a.entries, a.values.dtype))))
     return p
 
 

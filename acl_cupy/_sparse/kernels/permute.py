@@ -111,3 +111,11 @@ def inverse(card: Card, order: Spec) -> Program:
     p = Program(card)
     move_indices(p, None, p.input(order), p.output(order), scatter=True)
     return p
+
+
+@cached
+def numbers(card: Card, out: Spec) -> Program:
+    """Writes 0, 1, 2 and so on."""
+    p = Program(card)
+    move_indices(p, None, None, p.output(out))
+    return p

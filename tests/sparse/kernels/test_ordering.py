@@ -18,7 +18,7 @@ from tests.sparse.kernels.sums import DeviceMatrix, Guarded, counted, sparse
 from tests.sparse.patterns import exactly, junk_indices, unsorted
 
 WIDE = OffsetTuning(narrow_entries=-1)
-LARGE = TransposeTuning(one_launch_entries=0, one_pass_entries=0)
+LARGE = TransposeTuning(one_launch_entries=0, tiled_entries=0, one_pass_entries=0)
 each_size = pytest.mark.parametrize("tunings", [(), (LARGE,), (LARGE, WIDE)], ids=["small", "large", "wide"])
 
 
@@ -161,8 +161,8 @@ def test_runs_of_junk_stay_within_the_entries(stream):
         assert np.all(np.diff(runs, prepend=-1) > 0)
 
 
-def summed(stream, a, layout="csr", index=INT32, route=sorting.summed):
-    return counted(stream, route, sparse(a), layout, index)
+def summed(stream, a, layout="csr", index=INT32):
+    return counted(stream, sorting.summed, sparse(a), layout, index)
 
 
 def check_canonical(stream, a, layout, index=INT32):
@@ -246,11 +246,11 @@ def triplets_with_rows_of(stream, lengths, columns, dtype="f4"):
 )
 def test_short_rows_are_summed_in_shared_memory_with_the_same_bits(stream, lengths, fits, columns):
     a = triplets_with_rows_of(stream, lengths, columns)
-    assert assembly.join(stream.card, a.spec, "csr")
-    assert (summed(stream, a, route=sorting.summed_in_short_rows) is not None) == fits
+    assert assembly.join(stream.card, a.spec, "csr", "values", INT32)
+    assert bool(sorting.joined_in_short_rows(Guarded(stream), sparse(a), "csr", "values", INT32)) == fits
     chosen = summed(stream, a)
     stream.card = card(None, assembly.AssemblyTuning(longest_mean_row=0))
-    assert not assembly.join(stream.card, a.spec, "csr")
+    assert not assembly.join(stream.card, a.spec, "csr", "values", INT32)
     for actual, expected in zip(chosen, summed(stream, a), strict=True):
         assert_same_bits(actual, expected)
 
@@ -271,7 +271,8 @@ def test_summing_float32_takes_at_most_32_bytes_per_entry_in_any_shape(entries, 
         first = indices if stored == "coo" else Spec(index, (rows + 1,), (1,))
         a = SparseSpec(stored, (rows, columns), first, indices, values)
         own = card(multiprocessors)
-        count, short_rows = duplicates.count_values(own, a, "csr", index), assembly.join(own, a, "csr")
+        count, short_rows = duplicates.count_values(own, a, "csr", index), assembly.join(own, a, "csr", "values", index)
         for program in (count, short_rows or count):
-            assert program.workspace_bytes <= 32 * entries + 2**20 + rows // 250, (rows, columns)
+            unjoined = sum(spec.nbytes for spec in program.outputs[1:])
+            assert program.workspace_bytes + unjoined <= 32 * entries + 2**20 + rows // 250, (rows, columns)
         assert duplicates.join_values(own, a, "csr", index, 1).workspace_bytes <= count.workspace_bytes

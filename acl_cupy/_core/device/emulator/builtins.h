@@ -69,6 +69,7 @@ template <class T> T atomicAdd(T* at, T value) {
   return emulator::replace(at, sum);
 }
 template <class T> T atomicOr(T* at, T value) { return emulator::replace(at, T(*at | value)); }
+template <class T> T atomicExch(T* at, T value) { return emulator::replace(at, value); }
 template <class T> T atomicMin(T* at, T value) { return emulator::replace(at, min(*at, value)); }
 template <class T> T atomicMax(T* at, T value) { return emulator::replace(at, max(*at, value)); }
 inline unsigned atomicInc(unsigned* at, unsigned last) { return emulator::replace(at, *at >= last ? 0 : *at + 1); }

@@ -1,0 +1,85 @@
+"""One launch finds the order that triplets are in, and gives them pointers if their rows never fall."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from ..._core.device import Card, Kernel, Source
+from ..._core.device.declarations import I64, U32, Address, Argument, Int, Pointer, constant, struct
+from ..._core.program import Program
+from ..._core.sizes import ceil_div
+from ..._core.specs import cached
+from ..._core.tuning import Tuning, estimated
+from .csr import C_INDEX, SparseSpec
+
+THREADS, ITEMS = 256, 8
+TILE = THREADS * ITEMS
+FINDINGS_TICKETS = 3  # that findings.cuh takes
+# The report's flags. Each also stands for an index that is out of range, and a column falls if it repeats.
+ROWS_FALL, COLUMNS_FALL = constant("ROWS_FALL", 1), constant("COLUMNS_FALL", 2)
+# These two come from a sample. The second is certain, but its absence is not.
+HAS_LONG_LINE, IS_NOT_BY_COLUMNS = constant("HAS_LONG_LINE", 4), constant("IS_NOT_BY_COLUMNS", 8)
+
+
+@dataclass(frozen=True)
+class LookTuning(Tuning):
+    resident: int = estimated(4, sweep=(2, 4))  # stripes per multiprocessor
+    # Per multiprocessor. Fewer triplets are sorted in about the time that the look's wait takes
+    fewest_entries: int = estimated(1 << 11, sweep=(0, 1 << 11, 1 << 13))
+
+
+@struct
+class Look(NamedTuple):
+    rows: Address
+    pointers: Address
+    tickets: Annotated[Pointer, "u32*"]
+    entries: I64
+    stripe_steps: I64
+    height: U32
+    pointer_bytes: Int
+    # The rest is for a call that waits for the flags.
+    report: Annotated[Pointer, "u32*"] = None
+    columns: Address = None
+    sampled: Address = None  # the rows or the columns, at which one more block looks
+    width: U32 = 0
+    long_line: U32 = 0
+
+
+_SOURCE = Source("sparse/first_look.cu", LookTuning, THREADS=THREADS, ITEMS=ITEMS)
+LOOK = Kernel(_SOURCE, "look_at_triplets", {"a": Look}, THREADS, samples=[("int",), ("i64",)])
+
+
+def pointers_of_rows(p: Program, rows: Argument, pointers: Argument) -> None:
+    """A part for sums: one launch writes the CSR pointers of a COO's packed row indices, of int32 or int64.
+
+    Unless the rows are in range and never fall, the first pointer is -1 and the others are junk.
+    """
+    _launch(p, rows, pointers)
+
+
+@cached
+def look(card: Card, a: SparseSpec, by: str, layout: str, index_dtype: np.dtype, long_line: int) -> Program:
+    """Whether `a`, which has entries, is in the order of `by`, and a guess whether a line of `layout` is long.
+
+    It takes the rows, the columns and a word for the flags. The output is the pointers of `by`.
+    """
+    p = Program(card)
+    indices, report = {"csr": p.input(a.first), "csc": p.input(a.second)}, p.input()
+    pointers, others = p.output(a.pointers_as(by, index_dtype)), indices["csc" if by == "csr" else "csr"]
+    _launch(
+        p, indices[by], pointers,
+        columns=others, width=a.shape_as(by)[1], sampled=indices[layout], long_line=long_line, report=report,
+    )  # fmt: skip
+    return p
+
+
+def _launch(p: Program, rows: Argument, pointers: Argument, **more: Any) -> None:
+    (entries,), height, tuning = rows.spec.shape, pointers.spec.shape[0] - 1, LookTuning.on(p.card)
+    samplers = int("sampled" in more)
+    stripes = min(ceil_div(entries + height + 1, TILE), max(tuning.resident * p.card.multiprocessors - samplers, 1))
+    steps, tickets = ceil_div(entries + height, stripes), p.tickets(FINDINGS_TICKETS)
+    a = Look(rows, pointers, tickets, entries, steps, height, pointers.spec.dtype.itemsize, **more)
+    p.launch(LOOK.variant(tuning, C_INDEX[rows.spec.dtype]), stripes + samplers, a=a)

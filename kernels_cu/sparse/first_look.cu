@@ -1,0 +1,105 @@
+// Finds the order of triplets, and writes their rows' pointers if the rows never fall.
+//
+// Entries and row ends form one sequence, in which entry i is step i + row[i]. Stripes cut it evenly, so neither a
+// giant row nor a gap of millions falls to one block. A block stops at the first tile that has a row out of place.
+#include "common/block.cuh"
+#include "common/search.cuh"
+#include "sparse/csr.cuh"
+#include "sparse/findings.cuh"
+
+constexpr int TILE = THREADS * ITEMS;
+
+struct Look { LOOK_FIELDS; };
+
+struct Either {
+  DEVICE u32 operator()(u32 a, u32 b) const { return a | b; }
+};
+
+template <class Stored> struct Looker {
+  const Look& a;
+  u32 (&tile_rows)[TILE];
+  WarpTotals<u32, THREADS>& totals;
+
+  // Any index that is out of range becomes `size`.
+  DEVICE static u32 index_at(const void* indices, i64 entry, u32 size) {
+    return min(Unsigned<Stored>(__ldg(static_cast<const Stored*>(indices) + entry)), Unsigned<Stored>(size));
+  }
+
+  // How many entries come before this stripe, in the lower half of the lanes, and before the next in the upper half.
+  DEVICE i64 entries_before(i64 step) const {
+    auto is_before = [&](i64 entry) { return entry + index_at(a.rows, entry, a.height) < step; };
+    const i64 low = max(step - a.height, 0ll), high = min(step, a.entries);
+    return low + GroupSearch<WARP / 2>{}(0, high - low, [&](int entry) { return is_before(low + entry); });
+  }
+
+  // Leaves the tile's rows in shared memory, and gives every thread its flags.
+  DEVICE u32 check_tile(i64 begin, int count) const {
+    u32 flags = 0;
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      const i64 entry = begin + min(i * THREADS + int(threadIdx.x), count - 1), previous = max(entry - 1, 0ll);
+      const u32 row = index_at(a.rows, entry, a.height), row_before = index_at(a.rows, previous, a.height);
+      tile_rows[i * THREADS + threadIdx.x] = row;
+      if (row < row_before | row == a.height) flags |= ROWS_FALL;
+      if (!a.columns) continue;
+      const u32 column = index_at(a.columns, entry, a.width), before = index_at(a.columns, previous, a.width);
+      if (column == a.width | (row == row_before & column <= before & entry > 0)) flags |= COLUMNS_FALL;
+    }
+    return block_reduce(flags, totals, Either{});
+  }
+
+  DEVICE u32 write_pointers() const {
+    const i64 step = min((blockIdx.x + lane_id() / (WARP / 2)) * a.stripe_steps, a.entries + a.height);
+    const i64 found = entries_before(step), end = __shfl_sync(ALL_LANES, found, WARP - 1);
+    const u32 last_row = __shfl_sync(ALL_LANES, u32(step - found), WARP - 1);
+    i64 begin = __shfl_sync(ALL_LANES, found, 0);
+    u32 done = __shfl_sync(ALL_LANES, u32(step - found), 0), flags = 0;  // the last row whose pointer is written
+    if (begin > end || done > last_row) return ROWS_FALL;
+    for (; begin < end; begin += TILE) {
+      const int count = min(end - begin, i64(TILE));
+      flags |= check_tile(begin, count);
+      if (flags & ROWS_FALL) return flags;
+      const u32 reached = clamp(tile_rows[count - 1], done, last_row);
+      for (u32 row = done + 1 + threadIdx.x; row <= reached; row += THREADS) {
+        u32 place = 0;  // the tile is padded with its last row
+        UNROLL for (int half = TILE / 2; half > 0; half /= 2) place += tile_rows[place + half - 1] < row ? half : 0;
+        write_index(a.pointers, a.pointer_bytes, row, begin + place);
+      }
+      done = reached;
+      __syncthreads();
+    }
+    for (u32 row = done + 1 + threadIdx.x; row <= last_row; row += THREADS)
+      write_index(a.pointers, a.pointer_bytes, row, end);
+    return flags;
+  }
+
+  // Guesses from evenly spaced entries. A wrong guess costs time, and changes no result.
+  DEVICE u32 sample() const {
+    constexpr int SAMPLES = 2 * TILE, FEWEST_HITS = 16;  // which chance all but never gives one of TILE counters
+    u32 (&hits)[TILE] = tile_rows, flags = 0, line[SAMPLES / THREADS];
+    auto entry = [&](int number) { return min(number * a.entries / SAMPLES, a.entries - 1); };
+    UNROLL for (int i = 0; i < ITEMS; i++) hits[i * THREADS + threadIdx.x] = 0;
+    UNROLL for (int i = 0; i < SAMPLES / THREADS; i++)
+      line[i] = index_at(a.sampled, entry(i * THREADS + threadIdx.x), ~0u);
+    const int first = threadIdx.x * (SAMPLES / THREADS);
+    if (index_at(a.columns, entry(first), ~0u) > index_at(a.columns, entry(first + SAMPLES / THREADS), ~0u))
+      flags = IS_NOT_BY_COLUMNS;
+    __syncthreads();
+    UNROLL for (int i = 0; i < SAMPLES / THREADS; i++) atomicAdd(hits + line[i] * 0x9E3779B1 / (~0u / TILE + 1), 1u);
+    __syncthreads();
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      const u32 count = hits[i * THREADS + threadIdx.x];
+      if (count >= FEWEST_HITS && count * a.entries > i64(a.long_line) * SAMPLES) flags |= HAS_LONG_LINE;
+    }
+    return block_reduce(flags, totals, Either{});
+  }
+};
+
+template <class Stored> __global__ void __launch_bounds__(THREADS, RESIDENT) look_at_triplets(Look a) {
+  __shared__ u32 tile_rows[TILE];
+  __shared__ WarpTotals<u32, THREADS> totals;
+  const Looker<Stored> looker{a, tile_rows, totals};
+  Findings found{0, a.sampled && blockIdx.x == gridDim.x - 1 ? looker.sample() : looker.write_pointers()};
+  if (threadIdx.x > 0 || !found.gather(a.tickets)) return;
+  write_index(a.pointers, a.pointer_bytes, 0, found.flags & ROWS_FALL ? -1 : 0);
+  if (a.report) *a.report = found.flags;
+}
