@@ -57,7 +57,7 @@ def test_a_captured_transpose_chooses_its_route_at_each_replay(session, cupy, de
     uneven = np.concatenate([np.arange(9000) // 9, 1000 + np.arange(9000) * 2 // 9])
     # A pattern, and what the workspace then starts with: whether one pass refused, and whether it halved its buckets.
     replays = [(even, even, [0, 0]), (even, even % 9, [1, 0]), (uneven, uneven, [0, 1]), (even, even[::-1], [0, 0])]
-    with device.tuned_as(card(None, TransposeTuning(one_launch_entries=0, one_pass_entries=0))):
+    with device.tuned_as(card(None, TransposeTuning(one_launch_entries=0, tiled_entries=0, one_pass_entries=0))):
         transpose, stream = Transpose(session, unsorted(rng, even, even, shape)).run(), cupy.cuda.Stream()
         move(transpose, stream)
         with capturing(cupy, stream, graphs := []):

@@ -9,13 +9,20 @@ from ..._core.device.declarations import U32, Address, Int, Pointer, pack, struc
 from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
 from ..._core.specs import cached
-from . import csr2csc_one_pass
+from . import csr2csc_one_pass, csr2csc_tiled
 from .csr import C_INDEX, offset_dtype, write_empty_pointers
-from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
+from .transposition import (
+    DIGIT_BITS,
+    THREADS,
+    VALUE_TYPES,
+    SparseArrays,
+    TransposeTuning,
+    Transposition,
+    checking_blocks,
+)
 
 SCAN_THREADS = _SMALL_THREADS = 512
 _SMALL_BLOCK_COST = 4096  # what a block of the small transpose does besides reading the indices, in reads; modelled
-_MARK_ITEMS, _MARK_RESIDENT = 4, 8  # the fewest indices per thread, and the most blocks per multiprocessor; estimated
 SEGMENT_WEIGHT = 1024  # a segment's fixed cost, in entries; estimated
 # Entries per thread that fit shared memory, and three blocks' registers with no spill, by the offsets' type. Wide
 # values have 8 bytes.
@@ -98,6 +105,9 @@ def transpose(
         mark_faults(p, t, source, out.first)
     elif is_small(p.card, t):
         _transpose_small(p, t, source, out)
+    elif not spares_memory and (cut := csr2csc_tiled.cut(p.card, t)):
+        with p.scope():
+            csr2csc_tiled.transpose(p, t, source, out, *cut)
     else:
         with p.scope():
             refused = None if spares_memory else csr2csc_one_pass.attempt(p, t, source, out)
@@ -113,7 +123,7 @@ def mark_faults(
     """
     if t.marks_faults:
         indices = max(t.rows if t.is_compressed else t.entries, stripes or t.entries, 1)
-        blocks = min(ceil_div(indices, THREADS * _MARK_ITEMS), _MARK_RESIDENT * p.card.multiprocessors)
+        blocks = checking_blocks(p.card, indices)
         p.launch(MARK[()], blocks, t=t, source=source, strays=strays, stripes=stripes, pointers=pointers)
 
 

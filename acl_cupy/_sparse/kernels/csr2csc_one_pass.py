@@ -8,11 +8,10 @@ from ..._core.device import Kernel, Source
 from ..._core.device.declarations import U32, Int, Pointer, constant, layout_of, pack, struct
 from ..._core.program import Program
 from ..._core.sizes import ceil_div, round_up
-from .transposition import DIGIT_BITS, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
+from .transposition import DIGIT_BITS, FULLEST, THREADS, VALUE_TYPES, SparseArrays, TransposeTuning, Transposition
 
 SLICE, SPAN, MOST_PARCELS, MOST_QUADS, PADDING = 256, 1024, THREADS, 32, 64
 _ITEMS, _WIDE_ITEMS = 16, 12  # entries per thread that fit shared memory, with values of up to 4 bytes and of 8
-_FULLEST = 0.88  # of its capacity, the most that the average bucket holds
 _PROBE_THREADS = 512  # each warp samples a slice
 _MOST_ENTRIES = 2**32 - 2 * SPAN
 _MOST_BYTES_PER_ENTRY = 14
@@ -80,7 +79,7 @@ def attempt(p: Program, t: Transposition, source: SparseArrays, out: SparseArray
     """
     tuning, (value_type, items) = TransposeTuning.on(p.card), _gather_arguments(t.value_bytes)
     capacity, fewest_entries = THREADS * items, tuning.one_pass_entries * p.card.multiprocessors
-    bits = min((int(_FULLEST * capacity) * t.columns // t.entries).bit_length() - 1, DIGIT_BITS)
+    bits = min((int(FULLEST * capacity) * t.columns // t.entries).bit_length() - 1, DIGIT_BITS)
     sorts_in_one_pass = t.columns <= 1 << DIGIT_BITS
     if bits < 0 or sorts_in_one_pass or not fewest_entries <= t.entries <= _MOST_ENTRIES:
         return None

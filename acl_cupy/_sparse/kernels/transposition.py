@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
+from ..._core.device import Card
 from ..._core.device.declarations import I64, Address, Int, Pointer, constant, struct
+from ..._core.sizes import ceil_div
 from ..._core.tuning import Tuning, estimated, modelled
 
 Bytes = Annotated[Pointer, "char*"]
@@ -13,6 +15,8 @@ Bytes = Annotated[Pointer, "char*"]
 THREADS = 256
 DIGIT_BITS = constant("DIGIT_BITS", 10)  # the most that a tile is sorted by at once
 VALUE_TYPES = {0: "Nothing", 1: "u8", 2: "u16", 4: "u32", 8: "u64"}  # what tiles carry, by its size
+FULLEST = 0.88  # of a block's capacity, the most that the average bucket holds
+_MARK_ITEMS, _MARK_RESIDENT = 4, 8  # the fewest indices per thread, and the most blocks per multiprocessor; estimated
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class TransposeTuning(Tuning):
     one_launch_entries: int = estimated(1 << 15, sweep=(1 << 13, 1 << 15, 1 << 17))
     # Per multiprocessor, where every block reads every index
     one_launch_reads: int = estimated(1 << 17, sweep=(1 << 15, 1 << 17, 1 << 19))
+    tiled_entries: int = modelled(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at most
     one_pass_entries: int = estimated(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at least
     one_pass_quads: int = modelled(11, sweep=(8, 11, 16))  # the most that the average slice may meet
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor
@@ -57,3 +62,8 @@ class Transposition(NamedTuple):
     out_pointer_bytes: Int = 4
     out_row_bytes: Int = 4
     marks_faults: Int = False  # whether a bad index or pointer makes the result's first pointer -1
+
+
+def checking_blocks(card: Card, indices: int) -> int:
+    """The blocks that share a search for faults among that many indices."""
+    return min(ceil_div(indices, THREADS * _MARK_ITEMS), _MARK_RESIDENT * card.multiprocessors)

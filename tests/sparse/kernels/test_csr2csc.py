@@ -160,7 +160,7 @@ def test_values_of_each_size_keep_their_bits(stream, dtype, route):
     check(stream, scrambled(7, 40, 1100, 3 * WIDE_TILE + 1), route, dtype=dtype)
 
 
-@pytest.mark.parametrize("route", ["sort", "small", "one pass", "alg1"])
+@pytest.mark.parametrize("route", ["sort", "small", "tiled", "one pass", "alg1"])
 def test_a_symbolic_run_leaves_the_values(stream, route):
     a = scrambled(8, 40, 1100, 4000)
     pointers, rows, values = transpose(stream, a.shape, DeviceCsr.of(stream, a), 0, route)
@@ -169,7 +169,7 @@ def test_a_symbolic_run_leaves_the_values(stream, route):
     assert_same_bits(values, junk(stream, a.nnz, "f4").get())
 
 
-@pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])
+@pytest.mark.parametrize("route", ["sort", "wide sort", "small", "tiled", "one pass"])
 def test_coordinates_give_their_permutation(stream, route):
     rng, entries = np.random.default_rng(9), ONE_BLOCK_LENGTH + 1
     rows, columns = rng.integers(0, 1100, (2, entries), np.int32)
@@ -204,7 +204,7 @@ def test_a_transpose_twice_over_is_the_matrix(stream):
         examples=10,
     )
     def holds(m, n, entries, route):
-        if route == "one pass":  # which smaller sizes rule out
+        if route in ("tiled", "one pass"):  # which smaller sizes rule out
             m, n, entries = m + 1024, n + 1024, entries + 4096
         a = exactly(np.random.default_rng(entries), m, n, min(entries, m * n))
         once = transpose(stream, (m, n), DeviceCsr.of(stream, a), route=route)
@@ -231,7 +231,7 @@ def check_junk(stream, shape, entries, route):
 @every_route
 @pytest.mark.parametrize("shape", [(70, 200), (300, 1100), (40_000, 1100)])
 def test_junk_gives_a_marked_matrix_within_bounds(stream, shape, route):
-    is_ruled_out = route == "one pass" and shape[1] <= 1 << DIGIT_BITS
+    is_ruled_out = route in ("tiled", "one pass") and shape[1] <= 1 << DIGIT_BITS
     check_junk(stream, shape, ONE_BLOCK_LENGTH + 77, "sort" if is_ruled_out else route)
 
 
@@ -268,6 +268,8 @@ def first_pointer(stream, route, shape, pointers, indices, base):
         ("sort", "i8", 9, 700),  # one stripe, so nothing is counted
         ("sort", "i4", 9, ONE_BLOCK_LENGTH + 1),
         ("wide sort", "i8", 9, ONE_BLOCK_LENGTH + 1),
+        ("tiled", "i4", 9, ONE_BLOCK_LENGTH + 1),
+        ("tiled", "i8", 40_000, 700),  # further blocks check the rows
         ("one pass", "i4", 9, ONE_BLOCK_LENGTH + 1),
         ("one pass", "i8", 9, ONE_BLOCK_LENGTH + 1),
         ("alg1", "i4", 9, 700),
@@ -361,7 +363,7 @@ def test_no_value_size_spills(capability):
     assert not spilling(chosen, programs)
 
 
-@pytest.mark.parametrize("route", ["sort", "wide sort", "small", "one pass"])
+@pytest.mark.parametrize("route", ["sort", "wide sort", "small", "tiled", "one pass"])
 def test_indices_more_than_4_gib_apart(stream, route):
     """The row pointers have a stride of 2^32 + 8 bytes, in memory that is otherwise untouched."""
     step, a = 2**32 + 8, banded(1, 3000, range(3000))

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from acl_cupy._core.sizes import INT32_MAX
-from acl_cupy._sparse.kernels import csr2csc, csr2csc_atomic, csr2csc_one_pass
+from acl_cupy._sparse.kernels import csr2csc, csr2csc_atomic, csr2csc_one_pass, csr2csc_tiled
 from acl_cupy._sparse.kernels.csr import INT64, OffsetTuning, offset_dtype
 from acl_cupy._sparse.kernels.transposition import TransposeTuning, Transposition
 from tests.cards import card
@@ -13,11 +13,12 @@ from tests.memory import assert_same_bits, junk
 from tests.sparse.kernels.sparse import DeviceCsr
 from tests.sparse.patterns import from_pairs, unsorted
 
-SORT = TransposeTuning(one_launch_entries=0, one_pass_entries=INT32_MAX)
+SORT = TransposeTuning(one_launch_entries=0, tiled_entries=0, one_pass_entries=INT32_MAX)
 ROUTES = {
     "sort": (SORT,),
     "wide sort": (SORT, OffsetTuning(narrow_entries=-1)),
     "small": (TransposeTuning(one_launch_entries=INT32_MAX, one_launch_reads=INT32_MAX),),
+    "tiled": (dataclasses.replace(SORT, tiled_entries=INT32_MAX),),
     "one pass": (dataclasses.replace(SORT, one_pass_entries=0),),
     "alg1": (),
 }
@@ -30,6 +31,7 @@ def program_of(route, t, multiprocessors=None):
     assert (offset_dtype(imposed, t.entries) == INT64) == (route == "wide sort")
     assert (csr2csc.SMALL[()] in program.kernels) == (route == "small")
     assert (csr2csc_one_pass.PROBE[()] in program.kernels) == (route == "one pass")
+    assert any(csr2csc_tiled.SORT_TILES.name in each.expression for each in program.kernels) == (route == "tiled")
     return program
 
 
