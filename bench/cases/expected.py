@@ -24,6 +24,10 @@ class Expected:
     def _on_device(self) -> list[Any]:
         return [self.machine.arrays.asarray(part) for part in self._on_host]
 
+    @cached_property
+    def _rows(self) -> Any:
+        return self.machine.arrays.asarray(self.matrix.tocoo(copy=False).row)
+
     def _has(self, part: int, actual: Any) -> bool:
         expected = (self._on_host if isinstance(actual, np.ndarray) else self._on_device)[part]
         return actual.shape == expected.shape and bool((actual == expected).all())
@@ -35,3 +39,9 @@ class Expected:
         """The error of the values, or infinity if an index array differs."""
         values, pointers, indices = in_place(self.machine, result)
         return self.values_error(values) if self._has(1, pointers) and self._has(2, indices) else np.inf
+
+    def edges_error(self, result: Any) -> float:
+        """The same for a pair of indices and values, which lie on the device."""
+        rows, columns, values = map(self.machine.arrays.from_dlpack, (*result[0], result[1]))
+        has_places = self._has(2, columns) and bool((rows == self._rows).all())
+        return self.values_error(values) if has_places else np.inf

@@ -12,13 +12,13 @@ from ..method.machine import Machine, optional_imports, require
 
 
 def matrix(machine: Machine, a: Any, index: type = np.int32) -> Any:
-    """A canonical CSR matrix, with indices of that type."""
+    """A CSR matrix with indices of that type, which knows whether it is canonical."""
     parts = [machine.arrays.asarray(part) for part in (a.data, a.indices, a.indptr)]
     with optional_imports():  # CuPy's constructor loads cuSPARSE
         kind = require("cupyx.scipy.sparse").csr_matrix if machine.is_cuda else type(a)
         held = kind(tuple(parts), shape=a.shape)
     held.indices, held.indptr = (part.astype(index, copy=False) for part in parts[1:])  # a constructor narrows them
-    held.has_canonical_format = True
+    held.has_canonical_format = a.has_canonical_format
     return held
 
 
@@ -41,12 +41,20 @@ def coo_matrix(machine: Machine, a: Any) -> Any:
         return a
     values, *places = map(machine.arrays.asarray, (a.data, a.row, a.col))
     with optional_imports():
-        return require("cupyx.scipy.sparse").coo_matrix((values, tuple(places)), shape=a.shape)
+        held = require("cupyx.scipy.sparse").coo_matrix((values, tuple(places)), shape=a.shape)
+    held.has_canonical_format = a.has_canonical_format
+    return held
+
+
+def edge_tensors(machine: Machine, a: Any) -> tuple[Any, Any]:
+    """A COO matrix's int64 indices, of the shape (2, n), and its values."""
+    return tensor(machine, np.stack(a.coords)).long(), tensor(machine, a.data)
 
 
 def coo_tensor(machine: Machine, a: Any) -> Any:
-    places, values = tensor(machine, np.stack([a.row, a.col])).long(), tensor(machine, a.data)
-    return machine.require_torch().sparse_coo_tensor(places, values, a.shape, check_invariants=False)
+    return machine.require_torch().sparse_coo_tensor(
+        *edge_tensors(machine, a), a.shape, check_invariants=False, is_coalesced=bool(a.has_canonical_format)
+    )
 
 
 def in_place(machine: Machine, result: Any) -> list[Any]:

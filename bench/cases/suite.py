@@ -13,7 +13,7 @@ import numpy as np
 from ..method.machine import Machine
 from ..method.measuring import Case, measure_all
 from ..results import PYTHON_TIME, Row
-from . import assembly, basis, distillation, dots, kl, matrices, python_time, sparse
+from . import assembly, basis, distillation, dots, edges, kl, matrices, python_time, sparse
 
 
 class Size(NamedTuple):
@@ -82,6 +82,7 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
             *by_family,
             workload("tocsr", f"triangles {_count(count)}", _triplet_cases, count),
             workload("plan_add", f"three banded {_count(count)}", _three_term_cases, count),
+            *(workload(each.operator, f"{each.name} {_count(count)}", each.cases, count) for each in edges.INPUTS),
         ]
 
     def on_vectors(nbytes: int) -> list[Workload]:

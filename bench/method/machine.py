@@ -22,7 +22,12 @@ from acl_cupy._support.text import one_line
 from .clock import Clock
 
 _CLEARING_BYTES = 512 << 20  # several times any L2, and long enough for the host to queue a call behind it
-_PEER_PACKAGES = {"PyTorch": "torch", "Triton": "triton", "Liger-Kernel": "liger-kernel"}
+_PEER_PACKAGES = {
+    "PyTorch": "torch",
+    "PyTorch Geometric": "torch-geometric",
+    "Triton": "triton",
+    "Liger-Kernel": "liger-kernel",
+}
 
 
 class MissingError(Exception):

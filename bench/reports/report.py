@@ -60,7 +60,7 @@ def _measurements(row: Row, case: dict[str, Row]) -> dict[str, str]:
     if OURS in case and row.contender not in (OURS, COPY):
         cells[">our speed"] = f"{figure(row.seconds / case[OURS].seconds)}x"
     cells |= {">workspace": memory(row.workspace_bytes), ">peak": memory(row.peak_bytes)}
-    if "csr" in row.operator and row.workspace_bytes is not None and row.entries:
+    if ("csr" in row.operator or row.matrix_rows) and row.workspace_bytes is not None and row.entries:
         cells[">B per entry"] = figure(row.workspace_bytes / row.entries)
     return cells
 

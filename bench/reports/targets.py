@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from ..cases import distillation
+from ..cases import distillation, edges
 from ..cases.matrices import FAMILIES, LOCAL_FAMILIES, REGULAR_FAMILIES
 from ..results import COPY, OURS, PYTHON_TIME, YARDSTICK, Cases, Results, Row
 
@@ -207,6 +207,11 @@ TARGETS = [
     _never_slower("dot", "call", _SHORT_VECTORS, "cuBLAS"),
     _speed("tocsr", "call", _LARGE, 2, "CuPy"),
     _speed("tocsr", "call", _LARGE, 2, "PyTorch"),
+    *(
+        _speed(operator, "call", inputs, 2, "CuPy", "PyTorch", edges.GEOMETRIC, on_mean=False)
+        for operator in edges.OPERATORS
+        for inputs in (_LARGE, _SMALL)
+    ),
     _speed("kl_div", "call", _ALL, 4, "PyTorch"),
     _speed("kl_div", "call", _ALL, 1, "torch.compile"),
     _speed("kl_div + backward", "call", _ALL, 3, "PyTorch"),

@@ -3,9 +3,12 @@
 import importlib.util
 from functools import partial
 
+import numpy as np
 import pytest
 
-from bench.cases import assembly, basis, distillation, dots, kl, matrices, sparse, vendor
+import acl_cupy
+from bench.cases import assembly, basis, distillation, dots, edges, kl, matrices, sparse, vendor
+from bench.cases.expected import Expected
 from bench.method.buffers import Compressed
 from bench.method.measuring import measure
 from tests.processes import run_python
@@ -116,6 +119,41 @@ def test_cupy_gemv(machine, stand_in, monkeypatch, layout):
     assert measured(machine, basis.Basis(machine, layout, 4096), "call", "cuBLAS").error < 1e-5
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("store", [edges.sorted_coo, edges.shuffled_coo, edges.unsorted_csr])
+def test_an_operand_is_as_disordered_as_its_name_says_at_every_call(machine, store):
+    stored, canonical = operand = store(lopsided(1), 1)
+    np.testing.assert_array_equal(stored.toarray(), canonical.toarray())
+    assert stored.nnz - canonical.nnz == (canonical.nnz // 8 if store is edges.shuffled_coo else 0)
+
+    def sorting(a):
+        """Rebinds the flag, as CuPy's `+` does."""
+        was_canonical, a.has_canonical_format = a.has_canonical_format, True
+        return was_canonical
+
+    job = edges.Sum(machine, [operand, operand]).on_matrices(lambda a, _: sorting(a), None)
+    assert [job.run(), job.run()] == [store is edges.sorted_coo] * 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("input", edges.INPUTS, ids=lambda input: f"{input.operator} {input.name}")
+def test_cupys_edge_lists(machine, stand_in, input):
+    """The patch stands in for Thrust's sort and for cuSPARSE, behind the same methods."""
+    stand_in("cusparse", stand_ins.Sparse)
+    job = next(input.cases(machine, 1000)).contenders["CuPy"]()
+    with acl_cupy.patch_cupy():
+        assert [job.error(job.run()), job.error(job.run())] == [0, 0]
+
+
+@pytest.mark.parametrize("wrong", range(3), ids=["row", "column", "value"])
+def test_one_wrong_element_of_an_edge_list_is_seen(machine, wrong):
+    expected, coo = Expected(machine, lopsided(1)), lopsided(1).tocoo()
+    rows, columns, values = parts = [machine.arrays.asarray(part) for part in (coo.row, coo.col, coo.data)]
+    assert expected.edges_error(((rows, columns), values)) == 0
+    parts[wrong][7] += 1
+    assert expected.edges_error(((rows, columns), values)) > 0.4
+
+
 @pytest.fixture
 def torch(machine, monkeypatch):
     """PyTorch on the processor, standing in for its CUDA build."""
@@ -123,6 +161,19 @@ def torch(machine, monkeypatch):
     monkeypatch.setattr(machine, "is_cuda", False)
     monkeypatch.setattr(machine, "torch_device", "cpu")
     return module
+
+
+@pytest.mark.portable
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("peer", ["PyTorch", edges.GEOMETRIC])
+@pytest.mark.parametrize("input", edges.INPUTS, ids=lambda input: f"{input.operator} {input.name}")
+def test_pytorchs_edge_lists(machine, monkeypatch, input, peer):
+    if peer == edges.GEOMETRIC:
+        pytest.importorskip("torch_geometric")
+    monkeypatch.setattr(machine, "arrays", np)
+    _, on_tensors = input.cases(machine, 1000)
+    job = on_tensors.contenders[peer]()
+    assert job.error(job.run()) == 0
 
 
 @pytest.mark.portable

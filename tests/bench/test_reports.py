@@ -121,6 +121,15 @@ def test_small_and_large_inputs_are_judged_apart():
     assert verdicts(run, "csr2csc small") == verdicts(run, "banded and mesh") == ["MISSED"]
 
 
+@pytest.mark.parametrize("operator", ["add", "coalesce"])
+@pytest.mark.parametrize("fastest", ["CuPy", "PyTorch", "PyTorch Geometric"])
+@pytest.mark.parametrize(("milliseconds", "verdict"), [(3, "met"), (1.5, "MISSED")])
+def test_edge_lists_are_judged_against_the_best_peer(operator, fastest, milliseconds, verdict):
+    times = {OURS: 1, "CuPy": 9, "PyTorch": 9, "PyTorch Geometric": 9, fastest: milliseconds}
+    rows = [row("edges 1M", name, time, operator, "call") for name, time in times.items()]
+    assert verdicts(Results(CARD, "full", rows=rows), f"{operator} large") == [verdict]
+
+
 @pytest.mark.parametrize(("milliseconds", "verdict"), [(1.1, "met"), (1.5, "MISSED")])
 def test_a_variants_python_time_is_judged_against_its_plain_call(milliseconds, verdict):
     times = {"csr2csc": 1, "csr2csc, int64": milliseconds, "csr2csc, PyTorch": 4, "csrgeam2": 9}

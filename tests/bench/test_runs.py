@@ -70,6 +70,14 @@ def test_assembly_and_many_dots(run):
     assert not [row for row in results.rows if row.contender == "PyTorch" and row.status not in ("ok", "missing")]
 
 
+def test_edge_lists_without_pytorch_geometric(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric.utils", None)
+    results = run("--only", "COO", "--only", "unsorted", "--only", "edges")
+    ours = {(row.operator, row.input) for row in results.rows if row.is_ours and row.status == "ok"}
+    assert ours >= {(each.operator, f"{each.name} 1k") for each in suite.edges.INPUTS}
+    assert {row.status for row in results.rows if row.contender == suite.edges.GEOMETRIC} == {"missing"}
+
+
 def test_python_time_counts_the_launches_and_not_the_waits(machine, monkeypatch):
     """On a clock that only launches and waits advance."""
     dot, now = suite.dots.Dot(machine, "sdot", 64), [0]
@@ -141,7 +149,16 @@ def test_file_names_stay_plain_text_in_one_cell(run, tmp_path):
 @pytest.mark.parametrize("size", ["short", "full"])
 def test_every_operator_comes_first_at_ten_million_entries(machine, size):
     listed = suite.workloads(machine, suite.SIZES[size], {})
-    assert [w.operator for w in listed[:6]] == ["csrgeam2", "csr2csc", "tocsr", "plan_add", "dot", "vecdot"]
+    assert [w.operator for w in listed[:8]] == [
+        "csrgeam2",
+        "csr2csc",
+        "tocsr",
+        "plan_add",
+        "add",
+        "coalesce",
+        "dot",
+        "vecdot",
+    ]
     headline, others = ([w for w in listed if w.matches(part)] for part in ("headline", "others"))
     assert headline + others == listed
     assert not any("10M" in w.input for w in others)
