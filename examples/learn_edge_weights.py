@@ -2,8 +2,8 @@
 
     python examples/learn_edge_weights.py [GRAPH.mtx]
 
-The layers multiply by D^-1/2 (W + Wᵀ + I) D^-1/2. A plan finds that matrix's pattern once. Each step then sums the
-weights in one launch, and the gradient flows back through the plan. The features and labels here are random.
+The layers multiply by D^-1/2 (W + Wᵀ + I) D^-1/2. `coalesce` sums the weights that share a place, and the gradient
+flows back through it. `plan_add` would spare each step the sort. The features and labels here are random.
 """
 
 import sys
@@ -20,20 +20,17 @@ class Network(torch.nn.Module):
         """`edges` has a row of sources and a row of targets, in any order and with any repeats."""
         super().__init__()
         loops = torch.arange(nodes, device=edges.device).repeat(2, 1)
-        with torch.sparse.check_sparse_tensor_invariants():
-            directed, identity = (torch.sparse_coo_tensor(each, each[0], (nodes, nodes)) for each in (edges, loops))
-        self.plan = acl_cupy.plan_add(directed, directed.t(), identity)
-        self.columns = self.plan.indices
-        self.rows = torch.repeat_interleave(self.plan.indptr.diff())
+        self.nodes, self.edges = nodes, torch.cat([edges, edges.flip(0), loops], 1)
         self.log_weights = torch.nn.Parameter(torch.zeros(edges.shape[1]))
         self.first, self.second = torch.nn.Linear(*widths[:2]), torch.nn.Linear(*widths[1:])
 
     def adjacency(self) -> torch.Tensor:
         weights = self.log_weights.exp()
-        ones = weights.new_ones(self.plan.shape[0])
-        values = self.plan(weights, weights, ones)
-        scale = torch.zeros_like(ones).index_add(0, self.rows, values).rsqrt()
-        return self.plan.matrix(scale[self.rows] * values * scale[self.columns])
+        ones = weights.new_ones(self.nodes)
+        edges, values = acl_cupy.coalesce(self.edges, torch.cat([weights, weights, ones]))
+        scale = torch.zeros_like(ones).index_add(0, edges[0], values).rsqrt()
+        with torch.sparse.check_sparse_tensor_invariants():
+            return torch.sparse_coo_tensor(edges, values * scale[edges].prod(0), is_coalesced=True)
 
     def forward(self, features: torch.Tensor, adjacency: torch.Tensor) -> torch.Tensor:
         hidden = torch.sparse.mm(adjacency, self.first(features)).relu()
@@ -43,7 +40,7 @@ class Network(torch.nn.Module):
 def dense_adjacency(network: Network, edges: torch.Tensor) -> torch.Tensor:
     """What `Network.adjacency` gives, in PyTorch's dense operations."""
     weights = network.log_weights.exp()
-    directed = weights.new_zeros(network.plan.shape).index_put(tuple(edges), weights, accumulate=True)
+    directed = weights.new_zeros(network.nodes, network.nodes).index_put(tuple(edges), weights, accumulate=True)
     matrix = directed + directed.T + torch.eye(len(directed), device=edges.device)
     scale = matrix.sum(1).rsqrt()
     return scale[:, None] * matrix * scale
@@ -69,7 +66,7 @@ def main(path: str | None = None) -> None:
         edges, nodes = torch.randint(200, (2, 800)), 200
     network = Network(edges, nodes, (32, 16, 7)).double()
     features, labels = torch.randn(nodes, 32, dtype=torch.float64), torch.randint(7, (nodes,))
-    print(f"{edges.shape[1]} edges among {nodes} nodes give {network.plan.nnz} entries")
+    print(f"{edges.shape[1]} edges among {nodes} nodes give {len(network.adjacency().values())} entries")
     optimizer = torch.optim.Adam(network.parameters(), lr=0.05)
     for step in range(21):
         loss = torch.nn.functional.cross_entropy(network(features, network.adjacency()), labels)

@@ -5,10 +5,11 @@ from examples import heat_steps, symmetrise_graph
 
 
 def test_the_graph_is_normalised_as_the_dense_formula_says(capsys):
-    graph = symmetrise_graph.normalised_adjacency(np.array([2, 0, 2, 1]), np.array([0, 1, 0, 1]), 4)
+    edges, weights = symmetrise_graph.normalised_adjacency(np.array([[2, 0, 2, 1], [0, 1, 0, 1]]), 4)
     adjacency = np.array([[1, 1, 1, 0], [1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1]])
     degrees = adjacency.sum(1)
-    np.testing.assert_allclose(graph.toarray(), adjacency / np.sqrt(np.outer(degrees, degrees)), rtol=1e-6)
+    np.testing.assert_array_equal(edges, adjacency.nonzero())
+    np.testing.assert_allclose(weights, (adjacency / np.sqrt(np.outer(degrees, degrees)))[tuple(edges)], rtol=1e-6)
     symmetrise_graph.main()
     assert capsys.readouterr().out.endswith("symmetric: True\n")
 
