@@ -15,7 +15,8 @@ from .._core.interop.context import type_name
 from .._core.interop.promotion import FactorKind, Promotion
 from .._core.specs import cached
 from .._core.types import BFLOAT16, COMPLEX64, COMPLEX128, FLOAT64
-from .kernels.factors import ONE, VALUE_TYPES, Factor, factor, factor_at
+from .kernels.factors import ONE, VALUE_TYPES, Factor, computed, factor, factor_at
+from .kernels.pair_sum import PairTypes
 
 # The type that a sum must have; None for its library's; or `csrgeam2`'s, which no factor widens except to complex.
 Wanted = np.dtype | Literal["floating"] | None
@@ -63,6 +64,22 @@ def sum_types(promotion: Promotion, dtypes: tuple[np.dtype, ...], kinds: Kinds, 
         raise TypeError(f"dtype must be able to hold the terms' {widest.__name__} values, but is {wanted}")
     products = (wanted,) * len(dtypes)
     return SumTypes(products, products, _factor_limits(kinds, products, wanted))
+
+
+def pair_types(dtypes: tuple[np.dtype, ...], types: SumTypes) -> tuple[PairTypes, ...]:
+    """Those of each `+` of a merged sum, which only the last rounds to 16 bits.
+
+    There are none if integers become floats, or a real sum complex: `planned_sum` alone has the rules for those.
+    """
+    are_integers = {dtype.kind in "biu" for dtype in (*dtypes, *types.products, *types.partials)}
+    if len(are_integers) > 1 or (types.partials[0].kind == "c") != (types.result.kind == "c"):
+        return ()
+    steps, left = [], (dtypes[0], types.products[0])
+    for term in range(1, len(dtypes)):
+        partial = types.result if term == len(dtypes) - 1 else computed(types.partials[term])
+        steps.append(PairTypes(*left, dtypes[term], types.products[term], partial))
+        left = partial, partial
+    return tuple(steps)
 
 
 def _factor_limits(kinds: Kinds, products: tuple[np.dtype, ...], result: np.dtype) -> tuple[tuple[int, int, int], ...]:

@@ -116,21 +116,33 @@ template <class Pointer, bool POINTERS> struct OutputCursor {
   }
 };
 
+// The types of an operand's values, and of their product with its factor.
+template <class ValueType, class ProductType> struct Scaled {
+  using Value = ValueType;
+  using Product = Wide<ProductType>;
+};
+
 // Writes C's columns and values. An absent term is left out, not multiplied by zero.
 // Values never pass through shared memory: consecutive outputs read consecutive entries, which coalesces as it is.
-template <class T, class Stored> struct ValueWriter {
-  static constexpr int BATCH = sizeof(T) > 8 ? 2 : 4;
+template <class T, class Stored, class A = Scaled<T, T>, class B = A> struct ValueWriter {
+  using ValueA = typename A::Value;
+  using ValueB = typename B::Value;
+  static constexpr int BATCH = sizeof(T) > 8 || sizeof(ValueA) > 8 || sizeof(ValueB) > 8 ? 2 : 4;
 
-  const T *values_a, *values_b;
-  Wide<T> alpha, beta;
+  const ValueA* values_a;
+  const ValueB* values_b;
+  typename A::Product alpha;
+  typename B::Product beta;
   Stored* columns;
   T* values;
 
   template <class Offset, class Place, class ColumnOf>
   DEVICE void operator()(const PathTile<Offset>& tile, PlacedTile<Place> placed, ColumnOf column_of) const {
-    const T *tile_a = values_a + tile.begin.a, *tile_b = values_b + tile.begin.b;
+    const ValueA* tile_a = values_a + tile.begin.a;
+    const ValueB* tile_b = values_b + tile.begin.b;
     for (int first = threadIdx.x; first < placed.count; first += BATCH * THREADS) {
-      T a[BATCH] = {}, b[BATCH] = {};
+      ValueA a[BATCH] = {};
+      ValueB b[BATCH] = {};
       Index column[BATCH] = {};
       MergedOutput outputs[BATCH];
       UNROLL for (int i = 0; i < BATCH; i++) {
@@ -145,14 +157,16 @@ template <class T, class Stored> struct ValueWriter {
       UNROLL for (int i = 0; i < BATCH; i++) {
         if (!outputs[i].exists()) continue;
         own_columns[i * THREADS] = column[i];
-        own_values[i * THREADS] = combine(outputs[i], widen(a[i]), widen(b[i]));
+        own_values[i * THREADS] = combine(outputs[i], scaled(alpha, a[i]), scaled(beta, b[i]));
       }
     }
   }
 
+  template <class Product, class Value> DEVICE static Wide<T> scaled(Product factor, Value value) {
+    return convert<Wide<T>>(scale(factor, convert<Product>(value)));
+  }
+
   DEVICE T combine(const MergedOutput& output, Wide<T> a, Wide<T> b) const {
-    a = scale(alpha, a);
-    b = scale(beta, b);
     return convert<T>(output.has_a && output.has_b ? add(a, b) : output.has_a ? a : b);
   }
 };

@@ -5,7 +5,8 @@
 #include "sparse/merge_fill.cuh"
 #include "sparse/presence.cuh"
 
-constexpr i64 REFUSED = -(1ll << 48);  // a count that keeps the sum of all the counts negative
+// A count that keeps the sum of all the counts negative. Its low bits hold the reasons.
+constexpr i64 REFUSED = -(1ll << 48);
 
 struct alignas(16) KeptShare {
   u32 from_a, from_b, row_ends, starts;
@@ -39,10 +40,10 @@ pair_count(A a, B b, i64 rows, i64 stripe_steps, i64 thread_steps, i64 columns, 
     if (threadIdx.x == 0) kept->tile = tile;
     kept++;
   };
-  bool is_canonical = check_stripe(path, columns, own_stripe(path, stripe_steps), shared, merge_and_keep);
+  Verdict verdict = check_stripe<true>(path, columns, own_stripe(path, stripe_steps), shared, merge_and_keep);
   __syncthreads();
   outputs = block_reduce(outputs, shared.totals);
-  if (threadIdx.x == 0) counts[blockIdx.x] = is_canonical ? outputs : REFUSED;
+  if (threadIdx.x == 0) counts[blockIdx.x] = verdict ? outputs : REFUSED + verdict.reasons;
 }
 
 // What the count has left, and where the operands' columns are. Only one of two equal columns is read.
@@ -77,14 +78,15 @@ template <class StoredA, class StoredB, class Offset> struct Replay {
   }
 };
 
-template <class StoredA, class StoredB, class Offset, class Stored, class T>
+template <class StoredA, class StoredB, class Offset, class Stored, class T, class TermA, class TermB>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
 pair_fill(const StoredA* indices_a, const StoredB* indices_b, const i64* counts, const KeptTile<Offset>* kept,
           i64 tiles, i64 stripe_tiles, i64 entries, Stored* __restrict__ pointers, Stored* __restrict__ indices,
-          const T* __restrict__ values_a, const T* __restrict__ values_b, T* __restrict__ values_c, Factor alpha,
-          Factor beta) {
+          const typename TermA::Value* __restrict__ values_a, const typename TermB::Value* __restrict__ values_b,
+          T* __restrict__ values_c, Factor alpha, Factor beta) {
   Replay<StoredA, StoredB, Offset> replay{indices_a, indices_b, counts, kept, tiles, stripe_tiles};
-  ValueWriter<T, Stored> write{values_a, values_b, alpha.as<Wide<T>>(), beta.as<Wide<T>>(), indices, values_c};
+  ValueWriter<T, Stored, TermA, TermB> write{values_a, values_b, alpha.as<typename TermA::Product>(),
+                                             beta.as<typename TermB::Product>(), indices, values_c};
   replay.write_stripe(entries, pointers, [&](const PathTile<Offset>& tile, PlacedTile<Unsigned<Stored>> placed) {
     write(tile, placed, [&](const MergedOutput& output) { return replay.column(tile, output); });
   });
@@ -119,18 +121,19 @@ pair_record(const StoredA* indices_a, const StoredB* indices_b, const i64* count
 }
 
 // One block checks and fills a small sum, into arrays with room for the entries of A and B together.
-// The last pointer is the count, or negative if it refuses.
-template <class A, class B, class Stored, class T>
+// The last pointer is the count, or if it refuses is negative, with the reasons in its low bits.
+template <class A, class B, class Stored, class T, class TermA, class TermB>
 __global__ void __launch_bounds__(THREADS, 1)
 pair_sum_small(A a, B b, i64 rows, i64 thread_steps, i64 columns, Stored* __restrict__ pointers,
-               Stored* __restrict__ indices, const T* __restrict__ values_a, const T* __restrict__ values_b,
-               T* __restrict__ values_c, Factor alpha, Factor beta) {
+               Stored* __restrict__ indices, const typename TermA::Value* __restrict__ values_a,
+               const typename TermB::Value* __restrict__ values_b, T* __restrict__ values_c, Factor alpha, Factor beta) {
   __shared__ PathStorage<OffsetOf<A>> shared;
   auto path = merge_path(a, b, rows, thread_steps);
-  ValueWriter<T, Stored> write{values_a, values_b, alpha.as<Wide<T>>(), beta.as<Wide<T>>(), indices, values_c};
+  ValueWriter<T, Stored, TermA, TermB> write{values_a, values_b, alpha.as<typename TermA::Product>(),
+                                             beta.as<typename TermB::Product>(), indices, values_c};
   OutputCursor<Stored, true> cursor(0, a.entries + b.entries, pointers);
   StepRange whole{0, path.length()};
-  bool is_canonical = check_stripe(path, columns, whole, shared, [](const PathTile<OffsetOf<A>>&) {});
-  if (is_canonical) merge_and_write(path, whole, 0, cursor, write, shared);
-  else if (threadIdx.x == 0) pointers[rows] = -1;
+  Verdict verdict = check_stripe(path, columns, whole, shared, [](const PathTile<OffsetOf<A>>&) {});
+  if (verdict) merge_and_write(path, whole, 0, cursor, write, shared);
+  else if (threadIdx.x == 0) pointers[rows] = int(verdict.reasons) - (1 << 2 * REASON_BITS);
 }

@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.device.declarations import U64, Address, Int, struct
-from ..._core.types import C_NAMES, INTEGER_C_NAMES
+from ..._core.types import BFLOAT16, C_NAMES, FLOAT16, FLOAT32, INTEGER_C_NAMES
 
 VALUE_TYPES: dict[np.dtype, str] = {**C_NAMES, **INTEGER_C_NAMES, np.dtype(bool): "Boolean"}
 _INTEGERS = (int, np.integer, np.bool_)
 _DOUBLES, _BITS = Struct("dd"), Struct("QQ")
+
+
+def computed(dtype: np.dtype) -> np.dtype:
+    """The type in which kernels hold such a product or sum."""
+    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
 @struct

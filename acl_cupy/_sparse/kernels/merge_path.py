@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..._core.device import Card
-from ..._core.device.declarations import I64, Address
+from ..._core.device.declarations import I64, Address, constant
 from ..._core.sizes import ceil_div
 from ..._core.specs import cached
 from ..._core.tuning import Tuning, estimated, modelled
@@ -15,6 +15,13 @@ from .factors import Factor
 
 MOST_STRIPES = 2048
 _LONGEST_STRIPE = 2**30  # its outputs are counted in a word
+
+# Why the count refuses an operand: merge_check.cuh.
+REASON_ORDER, REASON_POINTERS, REASON_BITS = (
+    constant("REASON_ORDER", 1),
+    constant("REASON_POINTERS", 2),
+    constant("REASON_BITS", 2),
+)
 
 # The parameters that the kernels share.
 OPERANDS = {"a": Csr, "b": Csr, "rows": I64}
@@ -39,10 +46,13 @@ class SumTuning(Tuning):
     small_sum_steps: int = estimated(15360, sweep=(7680, 15360, 30720))
     small_threads: int = estimated(512, sweep=(256, 512))
     small_steps: int = estimated(15, sweep=(7, 15))
+    # Merging from left to right reads the earlier terms again for each later one.
+    most_merged_terms: int = modelled(6, sweep=(3, 6, 12))
     # The C-shaped API: up to the first, one block is quicker than a second launch; up to the second, so is each block
     # recounting its open row by itself.
     one_launch_count_steps: int = estimated(7936, sweep=(3968, 7936, 15872))
     one_launch_fill_steps: int = estimated(31744, sweep=(15872, 31744, 63488))
+    row_slack: int = modelled(48, sweep=(0, 48))  # a fill's stripe starts this much sooner to start with a row
 
     @property
     @cached

@@ -1,7 +1,7 @@
 """The array API's sum of two CSR matrices, and the union of their patterns.
 
 Index arrays are packed int32 or int64, in any mix. The count checks pointers, range and order, and is negative unless
-both operands are valid and canonical; `contents` can then say why. The result's indices are of `index_dtype`, or
+both operands are valid and canonical; its low bits then hint at why. The result's indices are of `index_dtype`, or
 int64 if its entries need that.
 """
 
@@ -18,7 +18,7 @@ from ..._core.sizes import INT32_MAX, ceil_div, round_up
 from ..._core.specs import cached
 from . import presence
 from .csr import BYTE, C_INDEX, INT64, Csr, SparseSpec, offset_dtype, vector
-from .factors import VALUE_TYPES, Factor
+from .factors import VALUE_TYPES, Factor, computed
 from .merge_path import OPERANDS, STRIPES, VALUES, Split, SumTuning
 
 # What the count keeps of a tile: something for each thread, and a header.
@@ -26,6 +26,7 @@ _KEPT_SHARE_BYTES, _KEPT_HEADER_BYTES = constant("KEPT_SHARE_BYTES", 16), consta
 
 _NARROW, _MIXED, _WIDE = "CsrOf<int, int, int>", "CsrOf<i64, i64, int>", "CsrOf<i64, i64, i64>"
 _SOURCE, _PATTERN = Source("sparse/pair_sum.cu", SumTuning), {"pointers": Address, "indices": Address}
+_PLAIN = "Scaled<float, float>"
 _KEPT = {"counts": Address, "kept": Address}
 _REPLAY = {"indices_a": Address, "indices_b": Address, **_KEPT, "tiles": I64, "stripe_tiles": I64, "entries": I64}
 COUNT = Kernel(
@@ -40,7 +41,10 @@ FILL = Kernel(
     "pair_fill",
     _REPLAY | _PATTERN | VALUES,
     "threads",
-    samples=[("int", "int", "int", "int", "float"), ("i64", "int", "i64", "i64", "Complex<double>")],
+    samples=[
+        ("int", "int", "int", "int", "float", _PLAIN, _PLAIN),
+        ("i64", "int", "i64", "i64", "Complex<double>", "Scaled<Complex<double>, Complex<double>>", _PLAIN),
+    ],
 )
 RECORD = Kernel(
     _SOURCE,
@@ -54,7 +58,7 @@ SMALL = Kernel(
     "pair_sum_small",
     OPERANDS | {"thread_steps": I64, "columns": I64} | _PATTERN | VALUES,
     "threads",
-    samples=[(_MIXED, _MIXED, "i64", "BFloat16")],
+    samples=[(_MIXED, _MIXED, "i64", "BFloat16", _PLAIN, "Scaled<BFloat16, BFloat16>")],
 )
 
 
@@ -92,14 +96,40 @@ class Sizes(NamedTuple):
     entries_b: int
 
 
+class PairTypes(NamedTuple):
+    """Of the values. A 16-bit float is float32 inside the kernel, until the sum is stored."""
+
+    a: np.dtype
+    product_a: np.dtype
+    b: np.dtype
+    product_b: np.dtype
+    result: np.dtype
+
+    @classmethod
+    def all(cls, dtype: np.dtype) -> PairTypes:
+        return cls._make([dtype] * len(cls._fields))
+
+    def sums_as_stored(self, side: int) -> bool:
+        """Whether A's or B's duplicates are summed in the type of its values."""
+        values, product = (self.b, self.product_b) if side else (self.a, self.product_a)
+        return values == computed(product)
+
+    @property
+    def in_c(self) -> tuple[str, str, str]:
+        a, product_a, b, product_b, result = (VALUE_TYPES[each] for each in self)
+        return result, f"Scaled<{a}, {product_a}>", f"Scaled<{b}, {product_b}>"
+
+
 class Pair:
     """What a call knows of its two operands before it reads them."""
 
-    def __init__(self, card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtype) -> None:
+    def __init__(
+        self, card: Card, a: SparseSpec, b: SparseSpec, index_dtype: np.dtype, types: PairTypes | None = None
+    ) -> None:
         assert (a.layout, b.layout, a.shape) == ("csr", "csr", b.shape)
         self.sizes = rows, _, entries_a, entries_b = Sizes(*a.shape, a.entries, b.entries)
         self.rows, self.most_entries = rows, entries_a + entries_b
-        self.index_dtype, self.value_dtype = index_dtype, a.values.dtype
+        self.index_dtype, self.types = index_dtype, types or PairTypes.all(a.values.dtype)
         tuning, steps = SumTuning.on(card), rows + self.most_entries
         split, index_dtypes = tuning.split(card, steps), (a.first.dtype, a.second.dtype, b.first.dtype, b.second.dtype)
         tiles = ceil_div(steps, tuning.threads * split.thread_steps)
@@ -128,9 +158,9 @@ def _values(p: Program) -> dict[str, Argument]:
 
 
 @cached
-def in_one_block(merge: Merge, thread_steps: int, index_dtype: np.dtype, value_dtype: np.dtype) -> Program:
+def in_one_block(merge: Merge, thread_steps: int, index_dtype: np.dtype, values: PairTypes) -> Program:
     """`alpha * a + beta * b`, into arrays with room for both operands' entries. The last pointer is the count."""
-    p, types = Program(merge.card), (*merge.pattern_types, C_INDEX[index_dtype], VALUE_TYPES[value_dtype])
+    p, types = Program(merge.card), (*merge.pattern_types, C_INDEX[index_dtype], *values.in_c)
     p.launch(
         SMALL.variant(merge.tuning.for_one_block, *types), 1, thread_steps=thread_steps, **_operands(p), **_values(p)
     )
@@ -160,10 +190,10 @@ def _replayed(p: Program, merge: Merge) -> dict[str, Argument | int]:
 
 
 @cached
-def fill(merge: Merge, index_dtype: np.dtype, value_dtype: np.dtype) -> Program:
-    """`alpha * a + beta * b`, for packed values of the result's type."""
+def fill(merge: Merge, index_dtype: np.dtype, values: PairTypes) -> Program:
+    """`alpha * a + beta * b`, for packed values."""
     p = Program(merge.card)
-    kernel = FILL.variant(merge.tuning, *merge.replay_types, C_INDEX[index_dtype], VALUE_TYPES[value_dtype])
+    kernel = FILL.variant(merge.tuning, *merge.replay_types, C_INDEX[index_dtype], *values.in_c)
     p.launch(kernel, merge.stripes, **_replayed(p, merge), entries=p.value(I64), **_values(p))
     return p
 

@@ -85,6 +85,7 @@ def counted(stream, function, *arguments, between=lambda: None):
     """The arrays of a function's `Counted` on the host, without their room to spare, or None if it refuses."""
     context = Guarded(stream, between)
     result = function(context, *arguments)
+    result = None if isinstance(result, int) else result  # the reasons for a refusal
     arrays = context.fetch(result[1:] if result else ())
     return result and (arrays[0], arrays[1][: result.entries], arrays[2][: result.entries])
 

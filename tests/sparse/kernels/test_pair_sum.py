@@ -223,7 +223,8 @@ def test_a_sum_that_grows_past_int32_is_widened(entries, dtype, monkeypatch):
     a = sparse(SimpleNamespace(spec=spec, addresses=(0, 0, 0)))
     result = sum_pair(context, pair_sum.Pair(card(), spec, spec, INT32), a, a, ONE, ONE)
     assert [(s.dtype, s.shape) for s in result[1:]] == [(dtype, (10,)), (dtype, (entries,)), (FLOAT32, (entries,))]
-    assert launched[1:] == [f"pair_fill<int, int, int, {'i64' if dtype == INT64 else 'int'}, float>"]
+    stored, term = "i64" if dtype == INT64 else "int", "Scaled<float, float>"
+    assert launched[1:] == [f"pair_fill<int, int, int, {stored}, float, {term}, {term}>"]
 
 
 @pytest.mark.portable

@@ -87,7 +87,7 @@ def test_the_fill(stream):
     )
     columns, terms = ((back(a.arrays[each], FAR_A), back(b.arrays[each], FAR_B)) for each in (1, 2))
     outputs = pointers.address, back(indices, FAR_C), back(values, FAR_C)
-    fill = pair_sum.fill(pair.merge, INT64, values.dtype)
+    fill = pair_sum.fill(pair.merge, INT64, pair.types)
     fill.run(stream, *columns, workspace.address, FAR_C + entries, *terms, ONE, ONE, *outputs, 0)
     np.testing.assert_array_equal(
         pointers.get()[first_stripe + 1 :], expected.indptr[first_stripe + 1 :] + np.int64(FAR_C)

@@ -37,9 +37,9 @@ def test_pair_sum(card, dtype):
     for entries, index in SIZES:
         pair = pair_sum.Pair(card, *[matrix(entries, index, dtype)] * 2, index)
         programs += (
-            [pair_sum.in_one_block(pair.merge, 7, index, dtype)]
+            [pair_sum.in_one_block(pair.merge, 7, index, pair.types)]
             if pair.is_small
-            else [pair_sum.count(pair.merge), pair_sum.fill(pair.merge, index, dtype)]
+            else [pair_sum.count(pair.merge), pair_sum.fill(pair.merge, index, pair.types)]
         )
     assert not spilling(card, programs)
 
@@ -68,5 +68,5 @@ def test_planned_sum(card, dtype):
 
 
 def test_short_rows(card):
-    kernels = [JOIN[name] for dtype, name in VALUE_TYPES.items() if dtype.itemsize <= 8]
+    kernels = [JOIN[name, "int"] for dtype, name in VALUE_TYPES.items() if dtype.itemsize <= 8]
     assert not spilling(card, [SimpleNamespace(kernels=kernels)])
