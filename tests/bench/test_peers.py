@@ -1,5 +1,6 @@
 """The peers' code, as far as it can run without a GPU."""
 
+import contextlib
 import importlib.util
 from functools import partial
 
@@ -137,11 +138,12 @@ def test_an_operand_is_as_disordered_as_its_name_says_at_every_call(machine, sto
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("input", edges.INPUTS, ids=lambda input: f"{input.operator} {input.name}")
-def test_cupys_edge_lists(machine, stand_in, input):
-    """The patch stands in for Thrust's sort and for cuSPARSE, behind the same methods."""
+def test_cupys_edge_lists(machine, stand_in, monkeypatch, input):
+    """NumPy stands in for Thrust's sort, and the patch for cuSPARSE's sum."""
     stand_in("cusparse", stand_ins.Sparse)
+    monkeypatch.setattr("cupy.lexsort", lambda keys: machine.arrays.asarray(np.lexsort(keys.get())))
     job = next(input.cases(machine, 1000)).contenders["CuPy"]()
-    with acl_cupy.patch_cupy():
+    with acl_cupy.patch_cupy() if input.operator == "add" else contextlib.nullcontext():
         assert [job.error(job.run()), job.error(job.run())] == [0, 0]
 
 

@@ -101,12 +101,14 @@ def test_every_record_with_choices_is_read_by_some_input(machine):
     kinds = (kind for kind in Tuning.__subclasses__() if kind.__module__.startswith("acl_cupy."))
     unread = set(filter(sweep.swept_fields, kinds))
     assert unread
-    listed = suite.workloads(machine, suite.SIZES["tiny"], {})
-    # One input stands for its operator, but where the order of the entries chooses the route.
-    firsts = {(w.operator, w.operator in suite.edges.OPERATORS and w.input): w for w in reversed(listed)}
-    for case in (case for workload in reversed(firsts.values()) for case in workload.cases()):
-        if unread and case.is_whole_call:
-            unread -= set(sweep.records_read(machine, case))
+    tiny, small = (suite.workloads(machine, suite.SIZES[size], {}) for size in ("tiny", "small"))
+    firsts = {w.operator: w for w in reversed(tiny)}
+    # An edge list's order and longest row choose its route, and no tiny one has a long row.
+    edge_lists = [w for w in small if w.operator in suite.edges.OPERATORS and w.part == suite.HEADLINE]
+    for workload in [*reversed(firsts.values()), *edge_lists]:
+        for case in workload.cases() if unread else ():
+            if unread and case.is_whole_call:
+                unread -= set(sweep.records_read(machine, case))
     assert not unread, "give bench/cases/suite.py an input that uses these"
 
 
