@@ -108,70 +108,72 @@ class _Sighting(NamedTuple):
 
     a: Sparse  # triplets that lie line by line may have become a compressed matrix
     is_canonical: bool = False  # and valid
-    has_long_line: bool = False  # in the layout that is wanted; a guess
+    has_long_line: bool = False  # in the layout that is wanted. This and the next are guesses
+    is_scattered: bool = False
 
 
 def _look_at(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> _Sighting:
     """Waits to learn the order of triplets, unless they are too few for that to pay."""
-    spec = a.spec
-    if not _is_worth_a_look(context.stream.card, spec, layout):
-        return _Sighting(a)
-    for by in ("csr", "csc"):
-        if by != layout and spec.shape_as(by)[0] > spec.entries:  # the pointers would outweigh the entries
-            continue
-        stream, report = context.stream, context.scratch(INT32.itemsize)
+    stream, spec, flags = context.stream, a.spec, first_look.IS_LOCAL
+    for by in _orders_to_look_for(stream.card, spec, layout):
+        report = context.scratch(INT32.itemsize)
         program = first_look.look(stream.card, spec, by, layout, index_dtype, assembly.TILE)
         (pointers,) = context.execute(program, a.first.address, a.second.address, report)
         flags = stream.read(report, (), INT32).item()
-        has_long_line = bool(flags & first_look.HAS_LONG_LINE)
         if not flags & first_look.ROWS_FALL:
             compressed = sparse_from(by, spec.shape, pointers, a.second if by == "csr" else a.first, a.values)
             if not flags & first_look.COLUMNS_FALL:
                 return _Sighting(compressed, True)
-            # Any other route has no room for more pointers.
-            if not has_long_line and assembly.suits(stream.card, compressed.spec, layout, "places"):
+            if not flags & first_look.HAS_LONG_LINE and assembly.suits(stream.card, compressed.spec, layout, "places"):
                 return _Sighting(compressed)
-        if not flags & first_look.ROWS_FALL or flags & first_look.IS_NOT_BY_COLUMNS:
+        if flags & first_look.IS_NOT_BY_COLUMNS:
             break
-    return _Sighting(a, False, has_long_line)
+    return _Sighting(a, False, bool(flags & first_look.HAS_LONG_LINE), not flags & first_look.IS_LOCAL)
 
 
 @cached
-def _is_worth_a_look(card: Card, a: SparseSpec, layout: str) -> bool:
+def _orders_to_look_for(card: Card, a: SparseSpec, layout: str) -> tuple[str, ...]:
     if a.layout != "coo" or not a.entries or a.first.dtype != a.second.dtype:
-        return False
+        return ()
     fewest = first_look.LookTuning.on(card).fewest_entries * card.multiprocessors
-    return a.entries >= fewest or not assembly.suits(card, a, layout, "places")
+    if a.entries < fewest and assembly.suits(card, a, layout, "places"):
+        return ()
+    # Pointers that are not the result's must not outweigh the entries.
+    return tuple(by for by in ("csr", "csc") if by == layout or a.shape_as(by)[0] <= a.entries)
 
 
 def summed(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> Counted | None:
     """`a` as canonical "csr" or "csc", or None if an index is out of place. Each route that is tried costs a wait."""
-    index_dtype = ordering.index_dtype_for(a.spec, index_dtype)
-    if arrays := _shortcut(context, a, layout, "values", index_dtype):
-        return Counted(arrays[1].spec.shape[0], *arrays)
-    return _summed_by_sorting(context, a, layout, index_dtype)
+    arrays = _joined(context, a, layout, "values", index_dtype)
+    return Counted(arrays[1].spec.shape[0], *arrays) if arrays else None
 
 
-def _shortcut(context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype) -> list[Array] | None:
-    """The canonical pointers and indices, and then the sums or a `Way`. None leaves `a` to the general sort."""
-    a, is_canonical, has_long_line = _look_at(context, a, layout, index_dtype)
-    if is_canonical and a.spec.layout == layout:  # the look has made the pointers
-        program = ordering.copied(context.stream.card, a.spec, payload == "values", index_dtype)
-        return [a.first, *context.execute(program, *a.addresses)]
+def _joined(context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype) -> list[Array]:
+    """The canonical pointers and indices, and then the sums or a `Way`. A bad index leaves sums with no arrays."""
+    card, index_dtype = context.stream.card, ordering.index_dtype_for(a.spec, index_dtype)
+    seen, is_canonical, has_long_line, is_scattered = _look_at(context, a, layout, index_dtype)
+    if is_canonical and seen.spec.layout == layout:  # the look has made the pointers
+        program = ordering.copied(card, seen.spec, payload == "values", index_dtype)
+        return [seen.first, *context.execute(program, *seen.addresses)]
     if is_canonical:
-        return context.execute(
-            ordering.sorted_as(context.stream.card, a.spec, layout, payload, index_dtype), *a.addresses
-        )
-    return None if has_long_line else joined_in_short_rows(context, a, layout, payload, index_dtype)
+        return context.execute(ordering.sorted_as(card, seen.spec, layout, payload, index_dtype), *seen.addresses)
+    if not has_long_line and (
+        arrays := joined_in_short_rows(context, seen, layout, payload, index_dtype, is_scattered)
+    ):
+        return arrays
+    del seen  # the budget has no room for the look's pointers
+    by_sorting = _summed_by_sorting if payload == "values" else _placed_by_sorting
+    # Shuffled triplets may be local once they are sorted by column, but a long line is too much for one pass anyway.
+    return by_sorting(context, a, layout, index_dtype, is_scattered and has_long_line)
 
 
 def joined_in_short_rows(
-    context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype
+    context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype, is_scattered: bool = False
 ) -> list[Array] | None:
     """The outputs of `assembly.join`, with no gaps. None if it does not suit `a`, or refuses it."""
     stream, spec = context.stream, a.spec
     call = stream.card, spec, layout, payload, index_dtype
-    if not (join := assembly.join(*call)):
+    if not (join := assembly.join(*call, is_scattered)):
         return None
     search = None
     if spec.layout == "coo" and not spec.first.dtype == spec.second.dtype == INT32:
@@ -189,21 +191,23 @@ def joined_in_short_rows(
     return arrays
 
 
-def _summed_by_sorting(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> Counted | None:
+def _summed_by_sorting(
+    context: Context, a: Sparse, layout: str, index_dtype: np.dtype, is_scattered: bool
+) -> list[Array]:
     stream, call = context.stream, (context.stream.card, a.spec, layout, index_dtype)
-    search, count = contents.search(stream, a, context.scratch(contents.SCRATCH_BYTES)), duplicates.count_values(*call)
+    search = contents.search(stream, a, context.scratch(contents.SCRATCH_BYTES))
+    count = duplicates.count_values(*call, is_scattered)
     pointers, columns, values = (context.empty(each) for each in count.outputs if each)
     addresses, workspace = (pointers.address, columns.address, values.address), _workspace(context, count)
     count.run(stream, *a.addresses, *addresses, workspace.address)
     distinct = _distinct(context, a, workspace)
     if (fault := search.fault()) and not fault.is_disorder:
-        return None
+        return []
     if distinct == a.spec.entries:
-        indices = columns if index_dtype == INT32 else copy_of(context, columns, index_dtype)
-        return Counted(distinct, pointers, indices, values)
+        return [pointers, columns if index_dtype == INT32 else copy_of(context, columns, index_dtype), values]
     indices, sums = context.empty(vector(distinct, index_dtype)), context.empty(vector(distinct, a.values.dtype))
     duplicates.join_values(*call, distinct).run(stream, *addresses, indices.address, sums.address, workspace.address)
-    return Counted(distinct, pointers, indices, sums)
+    return [pointers, indices, sums]
 
 
 class Way(NamedTuple):
@@ -244,15 +248,16 @@ def _numbers(context: Context, count: int, entries: int) -> Array:
 
 
 def _with_way(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> tuple[Array, Array, Way]:
-    index_dtype = ordering.index_dtype_for(a.spec, index_dtype)
-    arrays = _shortcut(context, a, layout, "places", index_dtype) or _joined_by_sorting(context, a, layout, index_dtype)
-    return arrays[0], arrays[1], Way(*arrays[2:])
+    pointers, indices, *way = _joined(context, a, layout, "places", index_dtype)
+    return pointers, indices, Way(*way)
 
 
-def _joined_by_sorting(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> list[Array]:
+def _placed_by_sorting(
+    context: Context, a: Sparse, layout: str, index_dtype: np.dtype, is_scattered: bool
+) -> list[Array]:
     stream = context.stream
     call, offsets = (stream.card, a.spec, layout, index_dtype), offset_dtype(stream.card, a.spec.entries)
-    count = duplicates.count_places(*call)
+    count = duplicates.count_places(*call, is_scattered)
     pointers, order = (
         context.empty(a.spec.pointers_as(layout, index_dtype)),
         context.empty(vector(a.spec.entries, offsets)),

@@ -72,6 +72,16 @@ template <class Stored> struct Looker {
     return flags;
   }
 
+  // Whether this warp's sample of consecutive entries meets most 32nds of an axis.
+  DEVICE bool is_spread(const void* indices, u32 size) const {
+    constexpr int FEWEST_PARTS = 24;
+    const i64 first = warp_id() * a.entries / (THREADS / WARP) + lane_id();
+    u32 parts = 0;
+    UNROLL for (int i = 0; i < ITEMS; i++)
+      parts |= 1u << index_at(indices, min(first + i * WARP, a.entries - 1), size) / (size / WARP + 1);
+    return __popc(warp_reduce(parts, Either{})) >= FEWEST_PARTS;
+  }
+
   // Guesses from evenly spaced entries. A wrong guess costs time, and changes no result.
   DEVICE u32 sample() const {
     constexpr int SAMPLES = 2 * TILE, FEWEST_HITS = 16;  // which chance all but never gives one of TILE counters
@@ -80,9 +90,10 @@ template <class Stored> struct Looker {
     UNROLL for (int i = 0; i < ITEMS; i++) hits[i * THREADS + threadIdx.x] = 0;
     UNROLL for (int i = 0; i < SAMPLES / THREADS; i++)
       line[i] = index_at(a.sampled, entry(i * THREADS + threadIdx.x), ~0u);
+    if (!(is_spread(a.rows, a.height) & is_spread(a.columns, a.width))) flags |= IS_LOCAL;
     const int first = threadIdx.x * (SAMPLES / THREADS);
     if (index_at(a.columns, entry(first), ~0u) > index_at(a.columns, entry(first + SAMPLES / THREADS), ~0u))
-      flags = IS_NOT_BY_COLUMNS;
+      flags |= IS_NOT_BY_COLUMNS;
     __syncthreads();
     UNROLL for (int i = 0; i < SAMPLES / THREADS; i++) atomicAdd(hits + line[i] * 0x9E3779B1 / (~0u / TILE + 1), 1u);
     __syncthreads();

@@ -140,7 +140,9 @@ def _outputs(
 
 
 @cached
-def join(card: Card, a: SparseSpec, layout: str, payload: Payload, index_dtype: np.dtype) -> Program | None:
+def join(
+    card: Card, a: SparseSpec, layout: str, payload: Payload, index_dtype: np.dtype, is_scattered: bool = False
+) -> Program | None:
     """A part for sums: `sort_rows` by itself, or None where it does not suit `a`.
 
     The outputs are the pointers, the indices and the payload, and for places also where each run starts.
@@ -148,7 +150,9 @@ def join(card: Card, a: SparseSpec, layout: str, payload: Payload, index_dtype: 
     if not suits(card, a, layout, payload):
         return None
     p = Program(card)
-    sort_rows(p, a, layout, ordering.inputs(p, a, payload), *_outputs(p.output, a, layout, payload, index_dtype))
+    sort_rows(
+        p, a, layout, ordering.inputs(p, a, payload, is_scattered), *_outputs(p.output, a, layout, payload, index_dtype)
+    )
     return p if payload == "places" or ordering.fits_budget(p, a) else None
 
 

@@ -97,10 +97,10 @@ def _runs(p: Program, a: SparseSpec) -> Argument:
 
 
 @cached
-def count_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
+def count_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, is_scattered: bool = False) -> Program:
     """The outputs are the pointers, still to be joined, and the stored place of each sorted entry."""
     p = Program(card)
-    source = ordering.inputs(p, a, "places")
+    source = ordering.inputs(p, a, "places", is_scattered)
     kept = _kept(p, a, p.output(a.pointers_as(layout, index_dtype)))
     order = p.output(vector(a.entries, offset_dtype(card, a.entries)))
     ordering.sort(p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, order))
@@ -119,21 +119,23 @@ def join_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -
 
 
 @cached
-def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -> Program:
+def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, is_scattered: bool = False) -> Program:
     """The outputs are the sorted pointers, int32 indices and values, which are the result if no entry repeats.
 
     It takes a slower sort if that is nearer to the budget.
     """
-    quick = _count_values(card, a, layout, index_dtype, spares_memory=False)
+    quick = _count_values(card, a, layout, index_dtype, is_scattered, spares_memory=False)
     if ordering.fits_budget(quick, a) or a.entries > INT32_MAX:
         return quick
-    slow = _count_values(card, a, layout, index_dtype, spares_memory=True)
+    slow = _count_values(card, a, layout, index_dtype, is_scattered, spares_memory=True)
     return slow if slow.workspace_bytes < quick.workspace_bytes else quick
 
 
-def _count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, spares_memory: bool) -> Program:
+def _count_values(
+    card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, is_scattered: bool, spares_memory: bool
+) -> Program:
     p = Program(card)
-    source = ordering.inputs(p, a, "values")
+    source = ordering.inputs(p, a, "values", is_scattered)
     kept, values = _sorted_values(p, p.output, a, layout, index_dtype)
     ordering.sort(
         p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, values), spares_memory=spares_memory

@@ -20,15 +20,16 @@ TILE = THREADS * ITEMS
 FINDINGS_TICKETS = 3  # that findings.cuh takes
 # The report's flags. Each also stands for an index that is out of range, and a column falls if it repeats.
 ROWS_FALL, COLUMNS_FALL = constant("ROWS_FALL", 1), constant("COLUMNS_FALL", 2)
-# These two come from a sample. The second is certain, but its absence is not.
-HAS_LONG_LINE, IS_NOT_BY_COLUMNS = constant("HAS_LONG_LINE", 4), constant("IS_NOT_BY_COLUMNS", 8)
+# These are guesses from a sample. Triplets are local unless neighbours lie all over both axes.
+HAS_LONG_LINE, IS_LOCAL = constant("HAS_LONG_LINE", 4), constant("IS_LOCAL", 8)
+IS_NOT_BY_COLUMNS = constant("IS_NOT_BY_COLUMNS", 16)
 
 
 @dataclass(frozen=True)
 class LookTuning(Tuning):
     resident: int = estimated(4, sweep=(2, 4))  # stripes per multiprocessor
     # Per multiprocessor. Fewer triplets are sorted in about the time that the look's wait takes
-    fewest_entries: int = estimated(1 << 11, sweep=(0, 1 << 11, 1 << 13))
+    fewest_entries: int = estimated(1 << 12, sweep=(1 << 10, 1 << 12, 1 << 14))
 
 
 @struct

@@ -29,6 +29,7 @@ class Entries(NamedTuple):
     columns: Argument
     payload: Argument | None
     is_compressed: bool = True
+    is_scattered: bool = False  # whether neighbours are known to lie all over the matrix
 
     @property
     def arrays(self) -> SparseArrays:
@@ -49,10 +50,10 @@ def index_dtype_for(a: SparseSpec, index_dtype: np.dtype) -> np.dtype:
     return INT64 if a.entries > INT32_MAX else index_dtype
 
 
-def inputs(p: Program, a: SparseSpec, payload: Payload) -> Entries:
+def inputs(p: Program, a: SparseSpec, payload: Payload, is_scattered: bool = False) -> Entries:
     """Declares the three addresses of `a` as the next arguments."""
     first, second, values = p.input(a.first), p.input(a.second), p.input(a.values)
-    return Entries(first, second, values if payload == "values" else None, a.layout != "coo")
+    return Entries(first, second, values if payload == "values" else None, a.layout != "coo", is_scattered)
 
 
 @cached
@@ -129,7 +130,7 @@ def _copy(p: Program, source: Entries, out: Entries) -> None:
 def _flip_once(p: Program, shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool) -> None:
     t = _transposition(shape, source, out, marks_faults)
     if _travels(source) or csr2csc.is_small(p.card, t):
-        csr2csc.transpose(p, t, source.arrays, out.arrays)
+        csr2csc.transpose(p, t, source.arrays, out.arrays, is_scattered=source.is_scattered)
     else:
         order = _offsets(p, t.entries)
         _flip(p, shape, source._replace(payload=None), out._replace(payload=order), marks_faults)
@@ -147,7 +148,7 @@ def _flip_twice(p: Program, shape: tuple[int, int], source: Entries, out: Entrie
     pointers = p.temporary(vector(columns + 1, offset_dtype(p.card, entries)))
     by_column = Entries(pointers, _words(p, entries), p.temporary(vector(entries, out.payload.spec.dtype)))
     _flip(p, (rows, columns), source, by_column)
-    _flip(p, (columns, rows), by_column, out)
+    _flip(p, (columns, rows), by_column._replace(is_scattered=source.is_scattered), out)
 
 
 def _sort_places(p: Program, shape: tuple[int, int], source: Entries, out: Entries) -> None:
@@ -171,7 +172,8 @@ def _sort_places(p: Program, shape: tuple[int, int], source: Entries, out: Entri
 
 
 def _flip(p: Program, shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool = False) -> None:
-    csr2csc.transpose(p, _transposition(shape, source, out, marks_faults), source.arrays, out.arrays)
+    t = _transposition(shape, source, out, marks_faults)
+    csr2csc.transpose(p, t, source.arrays, out.arrays, is_scattered=source.is_scattered)
 
 
 def _transposition(shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool) -> Transposition:
