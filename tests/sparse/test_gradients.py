@@ -206,6 +206,34 @@ def test_triplets_that_repeat_each_get_their_places_gradient(library):
     assert values.grad.equal(weights[A.coords])
 
 
+@pytest.mark.parametrize("upstream_layout", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_an_upstream_gradient_of_another_pattern_and_its_own_derivative(library, layout, upstream_layout):
+    rng = np.random.default_rng(3)
+    a, upstream = (exactly(rng, 6, 7, size).astype("f8") for size in (20, 25))
+    x, weights = library.put(a.asformat(layout)), leaf(library, (25,))
+    x = (x.coalesce() if x.is_sparse else x).requires_grad_()
+    g = acl_cupy.plan_add(upstream).matrix(weights)
+    g = {"csr": g, "csc": acl_cupy.tocsc(g), "coo": g.to_sparse_coo()}[upstream_layout]
+    result = acl_cupy.tocsc(x) if upstream_layout == "csc" else acl_cupy.add(x)
+    (gradient,) = torch.autograd.grad(result, x, g, create_graph=True)
+    places, dense = upstream.tocoo().coords, np.zeros(a.shape)
+    dense[places] = weights.tolist()
+    assert gradient.detach().to_dense().tolist() == (dense * (a.toarray() != 0)).tolist()
+    (second,) = torch.autograd.grad(acl_cupy.tocsr(gradient).values().sum(), weights)
+    assert second.tolist() == (a.toarray() != 0)[places].tolist()
+
+
+def test_no_upstream_gradients_layout_is_believed(library):
+    a = library.dense.put(np.float64([[0, 1], [1, 1]])).to_sparse_csr().requires_grad_()
+    values = library.dense.put(np.float64([1, 2, 4]))
+    (gradient,) = torch.autograd.grad(acl_cupy.tocsr(a), a, INVALID["repeated CSR"](torch, values))
+    assert gradient.values().tolist() == [3, 4, 0]
+    outside = torch.sparse_csr_tensor([0, 2, 3], [0, 2, 0], values, (2, 2), **unchecked(values))
+    with pytest.raises(ValueError, match=r"grad.col_indices\(\)\[1\] is 2"):
+        torch.autograd.grad(acl_cupy.tocsr(a), a, outside)
+
+
 def test_third_derivatives_through_matrices(library):
     plan, move, ones = acl_cupy.plan_add(A), acl_cupy.plan_csr2csc(A), library.dense.put(np.ones(9))
 

@@ -14,16 +14,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._core.interop import context_for
+from ..._core.interop import context_for, untraced
 from ..._core.interop.torch_compat import coo_indices, coo_values, needs_derivative
 from ..._core.torch.operands import beside
 from ..._core.torch.saving import save_tensors
-from .. import sorting, sums
+from .. import sorting
+from ..kernels.read_at import read_at
 from ..libraries.family import Order
 from ..libraries.tensors import TENSORS
 from ..operands import describe
 from ..structures.summation import Summation
 from ..terms import as_python_number
+from .features import Addition, suited_to
 from .plans import as_real_as, conjugate, factor_gradient, from_first_to_second, note_sharing, planned_sum
 
 _UNWAITING = sorting.transpose, sorting.csr2csc
@@ -36,6 +38,7 @@ _shared_values = WeakIdKeyDictionary()  # see `_for_one_use`
 def linear(compute: Callable[..., Any], matrices: Sequence[Any], factors: Sequence[Any], transposes: bool) -> Any:
     """`compute(*matrices, *factors)`, which is the sum of the matrices, times their factors if they have any."""
     factors = [beside(matrices[0], each) if isinstance(each, torch.Tensor) else each for each in factors]
+    compute = suited_to(compute, matrices)
     if compute in _UNWAITING:
         _refuse_captured_duplicates(matrices[0])
     for each in (*matrices, *factors):
@@ -127,7 +130,7 @@ class _Linear(torch.autograd.Function):
                 continue
             is_kept = ctx.lend[term] and (wants_matrix or _is_canonical(stored))
             matrix = stored if is_kept else _widened(stored, grad.dtype) if wants_factor else _canonical(stored)
-            entries = _read_at(grad, matrix.detach().transpose(0, 1) if ctx.transposes else matrix.detach())
+            entries = _read_at(grad, _rebuilt_bare(matrix.detach()).t() if ctx.transposes else matrix.detach())
             if wants_factor:
                 by_factors[term] = factor_gradient(_Values.apply(matrix), entries, factors[term])
             if wants_matrix:
@@ -163,6 +166,36 @@ class _WithValues(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple[None, Any]:
         _ = ctx.saved_tensors  # raises if the values have changed, which the result's own version does not show
         return None, _read_at(grad, ctx.pattern)
+
+
+class _Merged(torch.autograd.Function):
+    """The values of one compressed pattern at the entries of another, or None unless both are valid and canonical."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Any, source: Any, target: Any) -> Any:
+        ctx.source, ctx.target = source, target
+        return _merge(values.detach(), source, target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None, None]:
+        values = _Merged.apply(grad, ctx.target, ctx.source)
+        if values is None:
+            raise ValueError("a gradient's indices must not change before it is differentiated, but did")
+        return values, None, None
+
+
+@untraced
+def _merge(values: Any, source: Any, target: Any) -> Any:
+    operands = describe(("grad", "a"), [source, target], reads_values=False)
+    operands.require_waiting()
+    context, (a, b) = operands.context, operands.matrices
+    given = context.view(context.accept("grad", values), packed=True)
+    program = read_at(context.stream.card, a.spec, b.spec, given.spec)
+    indices = a.first.address, a.second.address, b.first.address, b.second.address
+    found, is_refused = context.execute(program, *indices, given.address)
+    if context.stream.read(is_refused.address, is_refused.shape, is_refused.dtype).any():
+        return None
+    return context.deliver(found)
 
 
 def _plain(values: Any) -> Any:
@@ -229,7 +262,7 @@ def _canonical(matrix: Any) -> Any:
 def _widened(matrix: Any, scaled: torch.dtype) -> Any:
     """Canonical, with duplicates summed as in a term of type `scaled`. In its own type they might wrap or overflow."""
     dtype = functools.reduce(torch.promote_types, (matrix.dtype, scaled, torch.float32))
-    return linear(lambda each: sums.add((each,), None, dtype), [matrix], (), False)
+    return linear(Addition(1, dtype), [matrix], (), False)
 
 
 def _indices(matrix: Any) -> tuple[str, Any, Any]:
@@ -254,15 +287,34 @@ def _as_coo(matrix: Any) -> Any:
     return torch.sparse_coo_tensor(indices, matrix.values(), matrix.shape, check_invariants=False, is_coalesced=True)
 
 
+def _compressed(pattern: Any) -> Any:
+    """A bare CSR or CSC tensor with a valid pattern's entries in the same order, or None if they are in no order."""
+    if not pattern.is_sparse:
+        return _rebuilt_bare(pattern)
+    if not pattern.is_coalesced():
+        return None
+    rows, columns = coo_indices(pattern).contiguous()
+    pointers = torch.searchsorted(rows, torch.arange(pattern.shape[0] + 1, device=rows.device))
+    return TENSORS.build("csr", pattern.shape[:2], (pointers, columns, torch.empty_like(columns)), Order.CANONICAL)
+
+
 def _read_at(grad: Any, pattern: Any) -> Any:
     """The elements of a dense or sparse matrix at the stored entries of `pattern`."""
     if grad.layout is torch.strided:
         return grad[_coordinates(pattern)]
     grad = grad if _claims_canonical(grad) else _canonical(grad)
-    values, (layout, *own), (wanted_layout, *wanted) = _Values.apply(grad), _indices(grad), _indices(pattern)
+    (layout, *own), (wanted_layout, *wanted) = _indices(grad), _indices(pattern)
     if layout == wanted_layout and all(map(torch.Tensor.is_set_to, own, wanted)):
-        return values
-    if needs_derivative(grad):  # the sum below takes any duplicates, but `_Values` has no derivative for them
+        return _Values.apply(grad)
+    target = _compressed(pattern)
+    if target is not None and target.layout is not grad.layout and not grad.dense_dim():
+        by = _indices(target)[0]
+        grad = linear(lambda each: sorting.canonical(describe(("grad",), [each]), by), [grad], (), False)
+    values, source = _Values.apply(grad), _rebuilt_bare(grad.detach())
+    is_mergeable = target is not None and target.layout is grad.layout
+    if is_mergeable and (found := _Merged.apply(values, source, target)) is not None:
+        return found
+    if needs_derivative(grad):  # a plan takes any order and duplicates, but `_Values` has no derivative for them
         _require_valid(grad)
-    both = describe(("grad", "a"), [_rebuilt_bare(grad.detach()), _rebuilt_bare(pattern)], reads_values=False)
+    both = describe(("grad", "a"), [source, _rebuilt_bare(pattern)], reads_values=False)
     return from_first_to_second(Summation(both, both.names, ("alpha", "beta"), None), values)
