@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -28,6 +28,16 @@ _GENERAL = MatrixType.ACL_SPARSE_MATRIX_TYPE_GENERAL
 _ON_DEVICE = PointerMode.ACL_SPARSE_POINTER_MODE_DEVICE
 
 
+class _Names(NamedTuple):
+    descr: str
+    nnz: str
+    pointers: str
+    indices: str
+
+
+_A, _B = (_Names(f"descr{x}", f"nnz{x}", f"csrSortedRowPtr{x}", f"csrSortedColInd{x}") for x in "AB")
+
+
 def _index_base(name: str, descr: Any) -> int:
     descriptor = MatrixDescriptor.check(name, descr)
     if descriptor.matrix_type is not _GENERAL:
@@ -39,6 +49,8 @@ def _index_base(name: str, descr: Any) -> int:
 class _Sum(Pointers):
     """What the three calls have in common."""
 
+    __slots__ = ("context", "m", "n", "pointer_bytes", "scalars_on_device", "workspace_bytes")
+
     def __init__(self, handle: Any, m: Any, n: Any) -> None:
         self.context = SparseHandle.check("handle", handle)
         self.m = integer("m", m, 0, INT32_MAX)
@@ -46,13 +58,14 @@ class _Sum(Pointers):
         self.scalars_on_device = self.context.pointer_mode is _ON_DEVICE
         self.workspace_bytes = 4 * (self.m + 1)
         self.pointer_bytes = self.workspace_bytes if self.m else 0  # of row pointers that are only read
-        super().__init__(self.context.ordinal)
+        Pointers.__init__(self, self.context.ordinal)
 
-    def pattern(self, letter: str, descr: Any, nnz: Any, pointers: Any, indices: Any) -> Csr:
-        base = _index_base(f"descr{letter}", descr)
-        nnz = integer(f"nnz{letter}", nnz, 0, INT32_MAX - base)  # the last pointer is nnz + base
-        pointers = self.reads(f"csrSortedRowPtr{letter}", pointers, self.pointer_bytes, INT, nullable=not self.m)
-        indices = self.reads(f"csrSortedColInd{letter}", indices, 4 * nnz, INT, nullable=not nnz)
+    def pattern(self, names: _Names, descr: Any, nnz: Any, pointers: Any, indices: Any) -> Csr:
+        descr_name, nnz_name, pointers_name, indices_name = names
+        base = _index_base(descr_name, descr)
+        nnz = integer(nnz_name, nnz, 0, INT32_MAX - base)  # the last pointer is nnz + base
+        pointers = self.reads(pointers_name, pointers, self.pointer_bytes, INT, None, not self.m)
+        indices = self.reads(indices_name, indices, 4 * nnz, INT, None, not nnz)
         return csr_at(pointers, indices, nnz, base)
 
     def scalar(self, name: str, value: Any) -> Factor:
@@ -65,9 +78,8 @@ class _Sum(Pointers):
         return given if program.workspace_bytes <= self.workspace_bytes else self.context.lend(own)
 
     def check_operands(self, stream: Stream, a: Csr, b: Csr) -> None:
-        for letter, pattern in (("A", a), ("B", b)):
-            names = f"csrSortedRowPtr{letter}", f"csrSortedColInd{letter}"
-            check_pattern(stream, self.m, self.n, pattern, names, rising=True)
+        for names, pattern in ((_A, a), (_B, b)):
+            check_pattern(stream, self.m, self.n, pattern, (names.pointers, names.indices), rising=True)
 
     def check_result(self, stream: Stream, a: Csr, b: Csr, c: Csr, capacities: dict[str, int]) -> None:
         """Counts again, into temporary memory, so that the caller's stays as it is."""
@@ -120,8 +132,8 @@ def aclsparseScsrgeam2_bufferSizeExt(
         ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED for a matrix that is not general.
     """
     call = _Sum(handle, m, n)
-    a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
-    b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
+    a = call.pattern(_A, descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
+    b = call.pattern(_B, descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
     call.scalar("alpha", alpha)
     call.scalar("beta", beta)
     call.reads("csrSortedValA", csrSortedValA, 4 * a.entries, FLOAT, nullable=True)
@@ -159,8 +171,8 @@ def aclsparseXcsrgeam2Nnz(
         ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED for a matrix that is not general.
     """
     call = _Sum(handle, m, n)
-    a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
-    b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
+    a = call.pattern(_A, descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
+    b = call.pattern(_B, descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
     base = _index_base("descrC", descrC)
     pointers = call.writes("csrSortedRowPtrC", csrSortedRowPtrC, 4 * (call.m + 1), INT)
     workspace = call.writes("workspace", workspace, call.workspace_bytes, WORKSPACE)
@@ -226,8 +238,8 @@ def aclsparseScsrgeam2(
         ACL_SPARSE_STATUS_MATRIX_TYPE_NOT_SUPPORTED for a matrix that is not general.
     """
     call = _Sum(handle, m, n)
-    a = call.pattern("A", descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
-    b = call.pattern("B", descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
+    a = call.pattern(_A, descrA, nnzA, csrSortedRowPtrA, csrSortedColIndA)
+    b = call.pattern(_B, descrB, nnzB, csrSortedRowPtrB, csrSortedColIndB)
     alpha = call.scalar("alpha", alpha)
     beta = call.scalar("beta", beta)
     values_a = call.reads("csrSortedValA", csrSortedValA, 4 * a.entries, FLOAT, nullable=not a.entries)
@@ -244,11 +256,11 @@ def aclsparseScsrgeam2(
     if not (call.m and call.n):
         return
 
-    capacities = {"csrSortedValC": call.room_at(values) // 4, "csrSortedColIndC": call.room_at(indices) // 4}
-    c = csr_at(pointers, indices, min(INT32_MAX, *capacities.values()), base)
+    value_room, index_room = call.room_at(values) // 4, call.room_at(indices) // 4
+    c = csr_at(pointers, indices, min(INT32_MAX, value_room, index_room), base)
     if contents.checks_apply(stream):
         call.check_operands(stream, a, b)
-        call.check_result(stream, a, b, c, capacities)
+        call.check_result(stream, a, b, c, {"csrSortedValC": value_room, "csrSortedColIndC": index_room})
     program = csrgeam2.fill(stream.card, call.m, a.entries + b.entries, call.context.short_rowed != (call.m, a, b))
     program.run(stream, a, b, c, values_a, values_b, values, alpha, beta, call.workspace_for(program, workspace))
     call.keep_alive(queue)

@@ -113,7 +113,7 @@ def _at_address(name: str, value: Any, expected: str) -> Memory:
     raise Refusal(name, expected, f"{address:#x} has been freed, or is in no memory that the device knows")
 
 
-def device_memory(name: str, value: Any, *, writable: bool = False, or_page_locked: bool = False) -> Memory:
+def device_memory(name: str, value: Any, writable: bool = False, or_page_locked: bool = False) -> Memory:
     kind = type(value)
     if kind is Allocation and value.buffer and value.memory[2] != HOST:
         return value.memory

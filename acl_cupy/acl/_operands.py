@@ -30,7 +30,7 @@ class Pointers:
         self._arrays: list[tuple[object, int]] = []
 
     def reads(
-        self, name: str, value: Any, nbytes: int, element: Element, used: Array | None = None, *, nullable: bool = False
+        self, name: str, value: Any, nbytes: int, element: Element, used: Array | None = None, nullable: bool = False
     ) -> int:
         """The address of an input in device memory."""
         if nullable and (value is None or is_null(value)):
@@ -38,18 +38,20 @@ class Pointers:
         return self.add(name, value, device_memory(name, value), nbytes, element, used, False)
 
     def writes(
-        self, name: str, value: Any, nbytes: int, element: Element, used: Array | None = None, *, nullable: bool = False
+        self, name: str, value: Any, nbytes: int, element: Element, used: Array | None = None, nullable: bool = False
     ) -> int:
         """As `reads`, for an output or a workspace."""
         if nullable and (value is None or is_null(value)):
             return 0
-        return self.add(name, value, device_memory(name, value, writable=True), nbytes, element, used, True)
+        return self.add(name, value, device_memory(name, value, True), nbytes, element, used, True)
 
     def add(
         self, name: str, value: Any, memory: Memory, nbytes: int, element: Element, used: Array | None, is_written: bool
     ) -> int:
-        address = fit(name, memory, nbytes, element)
-        _, room, ordinal, dtype = memory
+        address, room, ordinal, dtype = memory
+        alignment, _, dtypes = element
+        if nbytes > room or address % alignment or (dtypes and dtype not in dtypes and dtype is not None):
+            fit(name, memory, nbytes, element)  # which says what is wrong, if anything
         if ordinal != self._ordinal and room and ordinal != HOST:
             raise Refusal(name, f"be {where(self._ordinal)}, where the call runs", f"is {where(ordinal)}")
         if nbytes:
@@ -65,8 +67,11 @@ class Pointers:
 
     def room_at(self, address: int) -> int:
         """The bytes from an output's address to the end of its memory, or to the next operand if that is nearer."""
-        limits = [start - address or room for _, start, _, _, room in self._spans if start >= address]
-        return min(limits, default=0)
+        least = 0
+        for _, start, _, _, room in self._spans:
+            if start >= address and ((limit := start - address or room) < least or not least):
+                least = limit
+        return least
 
     def keep_alive(self, queue: Queue) -> None:
         for array, _ in self._arrays:

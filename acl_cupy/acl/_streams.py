@@ -47,11 +47,11 @@ class Queue(Opaque):
     def hold(self, arrays: Iterable[tuple[object, int]]) -> None:
         """Keeps each (array, its bytes) alive until the work queued so far is done."""
         with LOCK:
-            batch = self._batch
+            batch, counted = self._batch, self._counted
             for array, nbytes in arrays:
-                if id(array) not in batch:
-                    batch[id(array)] = array
-                    self._batch_bytes += 0 if id(array) in self._counted else nbytes
+                if (key := id(array)) not in counted and key not in batch:
+                    self._batch_bytes += nbytes
+                batch[key] = array
         is_foreign = not self.is_created and self.stream.ptr  # so it may be gone before the next call
         if is_foreign or len(batch) >= _BATCH_ARRAYS or self._batch_bytes >= _BATCH_BYTES:
             self.close_batch()
@@ -63,8 +63,17 @@ class Queue(Opaque):
                 self._batch, self._batch_bytes, self._counted = {}, 0, set(self._batch)
 
     def synchronize(self) -> None:
-        self.close_batch()
-        self.stream.synchronize()
+        """The wait covers the open batch, which therefore needs no event."""
+        batch: dict[int, object] = {}
+        try:
+            with LOCK:
+                batch, self._batch, self._batch_bytes = self._batch, {}, 0
+            self.stream.synchronize()
+        except BaseException:
+            with LOCK:
+                self._batch.update(batch)
+            raise
+        self._counted = set(batch) or self._counted
         holding.release_finished()
 
     def destroy(self) -> None:

@@ -7,8 +7,9 @@ import pytest
 import scipy.sparse as sp
 
 from acl_cupy import acl
+from acl_cupy._sparse.kernels import csrgeam2
 
-from .operators import M, Sum, csr, random_csr
+from .operators import M, Sum, csr, csr_arrays, random_csr
 from .session import got, is_junk, ok, read, refused, write
 
 INVALID = acl.ACL_SPARSE_STATUS_INVALID_VALUE
@@ -43,6 +44,23 @@ def test_each_matrix_has_its_own_base(session, on_device):
 @pytest.mark.parametrize(("beta", "values"), [(1.0, [0, 2, 3, 4]), (0.0, [1, 2, 3, 0])])
 def test_the_pattern_does_not_depend_on_the_values(session, beta, values):
     assert listed(Sum(session, M, OTHER, beta=beta).run()) == [[0, 2, 4], [0, 2, 1, 2], values]
+
+
+def test_a_fill_is_right_whatever_the_handle_counted_last(session, monkeypatch):
+    spread, shape = random_csr(400, 20_000, 16_000, 0), (400, 20_000)
+    crowded = sp.csr_array((spread.data, np.arange(16_000, dtype="i4"), np.r_[0, [16_000] * 400]), shape)
+    guesses, fill = [], csrgeam2.fill
+    monkeypatch.setattr(csrgeam2, "fill", lambda *each: guesses.append(each[-1]) or fill(*each))
+    total, other = Sum(session, spread, spread).run(), Sum(session, crowded, crowded)
+    total.verify()
+    ok(other.count())
+    for pointer, host in zip(total.A + total.B, 2 * csr_arrays(crowded), strict=True):
+        write(pointer, host)
+    total.a, total.b, total.C, total.total = crowded, crowded, other.C, other.total
+    ok(total.fill())  # its handle still takes these arrays' rows to be short
+    total.verify()
+    total.run().verify()
+    assert guesses == [False, False, True]
 
 
 def test_an_entry_of_a_alone_does_not_meet_beta(session):
