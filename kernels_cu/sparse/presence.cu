@@ -24,24 +24,33 @@ compose_presence(const Presence<Offset>* part, const Presence<PartOffset>* in_pa
   }
 }
 
-// For each stored value of a term, the output that it goes to. Any of the three inputs may be null, as in a `SumTerm`.
+// For each entry of a term, the output that it goes to, at the place that `order` gives the entry if there is one.
+// A warp takes 32 groups, and visits those in which the term has entries.
 template <class Offset, class Place>
 __global__ void __launch_bounds__(THREADS)
-find_outputs(const Presence<Offset>* presence, const Place* order, const Place* runs, i64 stored, i64 entries,
-             i64 outputs, Offset* places) {
-  i64 sorted = i64(blockIdx.x) * THREADS + threadIdx.x, entry = sorted, output;
+list_outputs(const Presence<Offset>* presence, const Place* __restrict__ order, i64 groups, i64 entries,
+             Offset* __restrict__ places) {
+  const i64 own_group = i64(blockIdx.x) * THREADS + threadIdx.x, first_output = (own_group - lane_id()) * WARP;
+  const Presence<Offset> own = own_group < groups ? presence[own_group] : Presence<Offset>{};
+  for (u32 left = __ballot_sync(ALL_LANES, own.mask != 0); left; left &= left - 1) {
+    const int lane = __ffs(left) - 1;
+    const Presence<Offset> group{__shfl_sync(ALL_LANES, own.first, lane), __shfl_sync(ALL_LANES, own.mask, lane)};
+    const Offset entry = group.entry(lane_id());
+    if (group.has(lane_id()) && u64(entry) < u64(entries))
+      places[order ? order[entry] : entry] = first_output + lane * WARP + lane_id();
+  }
+}
+
+// For each stored value of a term, the output that it goes to. `order` and `runs` may be null, as in a `SumTerm`, and
+// so may `of_entries` where the entries are the outputs.
+template <class Offset, class Place>
+__global__ void __launch_bounds__(THREADS)
+find_outputs(const Offset* of_entries, const Place* order, const Place* runs, i64 stored, i64 entries, Offset* places) {
+  i64 sorted = i64(blockIdx.x) * THREADS + threadIdx.x, entry = sorted;
   if (sorted >= stored) return;
   if (runs) entry = bisect(max(sorted - (stored - entries), 0ll), min(sorted, entries - 1),
                            [&](i64 run) { return runs[run + 1] <= sorted; });
-  if (presence) {
-    i64 last = min(entry + (outputs - entries), outputs - 1) / WARP;
-    i64 group = bisect(entry / WARP, last, [&](i64 g) { return presence[g + 1].first <= entry; });
-    Presence<Offset> found = presence[group];
-    output = group * WARP + ThreadSearch{}(0, WARP - 1, [&](int bit) { return found.entry(bit + 1) <= entry; });
-  } else {
-    output = entry;
-  }
-  places[order ? i64(order[sorted]) : sorted] = min(output, outputs - 1);
+  places[order ? i64(order[sorted]) : sorted] = of_entries ? of_entries[entry] : entry;
 }
 
 // `longest` starts as 0.

@@ -23,11 +23,17 @@ COMPOSE = Kernel(
     _THREADS,
     _WIDTHS[1:],
 )
+LIST_OUTPUTS = Kernel(
+    _SOURCE,
+    "list_outputs",
+    {"presence": Address, "order": Address, "groups": I64, "entries": I64, "places": Address},
+    _THREADS,
+    _WIDTHS,
+)
 FIND_OUTPUTS = Kernel(
     _SOURCE,
     "find_outputs",
-    {"presence": Address, "order": Address, "runs": Address}
-    | {"stored": I64, "entries": I64, "outputs": I64, "places": Address},
+    {"of_entries": Address, "order": Address, "runs": Address, "stored": I64, "entries": I64, "places": Address},
     _THREADS,
     _WIDTHS[:1],
 )
@@ -63,9 +69,18 @@ def places(card: Card, outputs: int, stored: int, entries: int) -> Program:
     The inputs are the term's presence, order and runs. Gathering through the result is the term's gradient.
     """
     p, dtype = Program(card), offset_dtype(card, outputs)
-    term = {"presence": p.input(), "order": p.input(), "runs": p.input(), "places": p.output(vector(stored, dtype))}
-    kernel = FIND_OUTPUTS[C_INDEX[dtype], C_INDEX[offset_dtype(card, stored)]]
-    p.launch(kernel, ceil_div(stored, _THREADS), stored=stored, entries=entries, outputs=outputs, **term)
+    presence, order, runs, result = p.input(), p.input(), p.input(), p.output(vector(stored, dtype))
+    types, groups = (C_INDEX[dtype], C_INDEX[offset_dtype(card, stored)]), _groups(outputs)
+    of_entries = None
+    if entries < outputs:  # otherwise the term has every output, and its presence may be null
+        listing = {"presence": presence, "groups": groups, "entries": entries}
+        if stored == entries:
+            p.launch(LIST_OUTPUTS[types], ceil_div(groups, _THREADS), order=order, places=result, **listing)
+            return p
+        of_entries = p.temporary(vector(entries, dtype))
+        p.launch(LIST_OUTPUTS[types], ceil_div(groups, _THREADS), order=None, places=of_entries, **listing)
+    term = {"of_entries": of_entries, "order": order, "runs": runs, "stored": stored, "entries": entries}
+    p.launch(FIND_OUTPUTS[types], ceil_div(stored, _THREADS), places=result, **term)
     return p
 
 

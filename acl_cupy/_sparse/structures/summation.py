@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -49,9 +50,12 @@ class Summation(Structure):
         operands.require_waiting()
         super().__init__(operands)
         context = operands.context
-        union, sizes, ways = find_union(operands)
-        self.keep_pattern(context, union.pattern.first, union.pattern.second)
-        self._presence = union.presence and keep(context, union.presence)
+        union, sizes, ways = find_union(operands, functools.partial(unpooled, context))
+        pattern, self._presence = union.pattern, union.presence
+        if union.terms == 1:  # nothing was merged, so the arrays are the caller's or the pool's
+            self.keep_pattern(context, pattern.first, pattern.second)
+        else:
+            self.pointers, self.indices, self.entries = pattern.first, pattern.second, pattern.spec.entries
         self._ways = [Way(*(each and keep(context, each) for each in way)) for way in ways]
         self.outline = Outline(
             operands.names,
