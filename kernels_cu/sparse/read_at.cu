@@ -17,8 +17,9 @@ template <class Offset> DEVICE void mark_sources(const PathTile<Offset>& tile, M
 
 // `out` gets A's value at each of B's entries, or zero bits. It means nothing if any stripe is refused, which is when
 // a pattern is not valid and canonical. The `slices` blocks of a stripe share its values' parts.
+// Wide offsets need more registers, and so leave room for fewer blocks.
 template <class A, class B, class Part>
-__global__ void __launch_bounds__(THREADS, RESIDENT)
+__global__ void __launch_bounds__(THREADS, sizeof(OffsetOf<A>) > WORD ? (RESIDENT * 3 + 3) / 4 : RESIDENT)
 read_at(A a, B b, i64 rows, i64 stripe_steps, i64 thread_steps, i64 columns, ValueShape shape,
         const Part* __restrict__ values, Part* __restrict__ out, int* is_refused) {
   constexpr int BATCH = 4;
