@@ -30,3 +30,6 @@ template <class T> DEVICE T warp_inclusive_sum(T value) {
   }
   return value;
 }
+
+// Leaves a gap after every 32 places of shared memory, so that lanes a power of two apart do not meet in one bank.
+DEVICE constexpr u32 spaced(u32 place) { return place + place / WARP; }

@@ -20,9 +20,6 @@ struct Places;
 constexpr int PLACE_BITS = 16;
 DEVICE u64 key_of(u32 row, u32 column, u32 place) { return (u64(row) << 32 | column) << PLACE_BITS | place; }
 
-// Leaves a gap after every 32 places, or else lanes that are ITEMS places apart would share two banks.
-DEVICE constexpr u32 spaced(u32 place) { return place + place / WARP; }
-
 // A thread sorts ITEMS consecutive places of a tile. Those from `count` on are one more row, whose results are dropped.
 template <class Payload, class Stored> struct RowJoiner {
   static constexpr bool KEEPS_PLACES = is_same<Payload, Places>;
@@ -111,7 +108,7 @@ template <class Payload, class Stored> struct RowJoiner {
     return ends & (1u << clamp(count - first_place(), 0, ITEMS)) - 1;
   }
 
-  // Leaves each run's column and sum in shared memory, and gives their count. It has barriers inside, and one at the end.
+  // Leaves each run's column and sum in shared memory, and gives their count. It has barriers, and ends with one.
   DEVICE int join_runs(const u64 (&key)[ITEMS], u32 ends) const {
     Value sorted[ITEMS];
     UNROLL for (int i = 0; i < ITEMS; i++) sorted[i] = shared.values[u16(key[i])];
@@ -239,7 +236,8 @@ __global__ void __launch_bounds__(THREADS, RowJoiner<Payload, Stored>::RESIDENT_
 
 // Moves the joined entries of a stripe of tiles to new arrays, and mends their pointers.
 template <class Word>
-__global__ void __launch_bounds__(THREADS) close_gaps(Assembly a, int tiles, int stripe_tiles, void* indices, Word* sums) {
+__global__ void __launch_bounds__(THREADS)
+close_gaps(Assembly a, int tiles, int stripe_tiles, void* indices, Word* sums) {
   __shared__ WarpTotals<u32, THREADS> totals;
   const int first = blockIdx.x * stripe_tiles, end = min(first + stripe_tiles, tiles);
   u32 next = 0;
@@ -247,7 +245,9 @@ __global__ void __launch_bounds__(THREADS) close_gaps(Assembly a, int tiles, int
   __syncwarp();
   next = block_reduce(next, totals);
   // Indices are below 2^31, so the low word is the whole of one.
-  auto low_word = [&](const void* array, i64 place) { return static_cast<const u32*>(array)[place * (a.index_bytes / 4)]; };
+  auto low_word = [&](const void* array, i64 place) {
+    return static_cast<const u32*>(array)[place * (a.index_bytes / 4)];
+  };
   for (int tile = first; tile < end; tile++) {
     const auto [first_row, begin] = a.joined[tile];
     const int distinct = a.counts[tile];

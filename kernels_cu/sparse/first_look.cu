@@ -17,7 +17,7 @@ struct Either {
 
 template <class Stored> struct Looker {
   const Look& a;
-  u32 (&tile_rows)[TILE];
+  u32 (&tile_rows)[spaced(TILE)];
   WarpTotals<u32, THREADS>& totals;
 
   // Any index that is out of range becomes `size`.
@@ -34,15 +34,21 @@ template <class Stored> struct Looker {
 
   // Leaves the tile's rows in shared memory, and gives every thread its flags.
   DEVICE u32 check_tile(i64 begin, int count) const {
-    u32 flags = 0;
+    auto entry = [&](int i) { return begin + min(i * THREADS + int(threadIdx.x), count - 1); };
+    auto previous = [&](int i) { return max(entry(i) - 1, 0ll); };
+    // No branch lies between the loads of one array, so they are all in flight at once.
+    u32 flags = 0, followers = 0;
     UNROLL for (int i = 0; i < ITEMS; i++) {
-      const i64 entry = begin + min(i * THREADS + int(threadIdx.x), count - 1), previous = max(entry - 1, 0ll);
-      const u32 row = index_at(a.rows, entry, a.height), row_before = index_at(a.rows, previous, a.height);
-      tile_rows[i * THREADS + threadIdx.x] = row;
-      if (row < row_before | row == a.height) flags |= ROWS_FALL;
-      if (!a.columns) continue;
-      const u32 column = index_at(a.columns, entry, a.width), before = index_at(a.columns, previous, a.width);
-      if (column == a.width | (row == row_before & column <= before & entry > 0)) flags |= COLUMNS_FALL;
+      const u32 row = index_at(a.rows, entry(i), a.height), before = index_at(a.rows, previous(i), a.height);
+      tile_rows[spaced(i * THREADS) + spaced(threadIdx.x)] = row;
+      flags |= row < before | row == a.height ? ROWS_FALL : 0;
+      followers |= u32(row == before & entry(i) > 0) << i;
+    }
+    if (a.columns) UNROLL for (int i = 0; i < ITEMS; i++) {
+      const u32 column = index_at(a.columns, entry(i), a.width), before = index_at(a.columns, previous(i), a.width);
+      const bool follows = followers >> i & 1;
+      flags |= column == a.width | (follows & column < before) ? COLUMNS_FALL : 0;
+      flags |= follows & column == before ? COLUMNS_REPEAT : 0;
     }
     return block_reduce(flags, totals, Either{});
   }
@@ -58,11 +64,12 @@ template <class Stored> struct Looker {
       const int count = min(end - begin, i64(TILE));
       flags |= check_tile(begin, count);
       if (flags & ROWS_FALL) return flags;
-      const u32 reached = clamp(tile_rows[count - 1], done, last_row);
+      const u32 reached = clamp(tile_rows[spaced(count - 1)], done, last_row);
       for (u32 row = done + 1 + threadIdx.x; row <= reached; row += THREADS) {
-        u32 place = 0;  // the tile is padded with its last row
-        UNROLL for (int half = TILE / 2; half > 0; half /= 2) place += tile_rows[place + half - 1] < row ? half : 0;
-        write_index(a.pointers, a.pointer_bytes, row, begin + place);
+        u32 place = 0;  // spaced; the tile is padded with its last row
+        UNROLL for (int half = TILE / 2; half > 0; half /= 2)
+          place += tile_rows[place + spaced(half - 1)] < row ? spaced(half) : 0;
+        write_index(a.pointers, a.pointer_bytes, row, begin + (place - place / (WARP + 1)));
       }
       done = reached;
       __syncthreads();
@@ -85,7 +92,7 @@ template <class Stored> struct Looker {
   // Guesses from evenly spaced entries. A wrong guess costs time, and changes no result.
   DEVICE u32 sample() const {
     constexpr int SAMPLES = 2 * TILE, FEWEST_HITS = 16;  // which chance all but never gives one of TILE counters
-    u32 (&hits)[TILE] = tile_rows, flags = 0, line[SAMPLES / THREADS];
+    u32 *hits = tile_rows, flags = 0, line[SAMPLES / THREADS];
     auto entry = [&](int number) { return min(number * a.entries / SAMPLES, a.entries - 1); };
     UNROLL for (int i = 0; i < ITEMS; i++) hits[i * THREADS + threadIdx.x] = 0;
     UNROLL for (int i = 0; i < SAMPLES / THREADS; i++)
@@ -106,7 +113,7 @@ template <class Stored> struct Looker {
 };
 
 template <class Stored> __global__ void __launch_bounds__(THREADS, RESIDENT) look_at_triplets(Look a) {
-  __shared__ u32 tile_rows[TILE];
+  __shared__ u32 tile_rows[spaced(TILE)];
   __shared__ WarpTotals<u32, THREADS> totals;
   const Looker<Stored> looker{a, tile_rows, totals};
   Findings found{0, a.sampled && blockIdx.x == gridDim.x - 1 ? looker.sample() : looker.write_pointers()};

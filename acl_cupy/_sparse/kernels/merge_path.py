@@ -47,7 +47,7 @@ class SumTuning(Tuning):
     small_threads: int = estimated(512, sweep=(256, 512))
     small_steps: int = estimated(15, sweep=(7, 15))
     # Merging from left to right reads the earlier terms again for each later one.
-    most_merged_terms: int = modelled(6, sweep=(3, 6, 12))
+    most_merged_terms: int = modelled(16, sweep=(4, 16, 32))
     # The C-shaped API: up to the first, one block is quicker than a second launch; up to the second, so is each block
     # recounting its open row by itself.
     one_launch_count_steps: int = estimated(7936, sweep=(3968, 7936, 15872))
