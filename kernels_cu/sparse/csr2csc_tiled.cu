@@ -137,8 +137,9 @@ template <int N> DEVICE void add_counts(const Tiling& tiling, const Piece<N>& pi
 
 // Finds each helper's bucket, and counts the digits of crowded buckets' pieces. Mostly there are none, so it checks the
 // operand too, for which it may have further blocks.
-template <class Value, int N>
-__global__ void __launch_bounds__(THREADS, 5) csr2csc_count_pieces(Transposition t, SparseArrays source, Tiling tiling) {
+template <int N>
+__global__ void __launch_bounds__(THREADS, 4)
+csr2csc_count_pieces(Transposition t, SparseArrays source, Tiling tiling) {
   __shared__ typename RowExpansion<N>::Marks marks;
   __shared__ RowExpansion<N> expansion;
   __shared__ Digits<u32> counts[THREADS];
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(THREADS, 5) csr2csc_count_pieces(Transposition
   counts[threadIdx.x] = {};
   piece.find_records(tile, expansion, marks, item);
   UNROLL for (int i = 0; i < N; i++)
-    if (i < tile.mine) item[i] = static_cast<const TileRecord<Value>*>(tiling.records)[item[i]].key;
+    if (i < tile.mine) item[i] = static_cast<const u32*>(tiling.records)[item[i] * tiling.record_words];
   UNROLL for (int i = 0; i < N; i++)
     if (i < tile.mine) atomicAdd(reinterpret_cast<u32*>(counts) + tiling.digit(item[i]), 1u);
   __syncthreads();

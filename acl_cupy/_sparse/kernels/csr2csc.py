@@ -93,11 +93,16 @@ MARK = Kernel(
 
 
 def transpose(
-    p: Program, t: Transposition, source: SparseArrays, out: SparseArrays, spares_memory: bool = False
+    p: Program,
+    t: Transposition,
+    source: SparseArrays,
+    out: SparseArrays,
+    spares_memory: bool = False,
+    is_scattered: bool = False,
 ) -> None:
     """Unless `is_small`, the values are packed and aligned, and their size is a key of `VALUE_TYPES`.
 
-    `spares_memory` gives up some speed for a smaller workspace.
+    `spares_memory` gives up some speed for a smaller workspace. `is_scattered` spares the one-pass route a refusal.
     """
     if not t.entries:
         words = (t.columns + 1) * t.out_pointer_bytes // 4  # only pointers of one word come with a base
@@ -110,7 +115,7 @@ def transpose(
             csr2csc_tiled.transpose(p, t, source, out, *cut)
     else:
         with p.scope():
-            refused = None if spares_memory else csr2csc_one_pass.attempt(p, t, source, out)
+            refused = None if spares_memory or is_scattered else csr2csc_one_pass.attempt(p, t, source, out)
             _sort(p, t, source, out, _LEAST_MEMORY if spares_memory else TransposeTuning.on(p.card), refused)
 
 

@@ -21,7 +21,6 @@ from .transposition import (
 
 MOST_TILES, GROUP, RUN_PACK = 2 * THREADS, 16, 8
 ITEMS = {0: 16, 1: 16, 2: 16, 4: 16, 8: 12}  # entries per thread that fit shared memory, by the values' size
-_RECORD_BYTES = {0: 4, 1: 8, 2: 8, 4: 8, 8: 12}
 _RESIDENT = 3
 
 
@@ -33,6 +32,7 @@ class Tiling(NamedTuple):
     helpers: U32
     bucket_bits: Int
     bits: Int  # a bucket has 2^bits columns
+    record_words: U32
     records: Address
     run_starts: Annotated[Pointer, "u16*"]
     piece_counts: Annotated[Pointer, "u64*"]
@@ -45,11 +45,11 @@ _SOURCE = Source(
     "sparse/csr2csc_tiled.cu", THREADS=THREADS, MOST_TILES=MOST_TILES, GROUP=GROUP, RUN_PACK=RUN_PACK,
     TILED_RESIDENT=_RESIDENT,
 )  # fmt: skip
-_SAMPLES = [(VALUE_TYPES[size], ITEMS[size]) for size in (0, 4, 8)]
+_SAMPLES = [(VALUE_TYPES[size], ITEMS[size]) for size in (4, 8)]
 _INPUT = {"t": Transposition, "source": SparseArrays, "tiling": Tiling}
 _OUTPUT = {"t": Transposition, "out": SparseArrays, "tiling": Tiling}
 SORT_TILES = Kernel(_SOURCE, "csr2csc_sort_tiles", _INPUT, THREADS, samples=_SAMPLES)
-COUNT_PIECES = Kernel(_SOURCE, "csr2csc_count_pieces", _INPUT, THREADS, samples=_SAMPLES)
+COUNT_PIECES = Kernel(_SOURCE, "csr2csc_count_pieces", _INPUT, THREADS, samples=[(ITEMS[4],)])
 SORT_PIECES = Kernel(_SOURCE, "csr2csc_sort_pieces", _OUTPUT, THREADS, samples=_SAMPLES)
 
 
@@ -70,12 +70,13 @@ def cut(card: Card, t: Transposition) -> tuple[int, int] | None:
 
 def transpose(p: Program, t: Transposition, source: SparseArrays, out: SparseArrays, length: int, bits: int) -> None:
     """The last two are the `cut`."""
-    variant = VALUE_TYPES[t.value_bytes], ITEMS[t.value_bytes]
+    items, words = ITEMS[t.value_bytes], 1 + ceil_div(t.value_bytes, 4)
+    variant = VALUE_TYPES[t.value_bytes], items
     pitch, buckets = round_up(ceil_div(t.entries, length), RUN_PACK), ceil_div(t.columns, 1 << bits)
-    helpers, digits = ceil_div(t.entries, THREADS * ITEMS[t.value_bytes]), max(1 << bits, 4)
+    helpers, digits = ceil_div(t.entries, THREADS * items), max(1 << bits, 4)
     tiling = Tiling(
-        length, pitch, buckets, helpers, (buckets - 1).bit_length(), bits,
-        records=p.scratch(_RECORD_BYTES[t.value_bytes] * t.entries),
+        length, pitch, buckets, helpers, (buckets - 1).bit_length(), bits, words,
+        records=p.scratch(4 * words * t.entries),
         run_starts=p.scratch(2 * pitch * (buckets + 1)),
         piece_counts=p.scratch(2 * 2 * helpers * digits),
         group_counts=p.scratch(4 * (helpers // GROUP) * digits),
@@ -84,5 +85,5 @@ def transpose(p: Program, t: Transposition, source: SparseArrays, out: SparseArr
     )  # fmt: skip
     packed, checkers = pack(t), checking_blocks(p.card, t.rows) if t.marks_faults and t.is_compressed else 0
     p.launch(SORT_TILES[variant], pitch, t=packed, source=source, tiling=tiling)
-    p.launch(COUNT_PIECES[variant], max(buckets, checkers) + helpers, t=packed, source=source, tiling=tiling)
+    p.launch(COUNT_PIECES[items], max(buckets, checkers) + helpers, t=packed, source=source, tiling=tiling)
     p.launch(SORT_PIECES[variant], buckets + helpers, t=packed, out=out, tiling=tiling)

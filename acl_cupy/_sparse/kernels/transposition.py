@@ -21,11 +21,11 @@ _MARK_ITEMS, _MARK_RESIDENT = 4, 8  # the fewest indices per thread, and the mos
 
 @dataclass(frozen=True)
 class TransposeTuning(Tuning):
-    one_launch_entries: int = estimated(1 << 15, sweep=(1 << 13, 1 << 15, 1 << 17))
+    one_launch_entries: int = modelled(1 << 14, sweep=(1 << 13, 1 << 14, 1 << 15))
     # Per multiprocessor, where every block reads every index
     one_launch_reads: int = estimated(1 << 17, sweep=(1 << 15, 1 << 17, 1 << 19))
-    tiled_entries: int = modelled(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at most
-    one_pass_entries: int = estimated(1 << 14, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at least
+    tiled_entries: int = modelled(1 << 16, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at most
+    one_pass_entries: int = modelled(1 << 16, sweep=(1 << 14, 1 << 16, 1 << 18))  # per multiprocessor, at least
     one_pass_quads: int = modelled(11, sweep=(8, 11, 16))  # the most that the average slice may meet
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor
     crowding_digits: int = modelled(192, sweep=(192, 1024))  # with more, a third block may crowd L2

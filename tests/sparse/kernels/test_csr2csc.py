@@ -328,7 +328,7 @@ def test_the_workspace_of_any_shape_keeps_its_bound(value_bytes):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize(("value_sizes", "most"), [([4], 8), ([0, 1, 2, 4, 8], 16)])
+@pytest.mark.parametrize(("value_sizes", "most"), [([4], 11), ([0, 1, 2, 4, 8], 28)])
 def test_a_stream_of_shapes_compiles_few_kernels(value_sizes, most):
     h100, kernels = card(132), set()
     for columns, entries, size, index in itertools.product(range(0, 31, 2), range(4, 31, 2), value_sizes, (4, 8)):
