@@ -1,6 +1,6 @@
 """Transposes and changes of layout, and the sorting that the sums' operands need.
 
-`summed` chooses the route for values, and `in_order` that for a plan, which keeps the entries' places instead.
+`_joined` chooses the route, both for values and for a plan, which keeps the entries' places instead.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from .._core.program import Program
 from .._core.specs import Array, cached
 from .kernels import assembly, contents, duplicates, first_look, ordering, permute
 from .kernels.csr import BYTE, INT32, Sparse, SparseSpec, offset_dtype, vector
+from .kernels.duplicates import Known
 from .kernels.factors import VALUE_TYPES
+from .kernels.first_look import COLUMNS_FALL, COLUMNS_REPEAT, HAS_LONG_LINE, IS_LOCAL, IS_NOT_BY_COLUMNS, ROWS_FALL
 from .kernels.ordering import Payload
 from .libraries.family import Family, Order
 from .libraries.lookup import family_of
@@ -23,6 +25,7 @@ from .operands import Counted, Operands, array_names, copy_of, describe, pattern
 from .terms import check_summable
 
 _NAMES = ("a",)
+_UNSEEN = ROWS_FALL | IS_LOCAL  # the flags that promise nothing
 
 
 def csr2csc(a: Any) -> Any:
@@ -103,32 +106,19 @@ def _without_duplicates(operands: Operands, layout: str) -> tuple[Any, ...]:
     return tuple(map(context.deliver, outputs))
 
 
-class _Sighting(NamedTuple):
-    """What the first look at an operand has found."""
-
-    a: Sparse  # triplets that lie line by line may have become a compressed matrix
-    is_canonical: bool = False  # and valid
-    has_long_line: bool = False  # in the layout that is wanted. This and the next are guesses
-    is_scattered: bool = False
-
-
-def _look_at(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> _Sighting:
-    """Waits to learn the order of triplets, unless they are too few for that to pay."""
-    stream, spec, flags = context.stream, a.spec, first_look.IS_LOCAL
+def _look_at(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> tuple[Sparse | None, int]:
+    """Triplets that lie line by line as a compressed matrix, and the flags. It waits, unless no look would pay."""
+    stream, spec, flags = context.stream, a.spec, _UNSEEN
     for by in _orders_to_look_for(stream.card, spec, layout):
         report = context.scratch(INT32.itemsize)
         program = first_look.look(stream.card, spec, by, layout, index_dtype, assembly.TILE)
         (pointers,) = context.execute(program, a.first.address, a.second.address, report)
         flags = stream.read(report, (), INT32).item()
-        if not flags & first_look.ROWS_FALL:
-            compressed = sparse_from(by, spec.shape, pointers, a.second if by == "csr" else a.first, a.values)
-            if not flags & first_look.COLUMNS_FALL:
-                return _Sighting(compressed, True)
-            if not flags & first_look.HAS_LONG_LINE and assembly.suits(stream.card, compressed.spec, layout, "places"):
-                return _Sighting(compressed)
-        if flags & first_look.IS_NOT_BY_COLUMNS:
+        if not flags & ROWS_FALL:
+            return sparse_from(by, spec.shape, pointers, a.second if by == "csr" else a.first, a.values), flags
+        if flags & IS_NOT_BY_COLUMNS:
             break
-    return _Sighting(a, False, bool(flags & first_look.HAS_LONG_LINE), not flags & first_look.IS_LOCAL)
+    return None, flags
 
 
 @cached
@@ -151,20 +141,24 @@ def summed(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> C
 def _joined(context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype) -> list[Array]:
     """The canonical pointers and indices, and then the sums or a `Way`. A bad index leaves sums with no arrays."""
     card, index_dtype = context.stream.card, ordering.index_dtype_for(a.spec, index_dtype)
-    seen, is_canonical, has_long_line, is_scattered = _look_at(context, a, layout, index_dtype)
-    if is_canonical and seen.spec.layout == layout:  # the look has made the pointers
-        program = ordering.copied(card, seen.spec, payload == "values", index_dtype)
-        return [seen.first, *context.execute(program, *seen.addresses)]
-    if is_canonical:
-        return context.execute(ordering.sorted_as(card, seen.spec, layout, payload, index_dtype), *seen.addresses)
-    if not has_long_line and (
-        arrays := joined_in_short_rows(context, seen, layout, payload, index_dtype, is_scattered)
-    ):
-        return arrays
-    del seen  # the budget has no room for the look's pointers
-    by_sorting = _summed_by_sorting if payload == "values" else _placed_by_sorting
+    lines, flags = _look_at(context, a, layout, index_dtype)
+    is_sorted, is_scattered = not flags & (ROWS_FALL | COLUMNS_FALL), not flags & IS_LOCAL
+    if lines and is_sorted and not flags & COLUMNS_REPEAT:
+        if lines.spec.layout != layout:
+            return context.execute(ordering.sorted_as(card, lines.spec, layout, payload, index_dtype), *lines.addresses)
+        has_values = payload == "values" or a.spec.values.dtype == ordering.TAG
+        program = ordering.copied(card, lines.spec, has_values, index_dtype)
+        return [lines.first, *context.execute(program, *lines.addresses)]
+    if lines and (lines.spec.layout != layout or lines.first.shape[0] > a.spec.entries):
+        lines = None  # the budget has no room for its pointers
+    if not flags & HAS_LONG_LINE:
+        arrays = joined_in_short_rows(context, lines or a, layout, payload, index_dtype, is_scattered)
+        if arrays:
+            return arrays
+    a, lines = lines if lines and is_sorted else a, None
     # Shuffled triplets may be local once they are sorted by column, but a long line is too much for one pass anyway.
-    return by_sorting(context, a, layout, index_dtype, is_scattered and has_long_line)
+    known = Known(is_sorted, is_scattered and bool(flags & HAS_LONG_LINE))
+    return (_summed_by_sorting if payload == "values" else _placed_by_sorting)(context, a, layout, index_dtype, known)
 
 
 def joined_in_short_rows(
@@ -191,12 +185,10 @@ def joined_in_short_rows(
     return arrays
 
 
-def _summed_by_sorting(
-    context: Context, a: Sparse, layout: str, index_dtype: np.dtype, is_scattered: bool
-) -> list[Array]:
+def _summed_by_sorting(context: Context, a: Sparse, layout: str, index_dtype: np.dtype, known: Known) -> list[Array]:
     stream, call = context.stream, (context.stream.card, a.spec, layout, index_dtype)
     search = contents.search(stream, a, context.scratch(contents.SCRATCH_BYTES))
-    count = duplicates.count_values(*call, is_scattered)
+    count = duplicates.count_values(*call, known)
     pointers, columns, values = (context.empty(each) for each in count.outputs if each)
     addresses, workspace = (pointers.address, columns.address, values.address), _workspace(context, count)
     count.run(stream, *a.addresses, *addresses, workspace.address)
@@ -252,12 +244,10 @@ def _with_way(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -
     return pointers, indices, Way(*way)
 
 
-def _placed_by_sorting(
-    context: Context, a: Sparse, layout: str, index_dtype: np.dtype, is_scattered: bool
-) -> list[Array]:
+def _placed_by_sorting(context: Context, a: Sparse, layout: str, index_dtype: np.dtype, known: Known) -> list[Array]:
     stream = context.stream
     call, offsets = (stream.card, a.spec, layout, index_dtype), offset_dtype(stream.card, a.spec.entries)
-    count = duplicates.count_places(*call, is_scattered)
+    count = duplicates.count_places(*call, known)
     pointers, order = (
         context.empty(a.spec.pointers_as(layout, index_dtype)),
         context.empty(vector(a.spec.entries, offsets)),

@@ -112,7 +112,8 @@ template <class Stored> struct Looker {
   }
 };
 
-template <class Stored> __global__ void __launch_bounds__(THREADS, RESIDENT) look_at_triplets(Look a) {
+template <class Stored>
+__global__ void __launch_bounds__(THREADS, sizeof(Stored) == 8 ? WIDE_RESIDENT : RESIDENT) look_at_triplets(Look a) {
   __shared__ u32 tile_rows[spaced(TILE)];
   __shared__ WarpTotals<u32, THREADS> totals;
   const Looker<Stored> looker{a, tile_rows, totals};

@@ -42,6 +42,16 @@ def stripes(card: Card, entries: int) -> int:
     return min(ceil_div(entries, tuning.shortest_stripe), tuning.resident * card.multiprocessors)
 
 
+class Known(NamedTuple):
+    """What spares the sort some work."""
+
+    is_sorted: bool = False  # by rows or by columns, so only duplicates keep it from being canonical
+    is_scattered: bool = False
+
+
+_NOTHING = Known()
+
+
 class SortedRows(NamedTuple):
     pointers: Argument
     indices: Argument  # int32
@@ -97,13 +107,13 @@ def _runs(p: Program, a: SparseSpec) -> Argument:
 
 
 @cached
-def count_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, is_scattered: bool = False) -> Program:
+def count_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, known: Known = _NOTHING) -> Program:
     """The outputs are the pointers, still to be joined, and the stored place of each sorted entry."""
     p = Program(card)
-    source = ordering.inputs(p, a, "places", is_scattered)
+    source = ordering.inputs(p, a, "places", known.is_scattered)
     kept = _kept(p, a, p.output(a.pointers_as(layout, index_dtype)))
     order = p.output(vector(a.entries, offset_dtype(card, a.entries)))
-    ordering.sort(p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, order))
+    ordering.sort(p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, order), is_sorted=known.is_sorted)
     find_runs(p, kept)
     return p
 
@@ -119,27 +129,26 @@ def join_places(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype) -
 
 
 @cached
-def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, is_scattered: bool = False) -> Program:
+def count_values(card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, known: Known = _NOTHING) -> Program:
     """The outputs are the sorted pointers, int32 indices and values, which are the result if no entry repeats.
 
     It takes a slower sort if that is nearer to the budget.
     """
-    quick = _count_values(card, a, layout, index_dtype, is_scattered, spares_memory=False)
+    quick = _count_values(card, a, layout, index_dtype, known, spares_memory=False)
     if ordering.fits_budget(quick, a) or a.entries > INT32_MAX:
         return quick
-    slow = _count_values(card, a, layout, index_dtype, is_scattered, spares_memory=True)
+    slow = _count_values(card, a, layout, index_dtype, known, spares_memory=True)
     return slow if slow.workspace_bytes < quick.workspace_bytes else quick
 
 
 def _count_values(
-    card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, is_scattered: bool, spares_memory: bool
+    card: Card, a: SparseSpec, layout: str, index_dtype: np.dtype, known: Known, spares_memory: bool
 ) -> Program:
     p = Program(card)
-    source = ordering.inputs(p, a, "values", is_scattered)
+    source = ordering.inputs(p, a, "values", known.is_scattered)
     kept, values = _sorted_values(p, p.output, a, layout, index_dtype)
-    ordering.sort(
-        p, a, layout, source, ordering.Entries(kept.pointers, kept.indices, values), spares_memory=spares_memory
-    )
+    out = ordering.Entries(kept.pointers, kept.indices, values)
+    ordering.sort(p, a, layout, source, out, is_sorted=known.is_sorted, spares_memory=spares_memory)
     find_runs(p, kept)
     # Room for `join_values`, in the place of the sort's.
     _runs(p, a)

@@ -13,21 +13,23 @@ from ..._core.program import Program
 from ..._core.sizes import ceil_div
 from ..._core.specs import cached
 from ..._core.tuning import Tuning, estimated
-from .csr import C_INDEX, SparseSpec
+from .csr import C_INDEX, INT32, SparseSpec
 
 THREADS, ITEMS = 256, 8
 TILE = THREADS * ITEMS
 FINDINGS_TICKETS = 3  # that findings.cuh takes
-# The report's flags. Each also stands for an index that is out of range, and a column falls if it repeats.
+# The report's flags. An index that is out of range falls too.
 ROWS_FALL, COLUMNS_FALL = constant("ROWS_FALL", 1), constant("COLUMNS_FALL", 2)
+COLUMNS_REPEAT = constant("COLUMNS_REPEAT", 4)
 # These are guesses from a sample. Triplets are local unless neighbours lie all over both axes.
-HAS_LONG_LINE, IS_LOCAL = constant("HAS_LONG_LINE", 4), constant("IS_LOCAL", 8)
-IS_NOT_BY_COLUMNS = constant("IS_NOT_BY_COLUMNS", 16)
+HAS_LONG_LINE, IS_LOCAL = constant("HAS_LONG_LINE", 8), constant("IS_LOCAL", 16)
+IS_NOT_BY_COLUMNS = constant("IS_NOT_BY_COLUMNS", 32)
 
 
 @dataclass(frozen=True)
 class LookTuning(Tuning):
     resident: int = estimated(4, sweep=(2, 4))  # stripes per multiprocessor
+    wide_resident: int = estimated(3, sweep=(2, 3))  # for int64, whose loads take more registers
     # Per multiprocessor. Fewer triplets are sorted in about the time that the look's wait takes
     fewest_entries: int = estimated(1 << 12, sweep=(1 << 10, 1 << 12, 1 << 14))
 
@@ -79,8 +81,8 @@ def look(card: Card, a: SparseSpec, by: str, layout: str, index_dtype: np.dtype,
 
 def _launch(p: Program, rows: Argument, pointers: Argument, **more: Any) -> None:
     (entries,), height, tuning = rows.spec.shape, pointers.spec.shape[0] - 1, LookTuning.on(p.card)
-    samplers = int("sampled" in more)
-    stripes = min(ceil_div(entries + height + 1, TILE), max(tuning.resident * p.card.multiprocessors - samplers, 1))
+    samplers, resident = int("sampled" in more), tuning.resident if rows.spec.dtype == INT32 else tuning.wide_resident
+    stripes = min(ceil_div(entries + height + 1, TILE), max(resident * p.card.multiprocessors - samplers, 1))
     steps, tickets = ceil_div(entries + height, stripes), p.tickets(FINDINGS_TICKETS)
     a = Look(rows, pointers, tickets, entries, steps, height, pointers.spec.dtype.itemsize, **more)
     p.launch(LOOK.variant(tuning, C_INDEX[rows.spec.dtype]), stripes + samplers, a=a)

@@ -18,6 +18,8 @@ from .transposition import VALUE_TYPES, SparseArrays, Transposition
 
 Payload = Literal["values", "places"]  # what travels with an entry: its value, or the place that it is stored at
 
+TAG = np.dtype([("tag", INT32)])  # values of this type, if packed, travel in the stead of 32-bit places
+
 _HALF = 16  # of a column's bits
 _SPARE_BYTES = 1 << 20  # of a budget, so that a small matrix keeps its few launches
 
@@ -53,7 +55,8 @@ def index_dtype_for(a: SparseSpec, index_dtype: np.dtype) -> np.dtype:
 def inputs(p: Program, a: SparseSpec, payload: Payload, is_scattered: bool = False) -> Entries:
     """Declares the three addresses of `a` as the next arguments."""
     first, second, values = p.input(a.first), p.input(a.second), p.input(a.values)
-    return Entries(first, second, values if payload == "values" else None, a.layout != "coo", is_scattered)
+    carries_values = payload == "values" or a.values.dtype == TAG
+    return Entries(first, second, values if carries_values else None, a.layout != "coo", is_scattered)
 
 
 @cached
@@ -82,7 +85,8 @@ def copied(card: Card, a: SparseSpec, has_values: bool, index_dtype: np.dtype) -
     source = inputs(p, a, "values")
     move_indices(p, source.columns, None, p.output(vector(a.entries, index_dtype)))
     if has_values:
-        _move_payload(p, source, None, source._replace(payload=p.output(vector(a.entries, a.values.dtype))))
+        copy = p.output(vector(a.entries, INT32 if a.values.dtype == TAG else a.values.dtype))
+        _move_payload(p, source, None, source._replace(payload=copy))
     return p
 
 
@@ -118,7 +122,12 @@ def sort(
         else:
             _flip_twice(p, shape, source, out)
     if marks_faults and not is_one_flip:
-        csr2csc.mark_faults(p, _transposition(shape, source, out, True), source.arrays, out.rows)
+        mark_faults(p, shape, source, out)
+
+
+def mark_faults(p: Program, shape: tuple[int, int], source: Entries, out: Entries) -> None:
+    """Makes the first of `out.rows` -1 if `source` is invalid."""
+    csr2csc.mark_faults(p, _transposition(shape, source, out, True), source.arrays, out.rows)
 
 
 def _copy(p: Program, source: Entries, out: Entries) -> None:

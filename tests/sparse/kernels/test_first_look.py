@@ -7,7 +7,16 @@ from acl_cupy._core.program import Program
 from acl_cupy._sparse import sorting
 from acl_cupy._sparse.kernels import assembly, first_look
 from acl_cupy._sparse.kernels.csr import INT32, INT64, vector
-from acl_cupy._sparse.kernels.first_look import TILE, LookTuning
+from acl_cupy._sparse.kernels.first_look import (
+    COLUMNS_FALL,
+    COLUMNS_REPEAT,
+    HAS_LONG_LINE,
+    IS_LOCAL,
+    IS_NOT_BY_COLUMNS,
+    ROWS_FALL,
+    TILE,
+    LookTuning,
+)
 from tests.cards import card
 from tests.memory import DeviceArray, assert_same_bits
 from tests.sparse.kernels.sums import DeviceMatrix, Guarded, sparse
@@ -90,7 +99,7 @@ def test_rows_are_sorted_in_one_launch_and_refused_if_they_cannot_be(stream, ind
 
 def triplets(stream, order, repeats, index=INT32, long_row=0):
     rng = np.random.default_rng(3)
-    places = np.union1d(rng.choice(900 * 5000, 4000), 7 * 5000 + np.arange(long_row))
+    places = np.union1d(rng.choice(900 * 5000, 6000), 7 * 5000 + np.arange(long_row))
     places = rng.permutation(np.append(places, rng.choice(places, repeats)))
     rows, columns = np.divmod(places, 5000)
     keys = {"sorted": places, "rows": rows, "columns": columns * 900 + rows, "shuffled": np.zeros_like(rows)}
@@ -109,20 +118,22 @@ def test_triplets_in_any_order_give_the_same_matrix(stream, order, layout):
 
 
 @pytest.mark.parametrize(
-    ("order", "long_row", "stored", "findings"),
+    ("order", "repeats", "long_row", "stored", "flags"),
     [
-        ("sorted", 4000, "csr", (True, False, False)),
-        ("columns", 4000, "csc", (True, False, False)),
-        ("rows", 0, "csr", (False, False, False)),
-        ("shuffled", 0, "coo", (False, False, True)),
-        ("shuffled", 4000, "coo", (False, True, True)),
+        ("sorted", 0, 0, "csr", IS_LOCAL),
+        ("sorted", 1, 4000, "csr", IS_LOCAL | COLUMNS_REPEAT | HAS_LONG_LINE),
+        ("columns", 0, 0, "csc", IS_LOCAL),
+        ("rows", 0, 0, "csr", IS_LOCAL | COLUMNS_FALL),
+        ("shuffled", 0, 0, None, ROWS_FALL),
+        ("shuffled", 0, 4000, None, ROWS_FALL | HAS_LONG_LINE),
     ],
 )
-def test_the_look_finds_the_order(stream, order, long_row, stored, findings):
+def test_the_look_finds_the_order(stream, order, repeats, long_row, stored, flags):
     stream.card = card(None, ALWAYS)
-    a = triplets(stream, order, 0, long_row=long_row)
-    seen, *found = sorting._look_at(Guarded(stream), sparse(a), "csr", INT32)
-    assert (seen.spec.layout, tuple(found)) == (stored, findings)
+    a = triplets(stream, order, repeats, long_row=long_row)
+    lines, found = sorting._look_at(Guarded(stream), sparse(a), "csr", INT32)
+    assert (lines and lines.spec.layout) == stored
+    assert found & ~IS_NOT_BY_COLUMNS & ~(0 if lines else COLUMNS_FALL) == flags
 
 
 @each_index
