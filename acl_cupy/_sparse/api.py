@@ -40,7 +40,8 @@ def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None)
 
     Args:
         matrices: One or more SciPy, CuPy or PyTorch sparse matrices of one shape, in any format. They may have
-            unsorted entries and duplicates, and hold floats, complex numbers, integers or booleans.
+            unsorted entries and duplicates, and hold floats, complex numbers, integers or booleans. A tensor's
+            values may have features.
         factors: For each matrix a number, or an array of rank 0 from its library. Without them, nothing is scaled.
         dtype: The type to compute in and return. It may be narrower than the terms, but not of a lesser kind, such as
             an integer for floats.
@@ -65,7 +66,9 @@ def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None)
         named = dict(zip(numbered("matrices", terms), matrices, strict=True))
         return _blockwise(add, named, factors=scales, dtype=dtype)
     if is_tensor(matrices[0]):
-        return _linear(lambda *each: sums.add(each[:terms], each[terms:] or None, dtype), matrices, scales or ())
+        import acl_cupy._sparse.torch.features as of_tensors
+
+        return _linear(of_tensors.Addition(terms, dtype), matrices, scales or ())
     return sums.add(matrices, scales, dtype)
 
 
@@ -128,7 +131,7 @@ def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
     ('csc', array([1, 3, 2]))
     """
     if columns_per_block is not None or is_lazy(a):
-        return _in_column_blocks(csr2csc, a, columns_per_block, Order.UNKNOWN)
+        return _in_whole_lines(csr2csc, a, "csc", columns_per_block, Order.UNKNOWN)
     return _linear(sorting.csr2csc, (a,))
 
 
@@ -159,11 +162,11 @@ def transpose(a: Any) -> Any:
 
 
 @overload
-def tocsr(a: _HasRows[_Result]) -> _Result: ...
+def tocsr(a: _HasRows[_Result], *, rows_per_block: int | None = None) -> _Result: ...
 @overload
-def tocsr(a: _Own) -> _Own: ...
+def tocsr(a: _Own, *, rows_per_block: int | None = None) -> _Own: ...
 @untraced
-def tocsr(a: Any) -> Any:
+def tocsr(a: Any, *, rows_per_block: int | None = None) -> Any:
     """The same matrix as canonical CSR: sorted, with duplicates summed and zeros kept.
 
     The call waits for the size of the result; `plan_add(a)` does that once for many sets of values. PyTorch can
@@ -171,6 +174,8 @@ def tocsr(a: Any) -> Any:
 
     Args:
         a: A SciPy, CuPy or PyTorch sparse matrix in any format, such as the triplets of finite elements.
+        rows_per_block: For a Dask array, the height of the result's blocks, which then hold whole rows. By default the
+            result has `a`'s blocks.
 
     Returns:
         A new CSR matrix of `a`'s library and type. Integers wrap, and booleans combine by OR.
@@ -184,6 +189,8 @@ def tocsr(a: Any) -> Any:
     >>> acl_cupy.tocsr(triplets).data
     array([2, 5])
     """
+    if rows_per_block is not None:
+        return _in_whole_lines(tocsr, a, "csr", rows_per_block, Order.CANONICAL)
     if is_lazy(a):
         return _blockwise(tocsr, {"a": a})
     return _linear(sorting.tocsr, (a,))
@@ -214,7 +221,7 @@ def tocsc(a: Any, *, columns_per_block: int | None = None) -> Any:
     array([5, 2])
     """
     if columns_per_block is not None or is_lazy(a):
-        return _in_column_blocks(tocsc, a, columns_per_block, Order.CANONICAL)
+        return _in_whole_lines(tocsc, a, "csc", columns_per_block, Order.CANONICAL)
     return _linear(sorting.tocsc, (a,))
 
 
@@ -285,12 +292,13 @@ def _blockwise(function: Callable[..., Any], operands: dict[str, Any], **options
     return blockwise(function, operands, **options)
 
 
-def _in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: int | None, order: Order) -> Any:
+def _in_whole_lines(function: Callable[..., Any], a: Any, layout: str, per_block: int | None, order: Order) -> Any:
+    option = "rows_per_block" if layout == "csr" else "columns_per_block"
     if not is_lazy(a):
-        raise TypeError(f"columns_per_block must be None unless a is a Dask array, but is {columns_per_block!r}")
-    from .dask import in_column_blocks
+        raise TypeError(f"{option} must be None unless a is a Dask array, but is {per_block!r}")
+    from .dask import in_whole_lines
 
-    return in_column_blocks(function, a, columns_per_block, order)
+    return in_whole_lines(function, a, layout, option, per_block, order)
 
 
 def _is_ordered(items: Any) -> bool:

@@ -1,8 +1,8 @@
 """Sparse matrices in blocks. Importing this imports Dask.
 
-Most functions work block by block. The others turn blocks of whole rows into blocks of whole columns.
+Most functions work block by block. The others give blocks of whole lines: rows for CSR, and columns for CSC.
 Each block is converted once, by the eager function. The rest is an exchange: in each round, a task cuts one block into
-ranges of columns, and another stacks the matching pieces of neighbouring blocks. So a task holds about one block.
+ranges of lines, and another stacks the matching pieces of neighbouring blocks. So a task holds about one block.
 """
 
 from __future__ import annotations
@@ -61,46 +61,47 @@ def blockwise(function: Callable[..., Any], operands: dict[str, Any], *, flips: 
     return lazy_array(result, tasks, first.chunks[::step], meta, operands.values())
 
 
-class Columns(NamedTuple):
-    """A CSC block as plain arrays, whose size Dask can tell in any library, and so spill when it must."""
+class Lines(NamedTuple):
+    """A CSR or CSC block as plain arrays, whose size Dask can tell in any library, and so spill when it must."""
 
-    rows: int
+    length: int  # of a line
     pointers: Any
     indices: Any
     values: Any
 
 
-def in_column_blocks(function: Callable[..., Any], a: Any, columns_per_block: int | None, order: Order) -> Any:
-    """`function` converts one block to CSC. `order` is what stacking such blocks leaves true of every column."""
+def in_whole_lines(function: Callable[..., Any], a: Any, layout: str, option: str, per_block: Any, order: Order) -> Any:
+    """`function` converts one block to `layout`. `order` is what stacking such blocks leaves true of every line."""
     check_sparse({"a": a})
-    width = _checked_width(columns_per_block, a)
+    step = 1 if layout == "csr" else -1  # from (line, place within it) to (row, column), and back
+    strips, parts = a.chunks[::step]
+    # By default there are as many blocks as the operand has.
+    width = max(ceil_div(max(strips), len(parts)), 1) if per_block is None else _checked_width(option, per_block)
     meta = function(a._meta)
     family = family_of("a", meta)
     result = f"{function.__name__}-{tokenize(function, a, width, FAN)}"
     convert, build = (
         functools.partial(_converted, function),
-        functools.partial(_built, family.library, family.flavour, order),
+        functools.partial(_built, family.library, family.flavour, layout, order),
     )
     tasks: list[Any] = []
     widths: list[int] = []
-    for strip, columns in enumerate(a.chunks[1]):  # there is one strip if the blocks hold whole rows
-        bounds = [*range(0, columns or 1, width), columns]
-        blocks = [(f"convert-{result}", row, strip) for row in range(a.numblocks[0])]
+    for strip, lines in enumerate(strips):
+        bounds = [*range(0, lines or 1, width), lines]
+        blocks = [(f"convert-{result}", *(strip, part)[::step]) for part in range(len(parts))]
         tasks += [block_task(key, convert, {"a": a}, key[1:]) for key in blocks]
         for place, key in enumerate(_exchange(blocks, bounds, f"{strip}-{result}", tasks), len(widths)):
-            tasks.append(Task((result, 0, place), build, TaskRef(key)))
+            tasks.append(Task((result, *(place, 0)[::step]), build, TaskRef(key)))
         widths += [end - start for start, end in itertools.pairwise(bounds)]
-    return lazy_array(result, tasks, ((a.shape[0],), tuple(widths)), meta, [a])
+    return lazy_array(result, tasks, (tuple(widths), (sum(parts),))[::step], meta, [a])
 
 
-def _checked_width(columns_per_block: Any, a: Any) -> int:
-    if columns_per_block is None:  # as many blocks as the operand has
-        return max(ceil_div(max(a.chunks[1]), a.numblocks[0]), 1)
-    if isinstance(columns_per_block, bool) or not isinstance(columns_per_block, Integral):
-        raise TypeError(f"columns_per_block must be an integer, but is {columns_per_block!r}")
-    if columns_per_block < 1:
-        raise ValueError(f"columns_per_block must be at least 1, but is {columns_per_block}")
-    return int(columns_per_block)
+def _checked_width(option: str, per_block: Any) -> int:
+    if isinstance(per_block, bool) or not isinstance(per_block, Integral):
+        raise TypeError(f"{option} must be an integer, but is {per_block!r}")
+    if per_block < 1:
+        raise ValueError(f"{option} must be at least 1, but is {per_block}")
+    return int(per_block)
 
 
 def _exchange(blocks: list[Any], bounds: list[int], name: str, tasks: list[Any]) -> list[Any]:
@@ -135,18 +136,18 @@ def _root(count: int, rounds: int) -> int:
     return next(fan for fan in itertools.count(1) if fan**rounds >= count)
 
 
-def _converted(function: Callable[..., Any], block: Any) -> Columns:
+def _converted(function: Callable[..., Any], block: Any) -> Lines:
     describe(("a",), (block,), reads_values=False).check_contents()  # cutting and stacking would hide a bad index
     matrix = function(block)
-    return Columns(matrix.shape[0], matrix.indptr, matrix.indices, matrix.data)
+    return Lines(matrix.shape[1 if matrix.format == "csr" else 0], matrix.indptr, matrix.indices, matrix.data)
 
 
-def _cut(block: Columns, offsets: Sequence[int]) -> list[Columns]:
+def _cut(block: Lines, offsets: Sequence[int]) -> list[Lines]:
     """The pieces are copies: a view would keep the whole block in memory until its last piece had gone."""
     starts = block.pointers[list(offsets)].tolist()
     return [
-        Columns(
-            block.rows,
+        Lines(
+            block.length,
             block.pointers[left : right + 1] - start,
             block.indices[start:end].copy(),
             block.values[start:end].copy(),
@@ -155,24 +156,25 @@ def _cut(block: Columns, offsets: Sequence[int]) -> list[Columns]:
     ]
 
 
-def _stack(*pieces: Columns) -> Columns:
-    """Puts pieces of the same columns one below another. Within a column they keep their order."""
+def _stack(*pieces: Lines) -> Lines:
+    """Puts pieces of the same lines end to end. Within a line they keep their order."""
     library = np if isinstance(pieces[0].values, np.ndarray) else sys.modules["cupy"]
-    rows, entries = sum(piece.rows for piece in pieces), sum(len(piece.values) for piece in pieces)
-    is_wide = max(rows, entries) > INT32_MAX or any(piece.indices.itemsize == 8 for piece in pieces)
+    length, entries = sum(piece.length for piece in pieces), sum(len(piece.values) for piece in pieces)
+    is_wide = max(length, entries) > INT32_MAX or any(piece.indices.itemsize == 8 for piece in pieces)
     index = np.dtype(np.int64 if is_wide else np.int32)
     pointers = functools.reduce(operator.add, (piece.pointers.astype(index) for piece in pieces))
     indices, values = library.empty(entries, index), library.empty(entries, pieces[0].values.dtype)
-    cursors, first_row = pointers[:-1].copy(), 0
+    cursors, offset = pointers[:-1].copy(), 0
     for piece in pieces:
         lengths = library.diff(piece.pointers)
         if len(piece.values):
             targets = library.repeat(cursors - piece.pointers[:-1], lengths) + library.arange(len(piece.values))
-            indices[targets], values[targets] = piece.indices.astype(index) + first_row, piece.values
+            indices[targets], values[targets] = piece.indices.astype(index) + offset, piece.values
         cursors += lengths
-        first_row += piece.rows
-    return Columns(rows, pointers, indices, values)
+        offset += piece.length
+    return Lines(length, pointers, indices, values)
 
 
-def _built(library: str, flavour: str, order: Order, block: Columns) -> Any:
-    return family_named(library, flavour).build("csc", (block.rows, len(block.pointers) - 1), block[1:], order)
+def _built(library: str, flavour: str, layout: str, order: Order, block: Lines) -> Any:
+    shape = len(block.pointers) - 1, block.length
+    return family_named(library, flavour).build(layout, shape if layout == "csr" else shape[::-1], block[1:], order)

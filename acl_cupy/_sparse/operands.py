@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.interop import Context, context_for
+from .._core.interop import Context, context_for, is_tensor
 from .._core.sizes import INT32_MAX
 from .._core.specs import Array, Shape, Spec, cached, packed_spec
 from .kernels import contents, permute
@@ -153,7 +153,8 @@ def _same_library(name: str, matrix: Any, first_name: str, family: Family) -> Fa
 
 
 def _unread(values: Any) -> Array:
-    return Array(0, packed_spec(tuple(values.shape), INT32))
+    """A tensor's features are no part of its pattern."""
+    return Array(0, packed_spec(tuple(values.shape[:1] if is_tensor(values) else values.shape), INT32))
 
 
 @cached

@@ -12,7 +12,10 @@ import numpy as np
 
 from .._core.device import get_device
 from .._core.sizes import INT32_MAX
-from . import sorting, sums
+from . import edges, sorting, sums
+from .kernels import ordering
+from .kernels.edges import lines
+from .operands import describe
 
 Method = Callable[..., Any]
 
@@ -36,7 +39,49 @@ def _flipped(a: Any, result: Any) -> Any:
     return result
 
 
-# By module, class and method. CuPy's conversions ignore `copy`, and only those from COO sum duplicates.
+def _sum_triplets(a: Any) -> None:
+    if not a.has_canonical_format:
+        indices = importlib.import_module("cupy").stack([a.row, a.col])
+        joined = edges.coalesce(
+            indices, a.data, a.shape, "sum", label=lambda axis, at: f"a.{('row', 'col')[axis]}[{at}]"
+        )
+        (a.row, a.col), a.data, a.has_canonical_format = joined.indices, joined.values, True
+
+
+def _sum_compressed(a: Any) -> None:
+    """As in CuPy, a set flag is believed, and a matrix that is found canonical keeps its arrays."""
+    if getattr(a, "_has_canonical_format", False):
+        return
+    operands = describe(("a",), (a,))
+    operands.require_waiting()
+    if not operands.check_contents()[0]:
+        joined = sorting.canonical(operands, a.format)
+        a.indptr, a.indices, a.data = joined.indptr, joined.indices, joined.data
+    a.has_canonical_format = True
+
+
+def _sort_indices(a: Any) -> None:
+    """It writes the matrix's own arrays, so that a transpose which shares them is sorted too."""
+    if getattr(a, "_has_sorted_indices", False):
+        return
+    _, context, _, (stored,), index_dtype = operands = describe(("a",), (a,))
+    operands.require_waiting()
+    if not operands.check_contents()[0]:
+        program = ordering.sorted_as(context.stream.card, stored.spec, a.format, "values", index_dtype)
+        _, a.indices[...], a.data[...] = map(context.deliver, context.execute(program, *stored.addresses))
+    a.has_sorted_indices = True
+
+
+def _tocoo(a: Any, copy: bool = False) -> Any:
+    _, context, _, (stored,), _ = describe(("a",), (a,), reads_values=False)
+    own = context.deliver(context.execute(lines(context.stream.card, stored.spec), *stored.addresses)[0])
+    indices, values = (a.indices.copy(), a.data.copy()) if copy else (a.indices, a.data)
+    places = (own, indices) if a.format == "csr" else (indices, own)
+    is_canonical = a.format == "csr" and getattr(a, "_has_canonical_format", False)
+    return a._coo_container._from_parts(values, *places, a.shape, has_canonical_format=is_canonical)
+
+
+# By module, class and method. CuPy's conversions to CSR and CSC ignore `copy`, and only those from COO sum duplicates.
 _ROUTES: dict[tuple[str, str, str], Method] = {
     ("_csr", "_csr_base", "_add_sparse"): _sum_by_rows,
     ("_csc", "_csc_base", "_add_sparse"): _sum_by_columns,
@@ -44,6 +89,12 @@ _ROUTES: dict[tuple[str, str, str], Method] = {
     ("_csc", "_csc_base", "tocsr"): lambda a, copy=False: _flipped(a, sorting.transpose(a.T)),
     ("_coo", "_coo_base", "tocsr"): lambda a, copy=False: sorting.tocsr(a),
     ("_coo", "_coo_base", "tocsc"): lambda a, copy=False: sorting.tocsc(a),
+    ("_csr", "_csr_base", "tocoo"): _tocoo,
+    ("_csc", "_csc_base", "tocoo"): _tocoo,
+    ("_csr", "_csr_base", "sort_indices"): _sort_indices,
+    ("_csc", "_csc_base", "sort_indices"): _sort_indices,
+    ("_coo", "_coo_base", "sum_duplicates"): _sum_triplets,
+    ("_compressed", "_compressed_sparse_matrix", "sum_duplicates"): _sum_compressed,
 }
 
 _lock = threading.Lock()
@@ -99,9 +150,10 @@ class CupyPatch:
 def patch_cupy() -> CupyPatch:
     """Makes CuPy's own sparse matrices use this library, in every thread.
 
-    It covers `+`, `-`, `tocsr` and `tocsc`, and so the constructors that take `(values, (rows, columns))`. Results
-    have the formats and types that CuPy gives them. What this library cannot do is left to CuPy: arrays of one
-    dimension, 2³¹ rows or columns, the difference of booleans, and everything while the emulator is in use.
+    It covers `+`, `-`, `tocsr`, `tocsc`, `tocoo`, `sum_duplicates` and `sort_indices`, and so the constructors that
+    take `(values, (rows, columns))`. Results have the formats, types and flags that CuPy gives them. What this library
+    cannot do is left to CuPy: arrays of one dimension, 2³¹ rows or columns, the difference of booleans, and everything
+    while the emulator is in use.
 
     Returns:
         A handle, whose `undo()` restores CuPy. It is also a context manager. The call may be repeated, and CuPy is

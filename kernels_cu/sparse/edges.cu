@@ -1,25 +1,25 @@
-// The two ends of `coalesce`: an edge list as the sort takes it, and the sort's runs as an edge list.
-#include "common/warp.cuh"
+// The two ends of `coalesce`: an edge list as the sort takes it, and compressed rows as an edge list.
+#include "sparse/entry_tiles.cuh"
 
 struct EdgeList { EDGE_LIST_FIELDS; };
 struct EdgeReport { EDGE_REPORT_FIELDS; };
-struct JoinedEdges { JOINED_EDGES_FIELDS; };
+struct Expansion { EXPANSION_FIELDS; };
 
 // Packs the indices as int32, with 0 for one that is out of place. The report starts as zeros.
 template <class Stored, int AXES>
 __global__ void __launch_bounds__(THREADS) narrow_edges(EdgeList a, int* rows, int* columns, EdgeReport* report) {
   u32 largest[AXES] = {};
   u64 fault[AXES] = {};
-  const i64 step = i64(gridDim.x) * (BATCH * THREADS);
-  ROLLED for (i64 first = i64(blockIdx.x) * (BATCH * THREADS) + threadIdx.x; first < a.entries; first += step) {
-    u64 index[AXES][BATCH];
+  const i64 step = i64(gridDim.x) * (LOADS * THREADS);
+  ROLLED for (i64 first = i64(blockIdx.x) * (LOADS * THREADS) + threadIdx.x; first < a.entries; first += step) {
+    u64 index[AXES][LOADS];
     UNROLL for (int axis = 0; axis < AXES; axis++)
-      UNROLL for (int i = 0; i < BATCH; i++) {
+      UNROLL for (int i = 0; i < LOADS; i++) {
         const i64 entry = min(first + i * THREADS, a.entries - 1);
         index[axis][i] = static_cast<const Stored*>(a.indices)[axis * a.axis_stride + entry * a.stride];
       }
     UNROLL for (int axis = 0; axis < AXES; axis++)
-      UNROLL for (int i = 0; i < BATCH; i++) {
+      UNROLL for (int i = 0; i < LOADS; i++) {
         const i64 entry = first + i * THREADS;
         if (entry >= a.entries) continue;
         const bool is_inside = index[axis][i] < u64(a.sizes[axis]);
@@ -37,23 +37,27 @@ __global__ void __launch_bounds__(THREADS) narrow_edges(EdgeList a, int* rows, i
   }
 }
 
-// Writes each run's indices, and the stored place of its first or its last entry if that is wanted.
-template <class Stored, class Offset> __global__ void __launch_bounds__(THREADS) write_edges(JoinedEdges a) {
-  const Offset *order = static_cast<const Offset*>(a.order), *runs = static_cast<const Offset*>(a.runs);
-  const i64 first = i64(blockIdx.x) * (BATCH * THREADS) + threadIdx.x;
-  auto run = [&](int i) { return min(first + i * THREADS, a.distinct - 1); };
-  Offset place[BATCH];
-  int row[BATCH], column[BATCH];
-  UNROLL for (int i = 0; i < BATCH; i++) place[i] = runs[run(i) + a.takes_last] - a.takes_last;
-  UNROLL for (int i = 0; i < BATCH; i++) place[i] = order[place[i]];
-  UNROLL for (int i = 0; i < BATCH; i++) {
-    row[i] = a.rows[place[i]];
-    column[i] = a.columns ? a.columns[a.are_columns_joined ? run(i) : place[i]] : 0;
-  }
-  UNROLL for (int i = 0; i < BATCH; i++) {
-    if (first + i * THREADS >= a.distinct) continue;
-    static_cast<Stored*>(a.indices)[run(i)] = row[i];
-    if (a.columns) static_cast<Stored*>(a.indices)[a.distinct + run(i)] = column[i];
-    if (a.chosen) static_cast<Offset*>(a.chosen)[run(i)] = place[i];
-  }
+// Writes each entry's row and column. With no `columns` to write, it joins the two into one index; and where `a` has
+// no indices, that is the row.
+template <class Pointer, class Offset, class Out>
+__global__ void __launch_bounds__(THREADS)
+expand_edges(CsrOf<Pointer, Pointer, Offset> a, Expansion e, Out* __restrict__ rows, Out* __restrict__ columns) {
+  for_each_marked_tile<ITEMS>(a, e.rows, e.stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
+    Index row[ITEMS] = {};
+    Pointer column[ITEMS] = {};
+    if (a.indices) tile.load(a.indices, column);
+    tile.expansion.spread(tile, tile.marks, row);
+    __syncthreads();
+    tile.expansion.join(row);
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      if (i >= tile.mine) continue;
+      const i64 entry = tile.entry<i64>(i);
+      if (!columns) {
+        rows[entry] = row[i] << e.low_bits | column[i];
+      } else {
+        rows[entry] = e.row_names ? e.row_names[row[i]] : row[i];
+        columns[entry] = e.column_names ? e.column_names[column[i]] : column[i];
+      }
+    }
+  });
 }

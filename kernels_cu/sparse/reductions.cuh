@@ -55,7 +55,8 @@ template <class Value, class Offset> using MinimumKind = ExtremeKind<Value, Offs
 
 template <class Value, class Offset> struct MeanKind : TermKind<Value, Value, Value, Offset, true> {
   DEVICE static Value finish(Wide<Value> sum, Offset count) {
-    if constexpr (is_complex<Value>) return convert<Value>(Complex<double>{sum.re / double(count), sum.im / double(count)});
-    else return convert<Value>(sum / double(count));
+    const double divisor = count;
+    if constexpr (is_complex<Value>) return convert<Value>(Complex<double>{sum.re / divisor, sum.im / divisor});
+    else return convert<Value>(sum / divisor);
   }
 };

@@ -123,6 +123,23 @@ def test_blocks_that_hold_parts_of_rows_keep_their_column_bounds():
     assert_same_arrays(result.compute().tocsc(), a.tocsc())
 
 
+@pytest.mark.parametrize(("fan", "height"), [(32, 100), (2, 4)])
+def test_column_blocks_become_row_blocks(put, monkeypatch, fan, height):
+    monkeypatch.setattr("acl_cupy._sparse.dask.FAN", fan)
+    a = counts(0, np.uint16)
+    result = acl_cupy.tocsr(acl_cupy.csr2csc(row_blocks(a, put)), rows_per_block=height)
+    assert result.chunksize == (min(height, sum(ROWS)), COLUMNS)
+    assert max(len(task.dependencies) for task in result.dask.layers[result.name].values()) <= fan
+    assert_same_arrays(sp.vstack(blocks_of(result), format="csr"), canonical(a))
+
+
+def test_blocks_of_whole_rows_keep_the_operands_row_bounds():
+    a = canonical(counts(0))
+    result = acl_cupy.tocsr(da.from_array(a, chunks=(20, 12), asarray=False), rows_per_block=15)
+    assert result.chunks == ((15, 5, 15, 5, 5), (COLUMNS,))
+    assert_same_arrays(sp.vstack(blocks_of(result), format="csr"), a)
+
+
 def test_a_graph_is_symmetrised_through_column_blocks():
     a = canonical(counts(0))[:COLUMNS]
     rows = row_blocks(a, rows=(10, 10, 10, 1))
@@ -189,6 +206,8 @@ def test_a_bad_block_is_named(function, damage, error, message):
         (lambda a: acl_cupy.csrgeam2(a, a, alpha="2"), TypeError, "alpha must be a number"),
         (lambda a: acl_cupy.transpose(da.ones((3, 3))), TypeError, "a must have SciPy or CuPy sparse blocks"),
         (lambda a: acl_cupy.tocsc(a, columns_per_block=0), ValueError, "columns_per_block must be at least 1"),
+        (lambda a: acl_cupy.tocsr(a, rows_per_block=0), ValueError, "rows_per_block must be at least 1"),
+        (lambda a: acl_cupy.tocsr(counts(0), rows_per_block=2), TypeError, "rows_per_block must be None"),
         (lambda a: acl_cupy.tocsc(a, columns_per_block=2.0), TypeError, "columns_per_block must be an integer"),
         (lambda a: acl_cupy.tocsc(counts(0), columns_per_block=2), TypeError, "columns_per_block must be None"),
         (lambda a: acl_cupy.dot(da.ones(3), da.ones(4)), ValueError, "vectors of one length"),

@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse as sp
 
 import acl_cupy
-from tests.sparse.libraries import assert_same_matrix
+from tests.sparse.libraries import arrays_of, assert_same_matrix, messy, stored
 
 cupy, sparse = pytest.importorskip("cupy"), pytest.importorskip("cupyx.scipy.sparse")
 pytestmark = pytest.mark.cuda
@@ -55,6 +55,84 @@ def test_a_conversion_hides_no_bad_index(column):
         back = a.tocsc().tocsr()
         with pytest.raises(ValueError, match=r"indptr\[0\] is -1"):
             back + back
+
+
+def on_device(matrix, index_type="i4"):
+    """With no flag set."""
+    a = stored(matrix.format, matrix.shape, *arrays_of(matrix), index_type, sparse, cupy.array)
+    for flag in ("_has_canonical_format", "_has_sorted_indices"):
+        vars(a).pop(flag, None)
+    return a
+
+
+def assert_same_arrays(actual, expected, index_type):
+    assert [each.get().tolist() for each in arrays_of(actual)] == [each.tolist() for each in arrays_of(expected)]
+    assert [each.dtype for each in arrays_of(actual)] == [index_type, index_type, expected.dtype]
+
+
+@pytest.mark.parametrize("index_type", ["i4", "i8"])
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
+def test_sum_duplicates(launches, layout, index_type):
+    host = messy(0, layout, (9, 7), 80)
+    a, expected = on_device(host, index_type), host.tocsr().tocoo().tocsr().asformat(layout)
+    with acl_cupy.patch_cupy():
+        assert a.sum_duplicates() is None
+        assert launches
+        assert_same_arrays(a, expected, index_type)
+        launches.clear()
+        a.sum_duplicates()
+        assert a.has_canonical_format
+        assert not launches
+        if layout != "coo":
+            canonical = on_device(expected)
+            values = canonical.data
+            canonical.sum_duplicates()
+            assert canonical.data is values
+            assert canonical._has_canonical_format is canonical._has_sorted_indices is True
+
+
+@pytest.mark.parametrize("index_type", ["i4", "i8"])
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_sort_indices_keeps_duplicates_and_writes_in_place(layout, index_type):
+    host = messy(1, layout, (9, 7), 80)
+    a = on_device(host, index_type)
+    indices, values = a.indices, a.data
+    with acl_cupy.patch_cupy():
+        assert a.sort_indices() is None
+    order = np.lexsort((host.indices, np.repeat(np.arange(len(host.indptr) - 1), np.diff(host.indptr))))
+    assert (indices.tolist(), values.tolist()) == (host.indices[order].tolist(), host.data[order].tolist())
+    assert a.indices is indices
+    assert a._has_sorted_indices is True
+    assert not a.has_canonical_format
+
+
+@pytest.mark.parametrize(("entries", "index_type"), [(0, "i4"), (80, "i8"), (2049, "i4")])
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_tocoo_shares_or_copies_the_arrays(layout, entries, index_type):
+    host = messy(2, layout, (300, 7), entries)
+    a = on_device(host, index_type)
+    with acl_cupy.patch_cupy():
+        shared, copied = a.tocoo(), a.tocoo(copy=True)
+        a.has_canonical_format = True
+        assert a.tocoo().has_canonical_format is (layout == "csr")
+    for result in (shared, copied):
+        assert (type(result), result.has_canonical_format) == (sparse.coo_array, False)
+        assert_same_arrays(result, host.tocoo(), index_type)
+    assert shared.data is a.data
+    assert copied.data is not a.data
+
+
+def test_the_methods_that_sort_hide_no_bad_index():
+    triplets = on_device(stored("coo", (2, 2), [0, 1], [1, 2], np.float32([1, 2])))
+    rows = on_device(stored("csr", (3, 2), [0, 2, 1, 2], [1, 0], np.float32([1, 2])))
+    with acl_cupy.patch_cupy():
+        with pytest.raises(ValueError, match=r"a\.col\[1\] is 2, but must be at least 0 and below 2"):
+            triplets.sum_duplicates()
+        for method in (rows.sum_duplicates, rows.sort_indices):
+            with pytest.raises(ValueError, match=r"a\.indptr\[2\] is 1, but pointers must not decrease"):
+                method()
+        with pytest.raises(ValueError, match=r"a\.row\[0\] is -1"):
+            rows.tocoo().tocsr()
 
 
 def test_what_cannot_be_done_is_left_to_cupy(monkeypatch):

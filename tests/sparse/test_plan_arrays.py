@@ -136,6 +136,6 @@ def test_values_with_their_entries_last_are_told_so(library, make):
 
 
 def test_a_list_of_edges_is_told_how_to_become_a_matrix(library):
-    maker = "coo_array" if library.allows_duplicates else r"an edge_index, pass torch\.sparse_coo_tensor"
-    with pytest.raises(TypeError, match=maker):
+    maker = "coo_array" if library.allows_duplicates else r"torch\.sparse_coo_tensor"
+    with pytest.raises(TypeError, match=rf"call acl_cupy\.coalesce\(a, values\) or pass {maker}"):
         acl_cupy.tocsr(library.dense.put(np.array([[0, 1, 2], [1, 2, 0]])))

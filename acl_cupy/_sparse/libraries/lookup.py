@@ -53,7 +53,8 @@ def _find_family(name: str, matrix: Any) -> Family:
             return family_named(library, "matrix" if isinstance(matrix, module.spmatrix) else "array")
     dtype = getattr(matrix, "dtype", None)
     is_edge_list = is_edge_shaped(getattr(matrix, "shape", ())) and getattr(dtype, "kind", "") in ("i", "u")
-    advice = f"; if it lists edges, pass coo_array((values, ({name}[0], {name}[1])), shape)" if is_edge_list else ""
+    ways = f"call acl_cupy.coalesce({name}, values) or pass coo_array((values, ({name}[0], {name}[1])), shape)"
+    advice = f"; if it lists edges, {ways}" if is_edge_list else ""
     raise TypeError(
         f"{name} must be a SciPy, CuPy or PyTorch sparse matrix, but its type is {type_name(matrix)}{advice}"
     )

@@ -34,7 +34,8 @@ class Tensors(Family):
 
     def take_apart(self, name: str, matrix: Any) -> Parts:
         layout, shape = matrix.layout, matrix.shape
-        if len(shape) == 2 and not matrix.dense_dim():
+        if len(shape) - matrix.dense_dim() == 2:
+            shape = shape if len(shape) == 2 else shape[:2]
             if layout is torch.sparse_csr:
                 return "csr", shape, matrix.crow_indices(), matrix.col_indices(), matrix.values()
             if layout is torch.sparse_csc:
@@ -46,12 +47,20 @@ class Tensors(Family):
         if "sparse" not in str(layout):
             advice = f"convert it with {name}.to_sparse_csr()"
             if is_edge_shaped(shape) and matrix.dtype in (torch.int32, torch.int64):
-                advice = f"if it is an edge_index, pass torch.sparse_coo_tensor({name}, values, (nodes, nodes))"
-                advice += f", and if it is a dense matrix, {name}.to_sparse_csr()"
+                advice = (
+                    f"if it is an edge_index, call acl_cupy.coalesce({name}, values) or pass "
+                    f"torch.sparse_coo_tensor({name}, values, (nodes, nodes)), and if it is a dense matrix, "
+                    f"pass {name}.to_sparse_csr()"
+                )
             raise TypeError(f"{name} must be a sparse tensor, but is {layout}; {advice}")
-        if len(shape) != 2:
+        if (axes := len(shape) - matrix.dense_dim()) > 2:
+            raise ValueError(
+                f"{name} must have 2 dimensions before any features, but has {axes} in its shape {tuple(shape)}: "
+                "batched tensors are not taken, so pass one matrix at a time"
+            )
+        if len(shape) < 2:
             raise ValueError(f"{name} must have 2 dimensions, but has shape {tuple(shape)}")
-        raise ValueError(f"{name} must be sparse in both dimensions, but has {matrix.dense_dim()} dense")
+        raise ValueError(f"{name} must be sparse in both dimensions, but is sparse in {axes}")
 
     def array_names(self, layout: str) -> tuple[str, str, str]:
         return _ARRAY_NAMES[layout]

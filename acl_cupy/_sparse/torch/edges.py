@@ -10,7 +10,7 @@ import torch
 from ..._core.interop import context_for
 from ..._core.interop.torch_compat import needs_derivative
 from .. import edges
-from ..kernels.edges import summed
+from ..kernels.edges import reduced as reduced_runs
 
 
 def coalesce(indices: Any, values: Any, shape: Any, reduce: str) -> tuple[Any, Any]:
@@ -30,8 +30,8 @@ class _Runs(NamedTuple):
 class _Coalesce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: Any, values: Any, shape: Any, reduce: str) -> tuple[Any, Any]:
-        joined, reduced, context, runs = edges.coalesce(indices, values.detach(), shape, reduce)
-        kept = map(context.deliver, (runs.order, runs.starts, runs.numbers(context)))
+        joined, reduced, context, runs = edges.coalesce(indices, values.detach(), shape, reduce, keeps_order=True)
+        kept = map(context.deliver, (runs.joined.payload, runs.starts, runs.numbers(context)))
         ctx.reduce = reduce
         ctx.save_for_backward(*kept, *((values, reduced) if reduce in ("max", "min") else ()))
         return joined, reduced
@@ -79,9 +79,8 @@ class _Sum(torch.autograd.Function):
         ctx.runs, context, features = runs, context_for("values", values), values.shape[1:]
         table = values.detach().reshape(len(values), math.prod(features))
         arrays = [context.view(each) for each in (table, runs.order, runs.starts)]
-        program = summed(context.stream.card, arrays[0].spec, len(runs.starts) - 1)
-        sums = context.deliver(context.execute(program, *(each.address for each in arrays))[0])
-        return sums.view(len(sums), *features)
+        program = reduced_runs(context.stream.card, arrays[0].spec, tuple(features), len(runs.starts) - 1, "sum")
+        return context.deliver(context.execute(program, *(each.address for each in arrays))[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> tuple[Any, None]:

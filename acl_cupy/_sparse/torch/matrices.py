@@ -25,7 +25,7 @@ from ..libraries.tensors import TENSORS
 from ..operands import describe
 from ..structures.summation import Summation
 from ..terms import as_python_number
-from .features import Addition, suited_to
+from .features import Addition, require_its_features, suited_to
 from .plans import as_real_as, conjugate, factor_gradient, from_first_to_second, note_sharing, planned_sum
 
 _UNWAITING = sorting.transpose, sorting.csr2csc
@@ -233,6 +233,7 @@ def _lends_its_indices(matrix: Any) -> bool:
 
     Duplicates would each get the whole gradient, to be added up later. And PyTorch can neither keep a CSC gradient nor
     add one to another, so a CSC tensor and its transposes get COO, provided that what made the tensor takes that.
+    It adds CSR gradients that have features wrongly, so those go the same way.
     """
     if not (isinstance(matrix, torch.Tensor) and _claims_canonical(matrix)):
         return False
@@ -241,12 +242,14 @@ def _lends_its_indices(matrix: Any) -> bool:
     node, is_csc = matrix.grad_fn, matrix.layout is torch.sparse_csc
     while node is not None and node.name() in _TRANSPOSITIONS:
         node, is_csc = node.next_functions[0][0], not is_csc
-    return not (is_csc and (node is None or hasattr(node, "takes_coo") or node.name() in _TAKERS_OF_COO))
+    takes_coo = node is None or hasattr(node, "takes_coo") or node.name() in _TAKERS_OF_COO
+    return not (takes_coo and (is_csc or matrix.ndim > 2))
 
 
 def _for_one_use(matrix: Any, lends: bool) -> Any:
-    """A stand-in for a tensor whose gradient has to be CSC. Those of all its uses add up in one dense tensor."""
-    if not (lends and matrix.layout is torch.sparse_csc and needs_derivative(matrix) and matrix.ndim == 2):
+    """A stand-in for a tensor whose gradient PyTorch cannot add. Those of all its uses add up in one dense tensor."""
+    is_unaddable = lends and (matrix.layout is torch.sparse_csc or (matrix.ndim > 2 and not matrix.is_sparse))
+    if not (is_unaddable and needs_derivative(matrix) and matrix.ndim - matrix.dense_dim() == 2):
         return matrix
     values: Any = _shared_values.get(matrix)
     is_current = values is not None and values.grad_fn.next_functions[0][0] is matrix.grad_fn
@@ -302,6 +305,7 @@ def _read_at(grad: Any, pattern: Any) -> Any:
     """The elements of a dense or sparse matrix at the stored entries of `pattern`."""
     if grad.layout is torch.strided:
         return grad[_coordinates(pattern)]
+    require_its_features(grad)
     grad = grad if _claims_canonical(grad) else _canonical(grad)
     (layout, *own), (wanted_layout, *wanted) = _indices(grad), _indices(pattern)
     if layout == wanted_layout and all(map(torch.Tensor.is_set_to, own, wanted)):
