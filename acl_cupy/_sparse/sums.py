@@ -175,7 +175,8 @@ def _by_rows(operands: Operands, matrix: Sparse) -> Sparse:
     program, by_rows = _to_rows(context.stream.card, spec, operands.index_dtype)
     if spec.layout == "csc":
         return Sparse(by_rows, *context.execute(program, *matrix.addresses))
-    return Sparse(by_rows, *context.execute(program, matrix.first.address), matrix.second, matrix.values)
+    (pointers,) = context.execute(program, matrix.first.address)
+    return Sparse(by_rows, pointers, matrix.second, matrix.values)
 
 
 @cached
@@ -192,7 +193,7 @@ def _with_sorted_rows(operands: Operands, matrix: Sparse) -> Sparse | None:
     """With no wait, so the pointers are invalid if it fails or meets duplicates. None if it is unlikely to succeed."""
     context, spec = operands.context, matrix.spec
     program = assembly.join(context.stream.card, spec, "csr", "values", operands.index_dtype)
-    return program and sparse_from("csr", spec.shape, *context.execute(program, *matrix.addresses))
+    return sparse_from("csr", spec.shape, *context.execute(program, *matrix.addresses)) if program else None
 
 
 def _as_operand(shape: tuple[int, int], result: Counted) -> Sparse:

@@ -44,6 +44,16 @@ def test_pair_sum(card, dtype):
     assert not spilling(card, programs)
 
 
+@pytest.mark.parametrize("dtypes", ["f2 f4 f4", "f4 f8 f8", "f8 f8 f4", "c8 f8 c16", "c16 c16 c8", "i1 i8 i8"])
+def test_pair_sum_of_mixed_types(card, dtypes):
+    a, b, result = map(np.dtype, dtypes.split())
+    types, programs = pair_sum.PairTypes(a, result, b, result, result), []
+    for entries, index in SIZES[2:]:
+        spec = matrix(entries, index, a)
+        programs.append(pair_sum.fill(pair_sum.Pair(card, spec, spec, index).merge, index, types))
+    assert not spilling(card, programs)
+
+
 def test_union(card):
     programs = []
     for a, b in itertools.combinations_with_replacement([matrix(*size, FLOAT32) for size in SIZES[2:]], 2):
