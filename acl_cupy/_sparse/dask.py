@@ -88,7 +88,7 @@ def in_whole_lines(function: Callable[..., Any], a: Any, layout: str, option: st
     widths: list[int] = []
     for strip, lines in enumerate(strips):
         bounds = [*range(0, lines or 1, width), lines]
-        blocks = [(f"convert-{result}", *(strip, part)[::step]) for part in range(len(parts))]
+        blocks: list[Any] = [(f"convert-{result}", *(strip, part)[::step]) for part in range(len(parts))]
         tasks += [block_task(key, convert, {"a": a}, key[1:]) for key in blocks]
         for place, key in enumerate(_exchange(blocks, bounds, f"{strip}-{result}", tasks), len(widths)):
             tasks.append(Task((result, *(place, 0)[::step]), build, TaskRef(key)))

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(THREADS) narrow_edges(EdgeList a, int* rows, i
 // Writes each entry's row and column. With no `columns` to write, it joins the two into one index; and where `a` has
 // no indices, that is the row.
 template <class Pointer, class Offset, class Out>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
 expand_edges(CsrOf<Pointer, Pointer, Offset> a, Expansion e, Out* __restrict__ rows, Out* __restrict__ columns) {
   for_each_marked_tile<ITEMS>(a, e.rows, e.stripe_entries, [&](const MarkedTile<ITEMS>& tile) {
     Index row[ITEMS] = {};

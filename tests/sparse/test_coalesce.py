@@ -7,7 +7,9 @@ import pytest
 
 import acl_cupy
 from acl_cupy._sparse.kernels import edges
+from acl_cupy._sparse.kernels.csr import OffsetTuning
 from acl_cupy._sparse.kernels.planned_sum import LONGEST_WARP_RUN
+from tests.cards import card
 from tests.libraries import BFLOAT16, library_fixture, only
 from tests.memory import assert_same_bits
 
@@ -119,6 +121,14 @@ def test_nan_wins_and_infinities_and_zeros_are_ordered(reduce, zero):
 
 
 @only("numpy", "cupy")
+def test_wide_offsets_give_the_same_results(library, device):
+    indices, values = random_list((5, 5), 60)
+    with device.tuned_as(card(None, OffsetTuning(narrow_entries=-1))):
+        check(library, indices, values, reduce="last")
+        check(library, indices << 28, values, reduce="max")
+
+
+@only("numpy", "cupy")
 def test_strided_arrays_and_narrow_indices(library):
     indices, values = random_list((200, 5), 400, (3,), index_type="u1")
     pairs, flipped = library.put(indices.T.copy()), library.put(values.T.copy())
@@ -193,6 +203,23 @@ def test_gradients(library, reduce, expected):
     _, reduced = acl_cupy.coalesce(library.put([[1, 0, 1, 1], [0, 2, 0, 0]]), values, reduce=reduce)
     reduced.backward(library.put(np.float32([12, 6])))
     assert values.grad.tolist() == expected
+
+
+@only("torch-cpu", "torch-cuda")
+@pytest.mark.parametrize("reduce", ["mean", "max", "last"])
+@pytest.mark.parametrize("entries", [0, 3])
+def test_the_gradient_of_a_list_with_no_repeats(library, entries, reduce):
+    indices, values = library.put(np.arange(entries)[None, ::-1]), library.put(np.ones(entries, "f4")).requires_grad_()
+    acl_cupy.coalesce(indices, values, reduce=reduce)[1].backward(library.put(np.arange(entries, dtype="f4")))
+    assert values.grad.tolist() == indices[0].tolist()
+
+
+@only("torch-cpu")
+def test_it_runs_in_a_compiled_function(library):
+    indices, values = library.put([[1, 0, 1]]), library.put(np.float32([1, 2, 4])).requires_grad_()
+    compiled = library.module.compile(lambda each: acl_cupy.coalesce(indices, each * 2)[1].square(), backend="eager")
+    compiled(values).sum().backward()
+    assert values.grad.tolist() == [40, 16, 40]
 
 
 @only("torch-cpu")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,7 +18,8 @@ from ..terms import Wanted
 _FLIPPED = {"csr": "csc", "csc": "csr", "coo": "coo"}
 
 
-class Addition(NamedTuple):
+@dataclass(frozen=True)
+class Addition:
     """`sums.add`, of the matrices and then their factors if they have any."""
 
     terms: int
