@@ -160,10 +160,10 @@ class Program:
             else:
                 pack_into(words, start, arguments[number])
         for step in steps:
-            if callable(step):
-                step(stream)
-            else:
+            if type(step) is tuple:
                 stream.launch(step)
+            else:
+                step(stream)
         idle.append(block)  # each launch has copied its parameters
 
     def _new_block(self, stream: Stream) -> _Block:

@@ -39,8 +39,9 @@ def csrgeam2(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
 
 
 def add(matrices: Sequence[Any], factors: Sequence[Any] | None, dtype: Any) -> Any:
-    operands = describe(numbered("matrices", len(matrices)), matrices)
-    return _sum(operands, numbered("factors", len(matrices)), factors, wanted_type(operands, dtype))
+    terms = len(matrices)
+    operands = describe(numbered("matrices", terms), matrices)
+    return _sum(operands, numbered("factors", terms), factors, None if dtype is None else wanted_type(operands, dtype))
 
 
 def wanted_type(operands: Operands, dtype: Any) -> Wanted:
@@ -241,8 +242,13 @@ def _count_pair(context: Context, pair: Pair, a: Sparse, b: Sparse) -> tuple[int
     kept, program = context.scratch(merge.kept_bytes), pair_sum.count(merge)
     program.run(stream, *pair.sizes, a.first.address, a.second.address, b.first.address, b.second.address, kept, 0)
     counts = stream.read(kept, merge.stripes, INT64)
-    entries = int(np.add.reduce(counts))
+    entries = int(counts.dot(_ones(merge.stripes)))  # in half the time of a ufunc's sum
     return entries if entries >= 0 else int(np.bitwise_or.reduce(counts[counts < 0])), kept
+
+
+@cached
+def _ones(count: int) -> np.ndarray:
+    return np.ones(count, INT64)
 
 
 def _gather_terms(operands: Operands, types: SumTypes, factors: list[Factor]) -> Counted:

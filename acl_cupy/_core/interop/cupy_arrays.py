@@ -61,7 +61,8 @@ class CupyContext(Context):
         ptr = _current_stream(ordinal).ptr
         self.stream = device.stream(ordinal, ptr, _current_stream)
         self._is_capturing = ptr and self.stream.is_capturing()
-        self._is_elsewhere = not device.is_alone and ordinal != _current_device()
+        self._has_peers = not device.is_alone
+        self._is_elsewhere = self._has_peers and ordinal != _current_device()
         self._temporaries: list[object] = []
         if holding.held and not self._is_capturing:
             holding.release_finished()
@@ -72,7 +73,7 @@ class CupyContext(Context):
                 raise self._refusal(name, array)
             origin, array = array, _as_cupy(name, array)
             self._foreign += array, origin
-        if array.data.device_id != self.stream.ordinal:
+        if self._has_peers and array.data.device_id != self.stream.ordinal:
             expected, found = self.stream.ordinal, array.data.device_id
             raise ValueError(f"{name} must be on GPU {expected} like the other operands, not GPU {found}")
         return array
