@@ -223,6 +223,25 @@ def test_it_runs_in_a_compiled_function(library):
 
 
 @only("torch-cpu")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("call", ["coalesce", "tocsr", "plan.matrix"])
+def test_a_tracer_that_would_miss_the_launches_is_refused(library, call):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    torch, indices, values = library.module, library.put([[1, 0], [0, 1]]), library.put(np.float32([1, 2]))
+    a = torch.sparse_coo_tensor(indices, values, (2, 2), check_invariants=True)
+    plan = acl_cupy.plan_add(a)
+    function = {
+        "coalesce": lambda each: acl_cupy.coalesce(indices, each)[1],
+        "tocsr": lambda each: acl_cupy.tocsr(a).values() * each,
+        "plan.matrix": lambda each: plan.matrix(each).col_indices(),
+    }[call]
+    for trace in (lambda: torch.jit.trace(function, values), lambda: make_fx(function)(values)):
+        with pytest.raises(RuntimeError, match="cannot be recorded"):
+            trace()
+
+
+@only("torch-cpu")
 def test_nans_share_the_gradient_of_a_maximum(library):
     values = library.put(np.float32([np.nan, 1, np.nan])).requires_grad_()
     acl_cupy.coalesce(library.put([[0, 0, 0]]), values, reduce="max")[1].sum().backward()

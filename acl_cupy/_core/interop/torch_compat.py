@@ -80,6 +80,19 @@ def is_recorded() -> bool:
     return _has_function_mode() and any(type(mode).__name__ != "DeviceContext" for mode in _function_modes())
 
 
+def refuse_tracing(what: str) -> None:
+    """For work that is no operator. A trace would keep its allocations and miss its launches, and so return junk."""
+    if not is_recorded():
+        return
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if _is_jit_tracing() or get_proxy_mode() is not None:
+        raise RuntimeError(
+            f"{what} cannot be recorded by torch.jit.trace, make_fx or torch.export: "
+            "call it outside the trace, or use torch.compile"
+        )
+
+
 def needs_derivative(tensor: torch.Tensor | None) -> bool:
     if tensor is None:
         return False

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core.interop import context_for
-from ..._core.interop.torch_compat import needs_derivative
+from ..._core.interop.torch_compat import needs_derivative, refuse_tracing
 from .. import edges
 from ..kernels.edges import reduced as reduced_runs
 
 
 def coalesce(indices: Any, values: Any, shape: Any, reduce: str) -> tuple[Any, Any]:
+    refuse_tracing("coalesce")
     if isinstance(values, torch.Tensor) and needs_derivative(values):
         return _Coalesce.apply(indices, values, shape, reduce)
     return edges.coalesce(indices, values, shape, reduce)[:2]

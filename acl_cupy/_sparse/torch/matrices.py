@@ -15,7 +15,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._core.interop import context_for, untraced
-from ..._core.interop.torch_compat import coo_indices, coo_values, needs_derivative
+from ..._core.interop.torch_compat import coo_indices, coo_values, needs_derivative, refuse_tracing
 from ..._core.torch.operands import beside
 from ..._core.torch.saving import save_tensors
 from .. import sorting
@@ -37,6 +37,7 @@ _shared_values = WeakIdKeyDictionary()  # see `_for_one_use`
 
 def linear(compute: Callable[..., Any], matrices: Sequence[Any], factors: Sequence[Any], transposes: bool) -> Any:
     """`compute(*matrices, *factors)`, which is the sum of the matrices, times their factors if they have any."""
+    refuse_tracing("a sum or conversion of sparse tensors")
     factors = [beside(matrices[0], each) if isinstance(each, torch.Tensor) else each for each in factors]
     compute = suited_to(compute, matrices)
     if compute in _UNWAITING:
@@ -52,6 +53,7 @@ def linear(compute: Callable[..., Any], matrices: Sequence[Any], factors: Sequen
 
 
 def planned_matrix(structure: Any, values: Any) -> Any:
+    refuse_tracing("plan.matrix")
     is_shared = structure.order == Order.CANONICAL
     if is_shared:
         matrix = structure.matrix(_plain(values))
