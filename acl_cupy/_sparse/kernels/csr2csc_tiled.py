@@ -60,6 +60,8 @@ def cut(card: Card, t: Transposition) -> tuple[int, int] | None:
     most_entries = min(tuning.tiled_entries * card.multiprocessors, MOST_TILES * capacity)
     if t.entries > most_entries or not DIGIT_BITS < column_bits <= 2 * DIGIT_BITS:
         return None
+    if t.columns - 8 * t.entries > tuning.tiled_columns * card.multiprocessors:
+        return None
     # Whole rounds of blocks over the card, and as few as hold the entries.
     blocks = min(round_up(ceil_div(t.entries, capacity), card.multiprocessors), MOST_TILES)
     length = max(round_up(ceil_div(t.entries, blocks), 2 * THREADS), tuning.fewest_items * THREADS)

@@ -25,6 +25,8 @@ class TransposeTuning(Tuning):
     # Per multiprocessor, where every block reads every index
     one_launch_reads: int = estimated(1 << 17, sweep=(1 << 15, 1 << 17, 1 << 19))
     tiled_entries: int = modelled(1 << 16, sweep=(1 << 12, 1 << 14, 1 << 16))  # per multiprocessor, at most
+    # Per multiprocessor, the most columns beyond 8 per entry. A bucket takes a block even if it is nearly empty
+    tiled_columns: int = modelled(1 << 16, sweep=(1 << 12, 1 << 16, 1 << 20))
     one_pass_entries: int = modelled(1 << 16, sweep=(1 << 14, 1 << 16, 1 << 18))  # per multiprocessor, at least
     one_pass_quads: int = modelled(11, sweep=(8, 11, 16))  # the most that the average slice may meet
     resident: int = modelled(3, sweep=(2, 3))  # the scatter's blocks per multiprocessor

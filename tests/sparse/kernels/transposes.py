@@ -18,7 +18,7 @@ ROUTES = {
     "sort": (SORT,),
     "wide sort": (SORT, OffsetTuning(narrow_entries=-1)),
     "small": (TransposeTuning(one_launch_entries=INT32_MAX, one_launch_reads=INT32_MAX),),
-    "tiled": (dataclasses.replace(SORT, tiled_entries=INT32_MAX),),
+    "tiled": (dataclasses.replace(SORT, tiled_entries=INT32_MAX, tiled_columns=INT32_MAX),),
     "one pass": (dataclasses.replace(SORT, one_pass_entries=0),),
     "alg1": (),
 }
