@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from .._core.specs import Array, cached
 from .kernels import assembly, contents, duplicates, first_look, ordering, permute
 from .kernels.csr import BYTE, INT32, Sparse, SparseSpec, offset_dtype, vector
 from .kernels.duplicates import Known
-from .kernels.factors import VALUE_TYPES
+from .kernels.factors import VALUE_TYPES, Factor
 from .kernels.first_look import COLUMNS_FALL, COLUMNS_REPEAT, HAS_LONG_LINE, IS_LOCAL, IS_NOT_BY_COLUMNS, ROWS_FALL
 from .kernels.ordering import Payload
 from .libraries.family import Family, Order
@@ -125,8 +126,7 @@ def _look_at(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) ->
 def _orders_to_look_for(card: Card, a: SparseSpec, layout: str) -> tuple[str, ...]:
     if a.layout != "coo" or not a.entries or a.first.dtype != a.second.dtype:
         return ()
-    fewest = first_look.LookTuning.on(card).fewest_entries * card.multiprocessors
-    if a.entries < fewest and assembly.suits(card, a, layout, "places"):
+    if not first_look.is_worth_a_look(card, a) and assembly.suits(card, a, layout, "places"):
         return ()
     # Pointers that are not the result's must not outweigh the entries.
     return tuple(by for by in ("csr", "csc") if by == layout or a.shape_as(by)[0] <= a.entries)
@@ -169,14 +169,69 @@ def joined_in_short_rows(
     call = stream.card, spec, layout, payload, index_dtype
     if not (join := assembly.join(*call, is_scattered)):
         return None
-    search = None
-    if spec.layout == "coo" and not spec.first.dtype == spec.second.dtype == INT32:
-        search = contents.search(stream, a, context.scratch(contents.SCRATCH_BYTES))
+    return _run_join(context, join, a.addresses, call, _searches_of_high_words(context, [a]))
+
+
+def _searches_of_high_words(context: Context, matrices: Sequence[Sparse]) -> list[contents.Search]:
+    """Grouping triplets by row does not see those."""
+    wide = [a for a in matrices if a.spec.layout == "coo" and not a.spec.first.dtype == a.spec.second.dtype == INT32]
+    return [contents.search(context.stream, a, context.scratch(contents.SCRATCH_BYTES)) for a in wide]
+
+
+def grouped_terms(context: Context, terms: Sequence[Sparse], by_rows: Sequence[Sparse]) -> list[Sparse] | None:
+    """CSR and COO terms as CSR whose rows may be unsorted. In `by_rows`, COO has its `first_look.pointers_of_rows`.
+
+    None if a row seems long, if one of the first two seems sorted by columns, so that merging is quicker, or if an
+    int64 index is bad. Any other fault stays one.
+    """
+    stream, shuffled = context.stream, {}
+    for term, (a, rows) in enumerate(zip(terms, by_rows, strict=True)):
+        if a.spec.layout != "coo":
+            continue
+        flags = -stream.read(rows.first.address, (), rows.spec.first.dtype).item()
+        if flags and not first_look.is_worth_a_look(stream.card, a.spec):
+            flags = _UNSEEN | IS_NOT_BY_COLUMNS
+        if flags & HAS_LONG_LINE or (term < 2 and not flags & IS_NOT_BY_COLUMNS):
+            return None
+        if flags:
+            shuffled[term] = not flags & IS_LOCAL
+    searches, grouped = _searches_of_high_words(context, [terms[term] for term in shuffled]), list(by_rows)
+    for term, is_scattered in shuffled.items():
+        grouped[term] = _grouped_by_row(context, terms[term], is_scattered)
+    if searches:
+        stream.synchronize()  # their answers come with a wait
+    return None if any(search.fault() for search in searches) else grouped
+
+
+def _grouped_by_row(context: Context, a: Sparse, is_scattered: bool) -> Sparse:
+    pointers, indices, values = context.execute(
+        assembly.grouped(context.stream.card, a.spec, is_scattered), *a.addresses
+    )
+    spec = SparseSpec("csr", a.spec.shape, a.spec.pointers_as("csr", INT32), indices.spec, values.spec)
+    return Sparse(spec, pointers, indices, values)
+
+
+def joined_terms(
+    context: Context, terms: Sequence[Sparse], factors: Sequence[Factor], index_dtype: np.dtype
+) -> Counted | None:
+    """The sum of `grouped_terms`, or None if a row or a run is too long or an index is out of place."""
+    card, specs = context.stream.card, tuple(a.spec for a in terms)
+    inputs = [each for a, factor in zip(terms, factors, strict=True) for each in (*a.addresses, factor)]
+    call = card, assembly.stacked(specs), "csr", "values", index_dtype
+    arrays = _run_join(context, assembly.join_terms(card, specs, index_dtype), inputs, call, [])
+    return Counted(arrays[1].spec.shape[0], *arrays) if arrays else None
+
+
+def _run_join(
+    context: Context, join: Program, inputs: Sequence[Any], call: tuple[Any, ...], searches: list[contents.Search]
+) -> list[Array] | None:
+    """`call` has the arguments of `assembly.close`."""
+    stream = context.stream
     arrays, workspace = [context.empty(each) for each in join.outputs if each], _workspace(context, join)
     addresses = [array.address for array in arrays]
-    join.run(stream, *a.addresses, *addresses, workspace.address)
+    join.run(stream, *inputs, *addresses, workspace.address)
     repeats, is_refused = stream.read(workspace.address, assembly.REPORT_WORDS, INT32).tolist()
-    if (search and search.fault()) or is_refused:
+    if any(search.fault() for search in searches) or is_refused:
         return None
     if repeats:
         indices, sums = (context.empty(vector(each.shape[0] - repeats, each.dtype)) for each in (arrays[1], arrays[-1]))

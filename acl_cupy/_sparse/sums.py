@@ -1,8 +1,8 @@
 """Sparse addition.
 
 One matrix is `tocsr`. A few whose values the merge can read are summed as they are merged, from left to right. Each is
-first taken to be in order, and is sorted only as far as the count's refusals show that it must be. Any others have
-their union found first, and then their values gathered, as a plan would do it.
+first taken to be in order, and is sorted only as far as the count's refusals show that it must be. Shuffled triplets
+are sorted together. Any others have their union found first, and then their values gathered, as a plan would do it.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from .terms import Kinds, SumTypes, Wanted, check_factor_limits, check_summable,
 
 _spec_of = operator.attrgetter("spec")
 _OWN_REASONS, _BOTH_REASONS = (1 << REASON_BITS) - 1, (1 << 2 * REASON_BITS) - 1
+_BOTH_POINTERS = REASON_POINTERS << REASON_BITS | REASON_POINTERS
 
 
 def csrgeam2(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
@@ -113,7 +114,9 @@ class _Effort(enum.IntEnum):
     SUMMED = 2  # it is sure to be canonical
 
 
-def _merge_terms(operands: Operands, steps: tuple[PairTypes, ...], pair: Pair, factors: list[Factor]) -> Counted | None:
+def _merge_terms(
+    operands: Operands, steps: tuple[PairTypes, ...], pair: Pair | None, factors: list[Factor]
+) -> Counted | None:
     """Most operands are canonical, and the count finds out as it goes. None if the sum needs the general route."""
     context, matrices = operands.context, operands.matrices
     a, alpha, term = matrices[0], factors[0], 1
@@ -123,14 +126,50 @@ def _merge_terms(operands: Operands, steps: tuple[PairTypes, ...], pair: Pair, f
         b = matrices[term]
         if b.spec.layout != "csr":
             b = _by_rows(operands, b)
-        if term > 1:
+        if term > 1 or not pair:
             pair = pair_sum.pair_of(context.stream.card, a.spec, b.spec, operands.index_dtype, steps[term - 1])
         result: Any = sum_pair(context, pair, a, b, alpha, factors[term])
-        if type(result) is int:
+        if (
+            type(result) is int
+            and term == 1
+            and result == _BOTH_POINTERS
+            and (terms := _grouped(operands, steps, a, b))
+        ):
+            term = len(terms) - 1
+            result = sorting.joined_terms(context, terms, factors[: len(terms)], operands.index_dtype)
+            if result is None:  # the merges need not group them again
+                return _merge_terms(operands._replace(matrices=[*terms, *matrices[len(terms) :]]), steps, None, factors)
+        elif type(result) is int:
             result = _sort_and_sum(operands, term, pair.types, [a, b], (alpha, factors[term]), result)
         if result is None or term == len(steps):
             return result
         a, alpha, term = _as_operand(a.spec.shape, result), ONE, term + 1
+
+
+def _grouped(operands: Operands, steps: tuple[PairTypes, ...], a: Sparse, b: Sparse) -> list[Sparse] | None:
+    """The leading terms by row, if the first two are shuffled triplets and one sort of them all beats the merges."""
+    matrices, specs = operands.matrices, tuple(map(_spec_of, operands.matrices))
+    count = _terms_to_join(operands.context.stream.card, specs, steps)
+    if not count:
+        return None
+    later = [each if each.spec.layout == "csr" else _by_rows(operands, each) for each in matrices[2:count]]
+    return sorting.grouped_terms(operands.context, matrices[:count], [a, b, *later])
+
+
+@cached
+def _terms_to_join(card: Card, specs: tuple[SparseSpec, ...], steps: tuple[PairTypes, ...]) -> int:
+    """Two are merged as quickly. CSR is most likely in order, so it is taken only if it is small beside the others."""
+    count, entries, types = 0, specs[0].entries, PairTypes.all(specs[0].values.dtype)
+    if not (specs[0].layout == specs[1].layout == "coo" and types.sums_as_stored(0)):
+        return 0
+    for term, spec in enumerate(specs[1 : assembly.MOST_ADDENDS], 1):
+        is_wanted = spec.layout == "coo" or (spec.layout == "csr" and 2 * spec.entries <= entries)
+        if not (
+            is_wanted and steps[term - 1] == types and assembly.suits(card, assembly.stacked(specs[: term + 1]), "csr")
+        ):
+            break
+        count, entries = term + 1, entries + spec.entries
+    return count if count > 2 else 0
 
 
 def _sort_and_sum(
@@ -176,7 +215,7 @@ def _by_rows(operands: Operands, matrix: Sparse) -> Sparse:
     program, by_rows = _to_rows(context.stream.card, spec, operands.index_dtype)
     if spec.layout == "csc":
         return Sparse(by_rows, *context.execute(program, *matrix.addresses))
-    (pointers,) = context.execute(program, matrix.first.address)
+    (pointers,) = context.execute(program, matrix.first.address, matrix.second.address)
     return Sparse(by_rows, pointers, matrix.second, matrix.values)
 
 
@@ -186,7 +225,8 @@ def _to_rows(card: Card, spec: SparseSpec, index_dtype: np.dtype) -> tuple[Progr
     if spec.layout == "csc":
         return ordering.sorted_as(card, spec, "csr", "values", index_dtype, False, True), by_rows
     p = Program(card)
-    first_look.pointers_of_rows(p, p.input(spec.first), p.output(by_rows.first))
+    rows, columns = p.input(spec.first), p.input(spec.second if first_look.is_worth_a_look(card, spec) else None)
+    first_look.pointers_of_rows(p, rows, p.output(by_rows.first), columns, spec.shape[1], assembly.TILE)
     return p, by_rows
 
 

@@ -44,7 +44,7 @@ template <class Stored> struct Looker {
       flags |= row < before | row == a.height ? ROWS_FALL : 0;
       followers |= u32(row == before & entry(i) > 0) << i;
     }
-    if (a.columns) UNROLL for (int i = 0; i < ITEMS; i++) {
+    if (a.report) UNROLL for (int i = 0; i < ITEMS; i++) {
       const u32 column = index_at(a.columns, entry(i), a.width), before = index_at(a.columns, previous(i), a.width);
       const bool follows = followers >> i & 1;
       flags |= column == a.width | (follows & column < before) ? COLUMNS_FALL : 0;
@@ -119,6 +119,7 @@ __global__ void __launch_bounds__(THREADS, sizeof(Stored) == 8 ? WIDE_RESIDENT :
   const Looker<Stored> looker{a, tile_rows, totals};
   Findings found{0, a.sampled && blockIdx.x == gridDim.x - 1 ? looker.sample() : looker.write_pointers()};
   if (threadIdx.x > 0 || !found.gather(a.tickets)) return;
-  write_index(a.pointers, a.pointer_bytes, 0, found.flags & ROWS_FALL ? -1 : 0);
+  const int refusal = a.report ? -1 : -int(found.flags);
+  write_index(a.pointers, a.pointer_bytes, 0, found.flags & ROWS_FALL ? refusal : 0);
   if (a.report) *a.report = found.flags;
 }

@@ -7,7 +7,7 @@ import pytest
 
 import acl_cupy
 from acl_cupy._core.types import BFLOAT16
-from acl_cupy._sparse import sums
+from acl_cupy._sparse import sorting, sums
 from tests.sparse.libraries import assert_same_matrix, stored
 
 ORDERS = ["canonical", "unsorted", "repeated", "shuffled"]
@@ -114,3 +114,81 @@ def test_no_step_makes_a_bad_index_good(layout, order, dtype, bad):
         arrays[name][5] = 99 if (name, bad) == ("indptr", 13) else bad
         with pytest.raises(ValueError, match=rf"matrices\[1\]\.{name}\[5\] is {arrays[name][5]}, but"):
             acl_cupy.add(good, stored(layout, a.shape, *arrays.values(), a.data, dtype), good)
+
+
+@pytest.fixture
+def joins(monkeypatch):
+    """For each sort of several terms together, how many they were, or None if it gave up."""
+    seen, joined_terms = [], sorting.joined_terms
+
+    def spy(context, terms, *more):
+        result = joined_terms(context, terms, *more)
+        seen.append(result and len(terms))
+        return result
+
+    monkeypatch.setattr(sorting, "joined_terms", spy)
+    return seen
+
+
+SHUFFLED = ("coo", "shuffled")
+
+
+@pytest.mark.parametrize(
+    ("later", "joined", "counts"),
+    [
+        ([("csr", "canonical")], 3, 1),
+        ([("coo", "repeated"), ("csr", "shuffled")], 4, 1),
+        ([SHUFFLED, SHUFFLED, ("csr", "canonical")], 4, 2),
+        ([SHUFFLED, ("csc", "canonical")], 3, 2),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("entries", "shape"), [(60, (13, 11)), (896, (500, 9)), (4000, (150, 30))])
+def test_shuffled_triplets_are_sorted_together(compare, joins, later, joined, counts, entries, shape):
+    rng = np.random.default_rng(0)
+    matrices = [matrix(rng, *form, "f4", entries, shape) for form in [SHUFFLED, SHUFFLED, *later]]
+    assert compare(*matrices, factors=rng.standard_normal(len(matrices)).tolist()) == counts
+    assert joins == [joined]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factors"), [("f8", (0.3, -1.7, 1)), ("c8", (0.3j, 1.7, 1)), ("i1", (3, -7, 1)), ("?", None)]
+)
+def test_types_that_are_sorted_together(compare, joins, dtype, factors):
+    rng = np.random.default_rng(0)
+    assert compare(*(matrix(rng, *SHUFFLED, dtype, 300) for _ in range(3)), factors=factors) == 1
+    assert joins == [3]
+
+
+@pytest.mark.parametrize(("run", "row", "joined"), [(33, 33, 3), (34, 34, None), (1, 1022, 3), (1, 1023, None)])
+def test_sorting_together_gives_up_on_long_runs_and_rows(compare, joins, run, row, joined):
+    rng, shape, matrices = np.random.default_rng(0), (40, 3000), []
+    for _ in range(2):
+        rows, columns = np.r_[0, np.full(row, 5), 0], np.r_[7, rng.permutation(row) // run, 8]
+        matrices.append(stored("coo", shape, rows, columns, rng.standard_normal(row + 2).astype("f4")))
+    assert compare(*matrices, stored("coo", shape, [], [], np.zeros(0, "f4")), factors=(0.3, -1.7, 2))
+    assert joins == [joined]
+
+
+@pytest.mark.parametrize("hint", ["none", "a long row", "sorted by columns"])
+def test_a_sample_decides_whether_to_sort_together(compare, joins, hint, monkeypatch):
+    monkeypatch.setattr(sorting.first_look, "is_worth_a_look", lambda *_: True)
+    rng, shape = np.random.default_rng(0), (301, 3001)  # no other test's, whose program is cached
+    a, b = (matrix(rng, *SHUFFLED, "f4", 5000, shape) for _ in range(2))
+    rows = np.where(np.arange(5000) % 5 < 3, 9, b.row) if hint == "a long row" else b.row
+    assert compare(a, stored("coo", shape, rows, np.sort(b.col) if hint == "sorted by columns" else b.col, b.data), a)
+    assert joins == ([3] if hint == "none" else [])
+
+
+@pytest.mark.parametrize(("term", "layout"), [(0, "coo"), (1, "coo"), (2, "coo"), (2, "csr")])
+@pytest.mark.parametrize(("dtype", "bad"), [("i4", -1), ("i4", 99), ("i8", 2**32 + 1)])
+def test_sorting_together_makes_no_bad_index_good(term, layout, dtype, bad):
+    rng = np.random.default_rng(0)
+    matrices, a = [matrix(rng, *SHUFFLED) for _ in range(3)], matrix(rng, layout, "shuffled")
+    names = ("row", "col") if layout == "coo" else ("indptr", "indices")
+    for name, place in itertools.product(names, (0, 5, 13)):
+        arrays = {each: getattr(a, each).astype(dtype) for each in names}
+        arrays[name][place] = bad
+        matrices[term] = stored(layout, a.shape, *arrays.values(), a.data, dtype)
+        with pytest.raises(ValueError, match=rf"matrices\[{term}\]\.{name}\[{place}\] is {bad}, but"):
+            acl_cupy.add(*matrices)

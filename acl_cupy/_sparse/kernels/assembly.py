@@ -6,21 +6,21 @@ which starts with the report: the count of duplicates, and whether the operand w
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from ..._core.device import Card, Kernel, Source
-from ..._core.device.declarations import Address, Argument, Int, Pointer, layout_of, struct
+from ..._core.device.declarations import Address, Argument, Int, Pointer, constant, layout_of, struct
 from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
 from ..._core.specs import Spec, cached
 from ..._core.tuning import Tuning, estimated
 from . import ordering, planned_sum  # noqa: F401 (planned_sum declares what term.cuh takes)
 from .csr import C_INDEX, INT32, SparseSpec, offset_dtype, vector
-from .factors import VALUE_TYPES
+from .factors import VALUE_TYPES, Factor
 from .first_look import FINDINGS_TICKETS
 from .ordering import Entries, Payload
 from .permute import move_values
@@ -30,6 +30,7 @@ THREADS, ITEMS = 128, 16
 TILE = THREADS * ITEMS
 OWN_ENTRIES = TILE - 256  # so that a row of up to 256 entries always fits the tile in which it starts
 REPORT_WORDS = 2
+MOST_ADDENDS = constant("MOST_ADDENDS", 4)
 _MOST_ROWS_PER_ENTRY = 2
 _STRIPES_PER_MULTIPROCESSOR = 16
 
@@ -66,9 +67,30 @@ class Assembly(NamedTuple):
     index_bytes: Int  # of the joined pointers and columns
 
 
+@struct
+class Addend(NamedTuple):
+    """A CSR matrix whose rows may be unsorted."""
+
+    pointers: Address
+    columns: Address
+    values: Address
+    factor: Factor
+    entries: Int
+    pointer_bytes: Int
+    column_bytes: Int
+
+
+@struct
+class Addends(NamedTuple):
+    of: Annotated[tuple[Addend, ...], MOST_ADDENDS]
+
+
 _SOURCE = Source("sparse/assembly.cu", THREADS=THREADS, ITEMS=ITEMS, OWN_ENTRIES=OWN_ENTRIES)
 _SAMPLES = [("float", "int"), ("double", "i64"), ("Boolean", "int"), ("Places", "i64")]
 JOIN = Kernel(_SOURCE, "join_rows", {"a": Assembly}, THREADS, _SAMPLES)
+JOIN_TERMS = Kernel(
+    _SOURCE, "join_terms", {"a": Assembly, "terms": Addends}, THREADS, [("float",), ("double",), ("Complex<float>",)]
+)
 _CLOSING = {"a": Assembly, "tiles": Int, "stripe_tiles": Int, "indices": Address, "sums": Address}
 CLOSE = Kernel(_SOURCE, "close_gaps", _CLOSING, THREADS, [("u32",)])
 
@@ -122,13 +144,19 @@ def sort_rows(
 
 
 def _grouped(p: Program, a: SparseSpec, layout: str, source: Entries, out: Entries) -> Entries:
-    """The triplets by row, within `out` where they fit it. A spare row collects those that are out of range."""
-    rows, columns = a.shape_as(layout)
+    """The triplets by row, within `out` where they fit it."""
+    rows, _ = a.shape_as(layout)
     indices = out.columns if out.columns.spec.dtype == INT32 else p.temporary(vector(a.entries, INT32))
     grouped = Entries(p.temporary(vector(rows + 2, INT32)), indices, out.payload)
-    widened = a._replace(shape=(rows + 1, columns) if layout == "csr" else (columns, rows + 1))
-    ordering.sort(p, widened, layout, source, grouped, is_sorted=True)
+    _group(p, a, layout, source, grouped)
     return grouped
+
+
+def _group(p: Program, a: SparseSpec, layout: str, source: Entries, out: Entries) -> None:
+    """A spare row collects the triplets that are out of range."""
+    rows, columns = a.shape_as(layout)
+    widened = a._replace(shape=(rows + 1, columns) if layout == "csr" else (columns, rows + 1))
+    ordering.sort(p, widened, layout, source, out, is_sorted=True)
 
 
 def _outputs(
@@ -154,6 +182,38 @@ def join(
         p, a, layout, ordering.inputs(p, a, payload, is_scattered), *_outputs(p.output, a, layout, payload, index_dtype)
     )
     return p if payload == "places" or ordering.fits_budget(p, a) else None
+
+
+@cached
+def grouped(card: Card, a: SparseSpec, is_scattered: bool) -> Program:
+    """Triplets as int32 CSR with unsorted rows. The pointers, which have a spare, end short if a row is bad."""
+    p = Program(card)
+    source, rows = ordering.inputs(p, a, "values", is_scattered), a.shape[0]
+    pointers, indices = p.output(vector(rows + 2, INT32)), p.output(vector(a.entries, INT32))
+    _group(p, a, "csr", source, Entries(pointers, indices, p.output(vector(a.entries, a.values.dtype))))
+    return p
+
+
+def stacked(terms: Sequence[SparseSpec]) -> SparseSpec:
+    """One matrix with the entries of them all, for `suits` and `close`."""
+    entries = sum(term.entries for term in terms)
+    indices = vector(entries, INT32)
+    return SparseSpec("coo", terms[0].shape, indices, indices, vector(entries, terms[0].values.dtype))
+
+
+@cached
+def join_terms(card: Card, terms: tuple[SparseSpec, ...], index_dtype: np.dtype) -> Program:
+    """As `join`, for the sum of CSR terms of one type. The inputs are each term's three arrays and its factor."""
+    p, whole, addends = Program(card), stacked(terms), []
+    for term in terms:
+        given: Any = p.input(), p.input(), p.input(), p.value(Factor)
+        addends.append(Addend._make((*given, term.entries, term.first.dtype.itemsize, term.second.dtype.itemsize)))
+    arrays = _assembly(p, whole, "csr", *_outputs(p.output, whole, "csr", "values", index_dtype))
+    p.launch(
+        JOIN_TERMS[VALUE_TYPES[whole.values.dtype]], _tiles(whole.entries),
+        a=arrays._replace(tickets=p.tickets(FINDINGS_TICKETS)), terms=Addends(tuple(addends)),
+    )  # fmt: skip
+    return p
 
 
 @cached

@@ -43,8 +43,7 @@ class Look(NamedTuple):
     stripe_steps: I64
     height: U32
     pointer_bytes: Int
-    # The rest is for a call that waits for the flags.
-    report: Annotated[Pointer, "u32*"] = None
+    report: Annotated[Pointer, "u32*"] = None  # for a call that waits for the flags. Only then are columns checked
     columns: Address = None
     sampled: Address = None  # the rows or the columns, at which one more block looks
     width: U32 = 0
@@ -55,12 +54,20 @@ _SOURCE = Source("sparse/first_look.cu", LookTuning, THREADS=THREADS, ITEMS=ITEM
 LOOK = Kernel(_SOURCE, "look_at_triplets", {"a": Look}, THREADS, samples=[("int",), ("i64",)])
 
 
-def pointers_of_rows(p: Program, rows: Argument, pointers: Argument) -> None:
+def is_worth_a_look(card: Card, a: SparseSpec) -> bool:
+    return a.first.dtype == a.second.dtype and a.entries >= LookTuning.on(card).fewest_entries * card.multiprocessors
+
+
+def pointers_of_rows(
+    p: Program, rows: Argument, pointers: Argument, columns: Argument | None = None, width: int = 0, long_line: int = 0
+) -> None:
     """A part for sums: one launch writes the CSR pointers of a COO's packed row indices, of int32 or int64.
 
-    Unless the rows are in range and never fall, the first pointer is -1 and the others are junk.
+    Unless the rows are in range and never fall, the first pointer is minus the flags, and the others are junk.
+    Given the `columns`, the flags include the guesses.
     """
-    _launch(p, rows, pointers)
+    sample = {"columns": columns, "width": width, "sampled": rows, "long_line": long_line} if columns else {}
+    _launch(p, rows, pointers, **sample)
 
 
 @cached
