@@ -3,6 +3,7 @@
 from ._dots.api import dot, vdot, vecdot
 from ._kl.api import kl_div, kl_div_backward
 from ._logits.api import DistillationTerms, distillation_terms, js_div_from_logits, kl_div_from_logits, kl_div_topk
+from ._logits.teachers import TopK
 from ._sparse.api import add, coalesce, csr2csc, csrgeam2, tocsc, tocsr, transpose
 from ._sparse.patch import patch_cupy
 from ._sparse.plans import AddPlan, Csr2cscPlan, Csrgeam2Plan, plan_add, plan_csr2csc, plan_csrgeam2
@@ -13,6 +14,7 @@ __all__ = [
     "Csr2cscPlan",
     "Csrgeam2Plan",
     "DistillationTerms",
+    "TopK",
     "__version__",
     "add",
     "coalesce",
