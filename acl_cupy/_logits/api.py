@@ -219,4 +219,5 @@ def _from_logits(
         return of_tensors.from_logits(input, target, indices, mask, temperature, reduction, loss, group)
     if group is not None:
         raise TypeError(f"group needs PyTorch tensors, but input is a {type(input).__name__}")
-    return forward(input, target, indices, mask, temperature, reduction, loss, False)[:2]
+    indices, labels = (indices, None) if loss.tail else (None, indices)
+    return forward(input, target, indices, mask, temperature, reduction, loss, False, labels=labels)[:2]

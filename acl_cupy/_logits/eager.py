@@ -1,6 +1,8 @@
 """The losses from logits, as eager calls on any library's arrays.
 
-`target` is the teacher's logits, or its top-k log-probabilities. `indices` is None, the labels, or the top-k indices.
+`target` is the teacher's logits, or its top-k log-probabilities. `indices` is None, or the top-k indices.
+`labels` go with a loss that has an `ignore_index`. A floating-point `mask` weighs its token, so `merge_states` and
+`backward` must be given it too; they pass over any other mask.
 `temperature` is a number, or an array of rank 0. `shard` says that the logits are part of a vocabulary: it is this
 part's first entry and the width of all parts together, as two integers or as an int64 array of two.
 """
@@ -10,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from .kernels.programs import LossSpecs
 __all__ = [
     "TAILS",
     "Loss",
+    "TokenTerms",
     "backward",
     "check_temperature",
     "forward",
@@ -40,32 +43,68 @@ _INT64 = np.dtype(np.int64)
 _new_specs = functools.partial(tuple.__new__, LossSpecs)  # skips the constructor that `NamedTuple` writes in Python
 
 
+class TokenTerms(NamedTuple):
+    """Each token's values, unweighted, and 0 where it is masked. The entropy is the student's, at the temperature.
+
+    The cross-entropy is None without labels. Of two merges, the second gives the divergence and the first the others.
+    """
+
+    divergence: Any
+    cross_entropy: Any
+    entropy: Any
+
+
 def forward(
-    input: Any, target: Any, indices: Any, mask: Any, temperature: Any, reduction: str, loss: Loss, saves: bool = True
+    input: Any,
+    target: Any,
+    indices: Any,
+    mask: Any,
+    temperature: Any,
+    reduction: str,
+    loss: Loss,
+    saves: bool = True,
+    *,
+    labels: Any = None,
 ) -> tuple[Any, ...]:
-    """The divergence, the cross-entropy and, if it `saves`, the numbers and the witness that `backward` needs."""
+    """The divergence, the cross-entropy and, if it `saves`, the numbers and the witness that `backward` needs.
+
+    If the loss `reports`, a fifth result is the `TokenTerms`.
+    """
     context = context_for("input", input)
-    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, None)
+    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, None, labels)
     program = programs.forward(context.stream.card, loss, specs, reduction, saves)
-    return _delivered(context, context.execute(program, *inputs))
+    results = _delivered(context, context.execute(program, *inputs))
+    return _with_terms(results) if loss.reports else results
 
 
 def shard_states(
-    input: Any, target: Any, indices: Any, mask: Any, temperature: Any, loss: Loss, shard: Any, earlier: Any = None
+    input: Any,
+    target: Any,
+    indices: Any,
+    mask: Any,
+    temperature: Any,
+    loss: Loss,
+    shard: Any,
+    earlier: Any = None,
+    *,
+    labels: Any = None,
 ) -> tuple[Any, ...]:
     """Each token's state over one shard, and the witness. A second pass takes what the first merge saved."""
     context = context_for("input", input)
     shard = "unplaced" if shard is None else shard
-    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, shard)
+    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, shard, labels)
     program = programs.shard_states(context.stream.card, loss, specs, earlier is not None)
     saved = None if earlier is None else _view_saved(context, earlier, loss, *_tokens_and_real(specs.x, specs.t))
     return _delivered(context, context.execute(program, *inputs, _address(saved)))
 
 
 def merge_states(
-    states: Any, witness: Any, temperature: Any, reduction: str, loss: Loss, earlier: Any = None
+    states: Any, witness: Any, temperature: Any, reduction: str, loss: Loss, earlier: Any = None, *, mask: Any = None
 ) -> tuple[Any, ...]:
-    """The divergence, the cross-entropy and the saved numbers, from all shards' states stacked in order."""
+    """The divergence, the cross-entropy and the saved numbers, from all shards' states stacked in order.
+
+    If the loss `reports`, a fourth result is the `TokenTerms`.
+    """
     context = context_for("states", states)
     real = context.dtype(accept_real(context, "witness", witness))
     gathered = context.view(accept_real(context, "states", states), packed=True)
@@ -76,7 +115,8 @@ def merge_states(
     )
     saved = _view_saved(context, earlier, loss, gathered.shape[1:-1], real) if is_second else None
     outputs = context.execute(program, gathered.address, _address(temperature), inverse, _address(saved))
-    return _delivered(context, outputs)
+    results = _delivered(context, outputs)
+    return _with_terms(results) if loss.reports else results
 
 
 def backward(
@@ -93,6 +133,9 @@ def backward(
     shard: Any = None,
     overwrite: bool = False,
     may_be_rounded: bool = False,
+    *,
+    labels: Any = None,
+    mask: Any = None,
 ) -> tuple[Any, ...]:
     """The gradients of `input`, `target` and `temperature`, at the broadcast token shape; None for one not wanted.
 
@@ -103,7 +146,7 @@ def backward(
     context = context_for("input", input)
     if shard is None and input.shape[-1:] == (0,):
         shard = "unplaced"
-    specs, inputs, x, _held = _describe(context, input, target, indices, None, temperature, loss, shard)
+    specs, inputs, x, _held = _describe(context, input, target, indices, None, temperature, loss, shard, labels)
     tokens, real = _tokens_and_real(specs.x, specs.t)
     of_divergence = _view_upstream(context, grad_divergence, real)
     of_cross_entropy = _view_upstream(context, grad_cross_entropy, real)
@@ -131,13 +174,23 @@ def check_temperature(temperature: Any) -> float:
 
 
 def _describe(
-    context: Context, input: Any, target: Any, indices: Any, mask: Any, temperature: Any, loss: Loss, shard: Any
+    context: Context,
+    input: Any,
+    target: Any,
+    indices: Any,
+    mask: Any,
+    temperature: Any,
+    loss: Loss,
+    shard: Any,
+    labels: Any = None,
 ) -> tuple[LossSpecs, tuple[Any, ...], Array, object]:
     """The operands' specs, a program's first arguments, the student, and the other arrays that the caller holds."""
     x = context.view(accept_real(context, "input", input))
     t = context.view(accept_real(context, "target_logprobs" if loss.tail else "target", target))
     if loss.tail or loss.ignore_index is not None:
-        indices = _view_integers(context, "target_indices" if loss.tail else "labels", indices, "iu")
+        indices = _view_integers(
+            context, "target_indices" if loss.tail else "labels", indices if loss.tail else labels, "iu"
+        )
     if mask is not None:
         mask = _view_integers(context, "mask", mask, "biu")
     temperature, inverse = _view_temperature(context, temperature)
@@ -173,6 +226,11 @@ def _delivered(context: Context, outputs: list[Any]) -> tuple[Any, ...]:
         if output:
             outputs[index] = context.deliver(output)
     return tuple(outputs)
+
+
+def _with_terms(results: tuple[Any, ...]) -> tuple[Any, ...]:
+    count = len(TokenTerms._fields)
+    return *results[:-count], TokenTerms(*results[-count:])
 
 
 def _view_integers(context: Context, name: str, array: Any, kinds: str) -> Array:

@@ -35,6 +35,9 @@ class Loss(NamedTuple):
     vocab_size: int | None = None
     softcap: float | None = None
     target_softcap: float | None = None
+    scale: float = 1.0  # it multiplies the student's logits, before the cap
+    target_scale: float = 1.0
+    reports: bool = False  # whether the forward pass also gives each token's terms, with the student's entropy
 
     @property
     def exchanges(self) -> int:
@@ -48,6 +51,11 @@ class Loss(NamedTuple):
     @property
     def has_labels(self) -> bool:
         return self.ignore_index is not None
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether any logit is scaled or capped as it is read."""
+        return bool(self.softcap or self.target_softcap) or self.scale != 1 or self.target_scale != 1
 
 
 def real_type(x_type: np.dtype, t_type: np.dtype) -> np.dtype:
@@ -129,6 +137,7 @@ def token_shape(
     indices: Shape | None = None,
     mask: Shape | None = None,
     shard: bool = False,
+    labels: Shape | None = None,
 ) -> Shape:
     """Checks the shapes. Sizes may be symbolic, when PyTorch traces. A `shard` of the vocabulary may be empty."""
     teacher = "target_logprobs" if loss.is_top_k else "target"
@@ -137,6 +146,9 @@ def token_shape(
             raise ValueError(
                 f"input and {teacher} must each have a last axis with entries, but have shapes {input} and {target}"
             )
+        if loss.target_softcap or loss.target_scale != 1:
+            name, default = ("target_softcap", None) if loss.target_softcap else ("target_scale", 1)
+            raise ValueError(f"{name} must be {default} with a top-k teacher: apply it before taking the top k")
         if indices != target:
             raise ValueError(f"target_indices must have the shape of {teacher}, {target}, but has shape {indices}")
     elif (
@@ -158,7 +170,7 @@ def token_shape(
         tokens = broadcast_shape(input[:-1], target[:-1])
     except ValueError:
         raise ValueError(f"input and {teacher} must broadcast, but have shapes {input} and {target}") from None
-    for name, own in (("mask", mask), ("labels", indices if loss.has_labels else None)):
+    for name, own in (("mask", mask), ("labels", labels)):
         if own is not None and not _broadcasts(own, tokens):
             raise ValueError(f"{name} must have one value per token, in the shape {tokens}, but has shape {own}")
     return tokens

@@ -141,7 +141,7 @@ def summed_loss(arguments: LinearArguments) -> tuple[Any, ...]:
         hidden = student.hidden(chunk)
         labels, mask = (None if of is None else of[chunk] for of in (arguments.labels, arguments.mask))
         both = student.logits(hidden), teacher.logits(teacher.hidden(chunk))
-        call = LossCall(*both, labels, mask, arguments.temperature, "sum", loss)
+        call = LossCall(*both, None, mask, arguments.temperature, "sum", loss, labels)
         *terms, saved = _forward(call, arguments.bounds, groups)
         for total, term in zip(sums, terms, strict=True):
             if term is not None:
@@ -149,8 +149,8 @@ def summed_loss(arguments: LinearArguments) -> tuple[Any, ...]:
         if not any(arguments.wants):
             continue
         by_logits, _, chunk_by_temperature = logits.backward(
-            of_divergence, None if labels is None else of_cross_entropy, *both, labels, call.temperature, saved, None,
-            loss, (True, False, arguments.wants_temperature), arguments.bounds, overwrite=True,
+            of_divergence, None if labels is None else of_cross_entropy, *both, None, call.temperature, saved, None,
+            loss, (True, False, arguments.wants_temperature), arguments.bounds, overwrite=True, labels=labels, mask=mask,
         )  # fmt: skip
         if by_temperature is not None:
             by_temperature += chunk_by_temperature

@@ -63,7 +63,7 @@ def _on_shards(arguments: LossArguments) -> tuple[Any, ...]:
             "input": token_axes(call.input, tokens, VOCABULARY),
             "target": token_axes(call.target, tokens, None if loss.tail else VOCABULARY),
             "temperature": (arguments.temperature, []),
-            "indices": token_axes(call.indices, tokens, *[None] * bool(loss.tail)),
+            "indices": token_axes(arguments.indices, tokens, *[None] * bool(loss.tail)),
             "mask": token_axes(call.mask, tokens),
         }
     )
@@ -83,7 +83,7 @@ def _on_shards(arguments: LossArguments) -> tuple[Any, ...]:
         terms = [shards.join(each, range(len(tokens)), tokens, VOCABULARY) for each in terms]
     else:
         if call.reduction == "mean":
-            count = kept_tokens(local.input, local.indices, local.mask, loss, local.tokens(is_shard=True)).sum()
+            count = kept_tokens(local.input, local.labels, local.mask, loss, local.tokens(is_shard=True)).sum()
         terms = join_sums(shards, terms, count)
     return terms[0], terms[1] if loss.has_labels else None, None, None
 

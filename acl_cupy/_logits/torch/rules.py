@@ -30,14 +30,16 @@ class LossCall(NamedTuple):
     temperature: Any  # a number, or a tensor of rank 0
     reduction: str
     loss: Loss
+    labels: Any = None
 
     @staticmethod
     def of(arguments: Any) -> LossCall:
-        """A schema has two arguments for the temperature: a tensor, or else the `number`."""
+        """A schema has two arguments for the temperature: a tensor, or else the `number`. Its `indices` may be labels."""
         temperature = arguments.number if arguments.temperature is None else arguments.temperature
         loss = Loss(arguments.beta, arguments.tail, arguments.ignore_index, arguments.vocab_size)
+        indices, labels = (arguments.indices, None) if arguments.tail else (None, arguments.indices)
         return LossCall(
-            arguments.input, arguments.target, arguments.indices, arguments.mask, temperature, arguments.reduction, loss
+            arguments.input, arguments.target, indices, arguments.mask, temperature, arguments.reduction, loss, labels
         )
 
     def as_arguments(self, kind: Any, **others: Any) -> Any:
@@ -47,7 +49,7 @@ class LossCall(NamedTuple):
             input=self.input,
             target=self.target,
             temperature=self.temperature if is_tensor else None,
-            indices=self.indices,
+            indices=self.indices if loss.tail else self.labels,
             mask=self.mask,
             number=1.0 if is_tensor else self.temperature,
             reduction=self.reduction,
@@ -61,8 +63,9 @@ class LossCall(NamedTuple):
     def forward(self, saves: bool = True) -> tuple[Any, ...]:
         """The divergence, the cross-entropy, the saved numbers and the witness."""
         return logits.forward(
-            self.input, self.target, self.indices, self.mask, self.temperature, self.reduction, self.loss, saves
-        )
+            self.input, self.target, self.indices, self.mask, self.temperature, self.reduction, self.loss, saves,
+            labels=self.labels,
+        )  # fmt: skip
 
     def fake(self, is_shard: bool = False) -> tuple[Any, ...]:
         """Tensors like the results of `forward`."""
@@ -73,8 +76,9 @@ class LossCall(NamedTuple):
 
     def tokens(self, is_shard: bool = False) -> tuple[int, ...]:
         """Checks the shapes."""
-        indices, mask = [None if of is None else (*of.shape,) for of in (self.indices, self.mask)]
-        return logits.token_shape(self.loss, (*self.input.shape,), (*self.target.shape,), indices, mask, is_shard)
+        indices, mask, labels = [None if of is None else (*of.shape,) for of in (self.indices, self.mask, self.labels)]
+        input, target = (*self.input.shape,), (*self.target.shape,)
+        return logits.token_shape(self.loss, input, target, indices, mask, is_shard, labels)
 
     def new_numbers(self, *shape: int) -> Any:
         """Saved numbers or states, for a fake."""
@@ -122,7 +126,7 @@ def backward(saved: Saved, needs: Any, grad_divergence: Any, grad_cross_entropy:
 
 
 def tangent(call: LossCall, tangents: Any) -> tuple[Any, Any]:
-    kept = kept_tokens(call.input, call.indices, call.mask, call.loss, call.tokens())
+    kept = kept_tokens(call.input, call.labels, call.mask, call.loss, call.tokens())
     changes = formula_tangent(partial(_terms, kept=kept, count=kept.sum().clamp(min=1)), call, tangents)
     return changes[0], changes[1] if call.loss.has_labels else changes[0].new_zeros(0)
 
@@ -170,7 +174,7 @@ def _compute_gradients(arguments: GradientsArguments) -> tuple[Any, ...]:
     return logits.backward(
         arguments.grad_divergence, arguments.grad_cross_entropy, call.input, call.target, call.indices,
         call.temperature, arguments.saved, witness, call.loss, arguments.wants, arguments.bounds,
-        may_be_rounded=may_be_rounded,
+        may_be_rounded=may_be_rounded, labels=call.labels, mask=call.mask,
     )  # fmt: skip
 
 
@@ -191,7 +195,7 @@ def _gradient_formula(arguments: GradientsArguments) -> list[Any]:
     if arguments.temperature is not None:
         call = call._replace(temperature=arguments.temperature.to(real))
     upstream = [arguments.grad_divergence, arguments.grad_cross_entropy if call.loss.has_labels else None]
-    kept = kept_tokens(call.input, call.indices, call.mask, call.loss, tokens)
+    kept = kept_tokens(call.input, call.labels, call.mask, call.loss, tokens)
     count, values = kept.sum().clamp(min=1), _terms(call._replace(reduction="none"), kept, 1)
     is_unused = torch.stack([each.expand(tokens) == 0 for each in upstream if each is not None]).all(0)
     kept = kept & ~(is_unused & ~torch.stack(values).isfinite().all(0) | is_unused & call.target.isneginf().all(-1))
@@ -226,11 +230,11 @@ _GRADIENTS = register(
 # The losses in PyTorch's operations. Only second and forward-mode derivatives are taken from these.
 
 
-def kept_tokens(like: Any, indices: Any, mask: Any, loss: Loss, tokens: Any) -> Any:
+def kept_tokens(like: Any, labels: Any, mask: Any, loss: Loss, tokens: Any) -> Any:
     """Which tokens count, as booleans of that shape."""
     kept = like.new_ones(tokens, dtype=torch.bool)
     kept = kept if mask is None else kept & (mask != 0)
-    return kept & (indices.long() != loss.ignore_index) if loss.ignore_index is not None else kept
+    return kept & (labels.long() != loss.ignore_index) if loss.ignore_index is not None else kept
 
 
 def _terms(call: LossCall, kept: Any, count: Any) -> list[Any]:
@@ -244,7 +248,7 @@ def _terms(call: LossCall, kept: Any, count: Any) -> list[Any]:
     else:
         results = [_divergence(_log_softmax(t[..., : loss.vocab_size], temperature), log_q, loss.beta)]
     if loss.has_labels:
-        labels = indices.long().expand(kept.shape).clamp(0, log_q.shape[-1] - 1).unsqueeze(-1)
+        labels = call.labels.long().expand(kept.shape).clamp(0, log_q.shape[-1] - 1).unsqueeze(-1)
         results.append(-_log_softmax(x[..., : loss.vocab_size], 1).gather(-1, labels).squeeze(-1))
     results = [torch.where(kept, each, 0) for each in results]
     return results if reduction == "none" else [each.sum() / (count if reduction == "mean" else 1) for each in results]

@@ -60,16 +60,18 @@ def states_of(call: LossCall, bounds: Any, first: Any = None) -> tuple[Any, ...]
     """This shard's states and witness. Jensen-Shannon's second pass takes the gathered states of the `first`."""
     temperature, loss, earlier = call.temperature, call.loss, None
     if first is not None:
-        _, _, earlier = logits.merge_states(first, first.new_empty(0), temperature, call.reduction, loss)
-    return logits.shard_states(call.input, call.target, call.indices, call.mask, temperature, loss, bounds, earlier)
+        earlier = logits.merge_states(first, first.new_empty(0), temperature, call.reduction, loss)[2]
+    return logits.shard_states(
+        call.input, call.target, call.indices, call.mask, temperature, loss, bounds, earlier, labels=call.labels
+    )
 
 
 def merged(call: LossCall, witness: Any, first: Any, second: Any = None) -> tuple[Any, ...]:
     """The divergence, the cross-entropy and the saved numbers, from each pass's gathered states."""
     options = call.temperature, call.reduction, call.loss
-    divergence, cross_entropy, saved = logits.merge_states(first, witness, *options)
+    divergence, cross_entropy, saved = logits.merge_states(first, witness, *options, mask=call.mask)
     if second is not None:
-        divergence, _, saved = logits.merge_states(second, witness, *options, saved)
+        divergence, _, saved = logits.merge_states(second, witness, *options, saved, mask=call.mask)
     return divergence, cross_entropy, saved
 
 
