@@ -46,8 +46,26 @@ def step(
 
     `out` takes the student's gradient. It is C-contiguous, aligned to 16 bytes, and has the logits' type or, beside
     float32 logits, a 16-bit one. It may be `input` itself, and otherwise shares no memory with an operand.
+    A top-k teacher reads the logits to the end, so there `input` is passed over, and the gradient is in new memory.
     """
-    raise NotImplementedError
+    saves = wants_gradient or wants_temperature
+    divergence, cross_entropy, saved, witness, *terms = eager.forward(
+        input, target, indices, mask, temperature, reduction, loss._replace(reports=wants_terms), labels=labels
+    )
+    first, second = (factor * divergence.new_ones(()) for factor in factors)
+    total = (first * divergence).where(first != 0, 0)
+    if cross_entropy is not None:
+        total = total + (second * cross_entropy).where(second != 0, 0)
+    gradient = of_temperature = None
+    if saves:
+        gain = 1 if gain is None else gain
+        gradient, _, of_temperature = eager.backward(
+            first * gain, None if labels is None else second * gain, input, target, indices, temperature, saved, None,
+            loss, (wants_gradient, False, wants_temperature), labels=labels, mask=mask,
+        )  # fmt: skip
+    if out is not None and gradient is not None:
+        gradient = out.copy_(gradient)
+    return Step(total, gradient, of_temperature, saved, witness, *(terms[0] if terms else (None, None, None)))
 
 
 def step_backward(
@@ -63,10 +81,16 @@ def step_backward(
     loss: Loss,
     factors: Any,
     may_be_rounded: bool = False,
+    *,
+    mask: Any = None,
 ) -> Any:
     """The student's gradient for an `upstream` of rank 0. The temperature's is `upstream` times that of `step`.
 
     `gradient` is the one that `step` gave. It is left alone if the device finds that `upstream` is 1, and is otherwise
-    computed again in place. For None, it is computed into new memory.
+    computed again in place. For None, it is computed into new memory. A floating-point `mask` must be given again.
     """
-    raise NotImplementedError
+    again, _, _ = eager.backward(
+        upstream * factors[0], None if labels is None else upstream * factors[1], input, target, indices, temperature,
+        saved, witness, loss, (True, False, False), None, False, may_be_rounded, labels=labels, mask=mask,
+    )  # fmt: skip
+    return again if gradient is None else gradient.copy_(gradient.where(upstream == 1, again))
