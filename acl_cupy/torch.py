@@ -7,9 +7,10 @@ from ._dots import torch as _dots  # noqa: F401
 from ._kl import torch as _kl  # noqa: F401
 from ._kl.torch_api import KLDivLoss
 from ._logits.torch import losses as _losses  # noqa: F401
-from ._logits.torch_api import linear_distillation_loss
+from ._logits.torch_api import distillation_loss, linear_distillation_loss
 from ._sparse.torch import plans as _plans  # noqa: F401
 
-__all__ = ["KLDivLoss", "linear_distillation_loss"]
+__all__ = ["KLDivLoss", "distillation_loss", "linear_distillation_loss"]
 
-KLDivLoss.__module__ = linear_distillation_loss.__module__ = __name__  # for `help()` and pickles
+# For `help()` and pickles.
+KLDivLoss.__module__ = distillation_loss.__module__ = linear_distillation_loss.__module__ = __name__

@@ -1,17 +1,85 @@
-"""The loss from hidden states, for `acl_cupy.torch`."""
+"""The two whole losses, from logits and from hidden states, for `acl_cupy.torch`."""
 
 from __future__ import annotations
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 
 from .._core.checks import check_choice
 from .api import check_beta, check_ignore_index, check_integer
 from .eager import Loss
+from .teachers import TopK
 from .torch.chunks import Projection
 from .torch.linear import linear_loss
+from .torch.options import check_options
+from .torch.whole import whole_loss
+
+
+def distillation_loss(
+    input: torch.Tensor,
+    target: torch.Tensor | TopK,
+    labels: torch.Tensor | None = None,
+    reduction: str = "mean",
+    *,
+    beta: float = 0,
+    temperature: float | torch.Tensor = 1,
+    mask: torch.Tensor | None = None,
+    ignore_index: int = -100,
+    divergence_weight: float = 1,
+    label_weight: float = 0,
+    scale: float = 1,
+    target_scale: float = 1,
+    softcap: float | None = None,
+    target_softcap: float | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+    return_terms: bool = False,
+) -> Any:
+    """A trainer's final loss from logits: `divergence_weight * divergence + label_weight * cross_entropy`.
+
+    There is no T² factor. For a sum or a mean, the forward pass also writes the student's gradient, and the backward
+    pass computes it again only if the upstream gradient is not 1. So put constant factors into the two weights.
+
+    Args:
+        input: the student's logits. The last axis is the vocabulary; the others are tokens, and broadcast.
+        target: the teacher's logits, or an `acl_cupy.TopK`. It gets no gradient.
+        labels: an integer per token. One outside the vocabulary gives its token a cross-entropy of NaN.
+        reduction: "none" for a value per token, or their "sum" or "mean".
+        beta: from 0, KL(teacher ‖ student), to 1, the reverse, as for `acl_cupy.js_div_from_logits`.
+        temperature: a number or a tensor of rank 0. It applies to the divergence and the entropy.
+        mask: a value per token. 0 leaves the token out. A floating-point one weighs its token, and "mean" divides by
+            the weights' sum. It gets no gradient.
+        ignore_index: a label that masks its token in both terms.
+        divergence_weight, label_weight: numbers. A term whose weight is 0 adds nothing, even if it is not finite. A
+            `label_weight` other than 0 needs `labels`.
+        scale, target_scale: a positive number that multiplies that model's logits, before any cap.
+        softcap, target_softcap: a number c, to cap that model's logits as `c * tanh(z / c)`.
+        vocab_size: only this many leading entries count, so the two models may be padded differently.
+        group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order.
+        return_terms: whether to return `(loss, terms)`. The named tuple `terms` has each token's `divergence`,
+            `cross_entropy` (None without labels) and the student's `entropy`: detached, unweighted, and 0 where masked.
+
+    Returns:
+        A tensor of float32, or of float64 if either model's is. It has derivatives by `input` and `temperature`.
+
+    Raises:
+        TypeError: an argument is of another library or type.
+        ValueError: the shapes do not fit, or an option is out of range.
+
+    >>> import acl_cupy.torch, torch
+    >>> student, teacher = torch.tensor([0.0, 0, 1, 3]), torch.tensor([2.0, 1, 0, -1])
+    >>> acl_cupy.torch.distillation_loss(student, teacher, torch.tensor(1), divergence_weight=0.9, label_weight=0.1)
+    tensor(2.1932)
+    """
+    options = check_options(
+        target, labels, reduction, beta=beta, temperature=temperature, mask=mask, ignore_index=ignore_index,
+        divergence_weight=divergence_weight, label_weight=label_weight, scale=scale, target_scale=target_scale,
+        softcap=softcap, target_softcap=target_softcap, vocab_size=vocab_size, group=group, return_terms=return_terms,
+    )  # fmt: skip
+    return whole_loss(input, target, options)
 
 
 def linear_distillation_loss(

@@ -11,10 +11,10 @@ from ..._core.torch.operands import beside, fixed, scalar_on
 from ..._core.torch.records import Operator
 from ..._core.torch.registry import check_tensor, is_sharded, register, savable
 from .. import eager as logits
-from ..eager import Loss
+from ..eager import Loss, TokenTerms
 from ..kernels.losses import COLDEST, HOTTEST
 from . import rules
-from .rules import LossCall, kept_tokens
+from .rules import LossCall, divisor, kept_tokens, total_weight
 from .shards import check_widths, known_bounds, loss_in_group, loss_on_shard, needs_bounds
 
 VOCABULARY = -1  # among a call's axes, where the tokens' count from 0
@@ -34,8 +34,11 @@ class LossArguments(NamedTuple):
     vocab_size: int | None
 
 
-def _save(arguments: LossArguments, results: Any) -> rules.Saved:
-    _, _, numbers, witness = results
+TermsArguments = rules.with_every_option("TermsArguments", LossArguments)
+
+
+def _save(arguments: Any, results: Any) -> rules.Saved:
+    _, _, numbers, witness, *_ = results
     return rules.save(LossCall.of(arguments), numbers, witness)
 
 
@@ -46,64 +49,120 @@ def token_axes(tensor: Any, tokens: tuple[int, ...], *last: int | None) -> tuple
 
 
 def join_sums(shards: Any, sums: list[Any], count: Any) -> list[Any]:
-    """Token shards' sums as DTensors, from one exchange. With each shard's `count` of tokens, they become means."""
+    """Token shards' sums as DTensors, from one exchange. With each shard's `total_weight`, they become means."""
     parts = [each.double() for each in (sums if count is None else [*sums, count])]
     totals = shards.join(torch.stack(parts), [None], [len(parts)], VOCABULARY)
-    means = totals if count is None else totals / totals[-1].clamp(min=1)
+    means = totals if count is None else totals / divisor(totals[-1])
     return [means[place].to(each.dtype) for place, each in enumerate(sums)]
 
 
-def _on_shards(arguments: LossArguments) -> tuple[Any, ...]:
+def line_up(call: LossCall) -> tuple[Any, LossCall]:
+    """A call on DTensors as `Shards`, and this rank's part of it, in which a mean is a sum."""
     from ..._core.torch.sharding import Shards
 
-    call = LossCall.of(arguments)
-    tokens, loss, width = call.tokens(), call.loss, call.input.shape[-1]
+    tokens, has_tensor = call.tokens(), isinstance(call.temperature, torch.Tensor)
     shards = Shards(
         {
             "input": token_axes(call.input, tokens, VOCABULARY),
-            "target": token_axes(call.target, tokens, None if loss.tail else VOCABULARY),
-            "temperature": (arguments.temperature, []),
-            "indices": token_axes(arguments.indices, tokens, *[None] * bool(loss.tail)),
+            "target": token_axes(call.target, tokens, None if call.loss.tail else VOCABULARY),
+            **({"temperature": (call.temperature, [])} if has_tensor else {}),
+            "indices": token_axes(call.indices, tokens, None),
+            "labels": token_axes(call.labels, tokens),
             "mask": token_axes(call.mask, tokens),
         }
     )
-    reduction = "none" if call.reduction == "none" else "sum"
-    own = savable(arguments._replace(**shards.local, reduction=reduction))
-    local = LossCall.of(own)
+    return shards, savable(call._replace(**shards.local, reduction="none" if call.reduction == "none" else "sum"))
+
+
+def weight_of(local: LossCall) -> Any:
+    """This rank's share of a mean's divisor."""
+    kept = kept_tokens(local.input, local.labels, local.mask, local.loss, local.tokens(is_shard=True))
+    return total_weight(kept, local.mask)
+
+
+def join_tokens(shards: Any, values: Any, tokens: tuple[int, ...]) -> Any:
+    return None if values is None else shards.join(values, range(len(tokens)), tokens, VOCABULARY)
+
+
+def terms_on_shards(call: LossCall, shards: Any, local: LossCall) -> tuple[Any, Any, TokenTerms]:
+    """`terms_of` what `line_up` gave."""
+    tokens, loss, width = call.tokens(), call.loss, call.input.shape[-1]
     if groups := shards.groups(VOCABULARY):
         check_widths(call)
         first, bounds = shards.extent(VOCABULARY, width)[0], None
         if needs_bounds(loss):
             bounds = known_bounds(local.input.device, first, width)
-        divergence, cross_entropy = loss_on_shard(local, bounds, groups)
+        divergence, cross_entropy, report = _present(loss, *loss_on_shard(local, bounds, groups))
     else:
-        divergence, cross_entropy, _, _ = _LOSS(own)
-    terms, count = [divergence, cross_entropy] if loss.has_labels else [divergence], None
+        divergence, cross_entropy, report = terms_of(local)
+    terms = [divergence, cross_entropy] if loss.has_labels else [divergence]
     if call.reduction == "none":
-        terms = [shards.join(each, range(len(tokens)), tokens, VOCABULARY) for each in terms]
+        terms = [join_tokens(shards, each, tokens) for each in terms]
     else:
-        if call.reduction == "mean":
-            count = kept_tokens(local.input, local.labels, local.mask, loss, local.tokens(is_shard=True)).sum()
-        terms = join_sums(shards, terms, count)
-    return terms[0], terms[1] if loss.has_labels else None, None, None
+        terms = join_sums(shards, terms, weight_of(local) if call.reduction == "mean" else None)
+    report = TokenTerms(*[join_tokens(shards, each, tokens) for each in report])
+    return terms[0], terms[1] if loss.has_labels else None, report
 
 
-_LOSS = register(
-    Operator(
-        "logits_loss",
-        LossArguments,
+def _on_shards(arguments: LossArguments) -> tuple[Any, ...]:
+    call = LossCall.of(arguments)
+    divergence, cross_entropy, _ = terms_on_shards(call, *line_up(call))
+    return divergence, cross_entropy, None, None
+
+
+def _terms(arguments: Any, saves: bool = True) -> tuple[Any, ...]:
+    call = LossCall.of(arguments)
+    return call.flat(call.forward(saves))
+
+
+def _fake_terms(arguments: Any) -> tuple[Any, ...]:
+    call = LossCall.of(arguments)
+    return call.flat(call.fake())
+
+
+_TERMS_RECORD = Operator(
+    "logits_terms",
+    TermsArguments,
+    _terms,
+    _fake_terms,
+    results=rules.tensors(7),
+    differentiable_results=2,
+    save=_save,
+    backward=rules.backward,
+    tangent=lambda arguments, tangents: rules.tangent(LossCall.of(arguments), tangents),
+    without_derivative=lambda arguments: _terms(arguments, saves=False),
+    saves_operands=True,
+)
+_TERMS = register(_TERMS_RECORD)
+_LOSS = register(  # the four losses that are parts need no more, and its shorter record is cheaper
+    _TERMS_RECORD._replace(
+        name="logits_loss",
+        arguments=LossArguments,
         compute=lambda arguments: LossCall.of(arguments).forward(),
         fake=lambda arguments: LossCall.of(arguments).fake(),
-        results=tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor],
-        differentiable_results=2,
-        save=_save,
-        backward=rules.backward,
-        tangent=lambda arguments, tangents: rules.tangent(LossCall.of(arguments), tangents),
+        results=rules.tensors(4),
         shard=_on_shards,
         without_derivative=lambda arguments: LossCall.of(arguments).forward(False),
-        saves_operands=True,
     )
 )
+
+
+def _present(loss: Loss, divergence: Any, cross_entropy: Any, *report: Any) -> tuple[Any, Any, TokenTerms]:
+    """With None for the results that the loss lacks, where an operator may give empty tensors."""
+    terms = TokenTerms(*report) if loss.reports else TokenTerms(None, None, None)
+    if loss.has_labels:
+        return divergence, cross_entropy, terms
+    return divergence, None, terms._replace(cross_entropy=None)
+
+
+def terms_of(call: LossCall, group: Any = None) -> tuple[Any, Any, TokenTerms]:
+    """The divergence, the cross-entropy and the report, of plain tensors."""
+    if group is None:
+        divergence, cross_entropy, _, _, *report = _TERMS(call.as_arguments(TermsArguments))
+        return _present(call.loss, divergence, cross_entropy, *report)
+    if any([is_sharded(each) for each in call]):  # noqa: C419
+        raise ValueError("group must be None with DTensors, whose placements say how they are sharded")
+    return _present(call.loss, *loss_in_group(savable(call), group))
 
 
 def accept_temperature(input: Any, temperature: Any) -> torch.Tensor | float:
@@ -133,6 +192,7 @@ def from_logits(
         check_tensor("target_indices" if tail else "labels", indices)
     if mask is not None:
         check_tensor("mask", mask)
+        mask = mask.detach() if mask.is_floating_point() else mask
     temperature = accept_temperature(input, temperature)
     tensor, number = (None, temperature) if isinstance(temperature, float) else (temperature, 1.0)
     arguments = LossArguments(
@@ -140,10 +200,8 @@ def from_logits(
     )
     if group is None:
         divergence, cross_entropy, _, _ = _LOSS(arguments)
-    elif any([is_sharded(each) for each in arguments]):  # noqa: C419
-        raise ValueError("group must be None with DTensors, whose placements say how they are sharded")
     else:
-        divergence, cross_entropy = loss_in_group(LossCall.of(savable(arguments)), group)
+        divergence, cross_entropy, _ = terms_of(LossCall.of(arguments), group)
     return divergence, None if ignore_index is None else cross_entropy
 
 

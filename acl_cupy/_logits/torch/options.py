@@ -12,19 +12,10 @@ from ..._core.checks import check_choice
 from ..._core.torch.operands import fixed
 from ..._core.torch.registry import check_tensor
 from ..api import check_beta, check_ignore_index, check_vocab_size
-from ..eager import TAILS, Loss
+from ..eager import TAILS, Loss, TokenTerms
 from ..teachers import TopK
 
-
-class TokenTerms(NamedTuple):
-    """What `return_terms=True` reports for each token: detached, unweighted, and 0 where the token is masked.
-
-    `entropy` is the student's, at the temperature. Without labels, `cross_entropy` is None.
-    """
-
-    divergence: Any
-    cross_entropy: Any
-    entropy: Any
+__all__ = ["Options", "TokenTerms", "check_options"]
 
 
 class Options(NamedTuple):

@@ -20,7 +20,7 @@ from . import rules
 from .rules import LossCall
 
 
-class StatesArguments(NamedTuple):
+class ReleasedStatesArguments(NamedTuple):
     input: torch.Tensor
     target: torch.Tensor
     temperature: torch.Tensor | None
@@ -36,7 +36,7 @@ class StatesArguments(NamedTuple):
     vocab_size: int | None
 
 
-class MergeArguments(NamedTuple):
+class ReleasedMergeArguments(NamedTuple):
     """It has the logits for their gradients alone."""
 
     input: torch.Tensor
@@ -56,6 +56,10 @@ class MergeArguments(NamedTuple):
     vocab_size: int | None
 
 
+StatesArguments = rules.with_every_option("StatesArguments", ReleasedStatesArguments)
+MergeArguments = rules.with_every_option("MergeArguments", ReleasedMergeArguments)
+
+
 def states_of(call: LossCall, bounds: Any, first: Any = None) -> tuple[Any, ...]:
     """This shard's states and witness. Jensen-Shannon's second pass takes the gathered states of the `first`."""
     temperature, loss, earlier = call.temperature, call.loss, None
@@ -67,49 +71,63 @@ def states_of(call: LossCall, bounds: Any, first: Any = None) -> tuple[Any, ...]
 
 
 def merged(call: LossCall, witness: Any, first: Any, second: Any = None) -> tuple[Any, ...]:
-    """The divergence, the cross-entropy and the saved numbers, from each pass's gathered states."""
+    """The divergence, the cross-entropy, the saved numbers and any report, from each pass's gathered states."""
     options = call.temperature, call.reduction, call.loss
-    divergence, cross_entropy, saved = logits.merge_states(first, witness, *options, mask=call.mask)
+    divergence, cross_entropy, saved, *report = logits.merge_states(first, witness, *options, mask=call.mask)
     if second is not None:
-        divergence, _, saved = logits.merge_states(second, witness, *options, saved, mask=call.mask)
-    return divergence, cross_entropy, saved
+        divergence, _, saved, *later = logits.merge_states(second, witness, *options, saved, mask=call.mask)
+        report = [one._replace(divergence=other.divergence) for one, other in zip(report, later, strict=True)]
+    return divergence, cross_entropy, saved, *report
 
 
-def _fake_states(arguments: StatesArguments) -> tuple[Any, Any]:
+def _states(arguments: Any) -> tuple[Any, ...]:
+    return states_of(LossCall.of(arguments), arguments.bounds, arguments.first)
+
+
+def _fake_states(arguments: Any) -> tuple[Any, Any]:
     call = LossCall.of(arguments)
     tokens, size = call.tokens(is_shard=True), logits.state_size(call.loss, arguments.first is not None)
     return call.new_numbers(*tokens, size), call.input.new_empty((*tokens, 2), dtype=real_type(call.input, call.target))
 
 
-def _fake_merged(arguments: MergeArguments) -> tuple[Any, ...]:
-    divergence, cross_entropy, numbers, _ = LossCall.of(arguments).fake(is_shard=True)
-    return divergence, cross_entropy, numbers
+def _merged(arguments: Any) -> tuple[Any, ...]:
+    call = LossCall.of(arguments)
+    return call.flat(merged(call, arguments.witness, arguments.first, arguments.second))
 
 
-def _save_merged(arguments: MergeArguments, results: Any) -> rules.Saved:
-    _, _, numbers = results
+def _fake_merged(arguments: Any) -> tuple[Any, ...]:
+    call = LossCall.of(arguments)
+    divergence, cross_entropy, numbers, _, *terms = call.flat(call.fake(is_shard=True))
+    return divergence, cross_entropy, numbers, *terms
+
+
+def _save_merged(arguments: Any, results: Any) -> rules.Saved:
+    _, _, numbers, *_ = results
     return rules.save(LossCall.of(arguments), numbers, arguments.witness, arguments.bounds, is_shard=True)
 
 
-_STATES = register(
-    Operator(
-        "logits_shard_states",
-        StatesArguments,
-        compute=lambda arguments: states_of(LossCall.of(arguments), arguments.bounds, arguments.first),
-        fake=_fake_states,
-        results=tuple[torch.Tensor, torch.Tensor],
-    )
+_STATES_RECORD = Operator("logits_terms_states", StatesArguments, _states, _fake_states, rules.tensors(2))
+_MERGED_RECORD = Operator(
+    "logits_terms_merged",
+    MergeArguments,
+    _merged,
+    _fake_merged,
+    results=rules.tensors(6),
+    differentiable_results=2,
+    save=_save_merged,
+    backward=rules.backward,
 )
-_MERGED = register(
-    Operator(
-        "logits_shard_loss",
-        MergeArguments,
-        compute=lambda arguments: merged(LossCall.of(arguments), arguments.witness, arguments.first, arguments.second),
-        fake=_fake_merged,
-        results=tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-        differentiable_results=2,
-        save=_save_merged,
-        backward=rules.backward,
+_STATES, _MERGED = register(_STATES_RECORD), register(_MERGED_RECORD)
+
+# The two that stored programs may name. No new call uses them.
+register(_STATES_RECORD._replace(name="logits_shard_states", arguments=ReleasedStatesArguments))
+register(
+    _MERGED_RECORD._replace(
+        name="logits_shard_loss",
+        arguments=ReleasedMergeArguments,
+        compute=lambda arguments: _merged(arguments)[:3],
+        fake=lambda arguments: _fake_merged(arguments)[:3],
+        results=rules.tensors(3),
     )
 )
 
@@ -132,8 +150,11 @@ def check_widths(call: LossCall) -> None:
         )
 
 
-def loss_on_shard(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple[Any, Any]:
-    """The whole loss on every rank. Of the gradients of the temperature and of a top-k teacher, each gets a share."""
+def loss_on_shard(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple[Any, ...]:
+    """The divergence, the cross-entropy and the three `TokenTerms`, whole on every rank.
+
+    Of the gradients of the temperature and of a top-k teacher, each rank gets a share.
+    """
     temperature = call.temperature.detach() if torch.is_tensor(call.temperature) else call.temperature
     constant = call._replace(input=call.input.detach(), target=call.target.detach(), temperature=temperature)
     states, witness = _STATES(constant.as_arguments(StatesArguments, bounds=bounds, first=None))
@@ -142,11 +163,11 @@ def loss_on_shard(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple
         states, witness = _STATES(constant.as_arguments(StatesArguments, bounds=bounds, first=first))
         second = gather(states, groups)
     arguments = call.as_arguments(MergeArguments, bounds=bounds, witness=witness, first=first, second=second)
-    divergence, cross_entropy, _ = _MERGED(arguments)
-    return divergence, cross_entropy
+    divergence, cross_entropy, _, *terms = _MERGED(arguments)
+    return divergence, cross_entropy, *terms
 
 
-def loss_in_group(call: LossCall, process_group: Any) -> tuple[Any, Any]:
+def loss_in_group(call: LossCall, process_group: Any) -> tuple[Any, ...]:
     """Plain tensors that are shards in rank order."""
     if not (torch.distributed.is_available() and isinstance(process_group, torch.distributed.ProcessGroup)):
         raise TypeError(f"group must be a ProcessGroup that this rank is in, but is a {type(process_group).__name__}")
