@@ -1,7 +1,7 @@
 // The losses from logits, and their gradients. Each pass reads the logits once; tally.cuh says what a policy is.
 #include "logits/jensen_shannon.cuh"
 #include "logits/labels.cuh"
-#include "logits/top_k.cuh"
+#include "logits/top_k_mixture.cuh"
 
 // The host allocates by these sizes.
 template <class Policy> DEVICE constexpr bool has_numbers(int in_state, int in_saved) {
@@ -12,6 +12,7 @@ static_assert(has_numbers<Kl<float, true, false>>(KL_STATE_NUMBERS, KL_SAVED_NUM
 static_assert(has_numbers<Normalisers<float>>(MIXTURE_STATE_NUMBERS, MIXTURE_SAVED_NUMBERS));
 static_assert(has_numbers<Mixture<float, true, false>>(MIXTURE_STATE_NUMBERS, MIXTURE_SAVED_NUMBERS));
 static_assert(has_numbers<TopK<float>>(TOP_K_STATE_NUMBERS, TOP_K_SAVED_NUMBERS));
+static_assert(has_numbers<TopKMixture<float>>(MIXTURE_STATE_NUMBERS, TOP_K_SAVED_NUMBERS));
 static_assert(has_numbers<Labelled<Kl<float, true, false>>>(KL_STATE_NUMBERS + LABEL_NUMBERS,
                                                             KL_SAVED_NUMBERS + LABEL_NUMBERS));
 static_assert(sizeof(Witness<float>) == WITNESS_NUMBERS * sizeof(float));

@@ -1,17 +1,20 @@
-// KL divergence from a teacher that is k log-probabilities per token, on the index set S.
+// A divergence from a teacher that is k log-probabilities per token, on the index set S.
 //
 // The student's entries fall in two. The head, on S, is gathered and tallied against the teacher in fp64, as a KL
 // divergence K between the two distributions within S. The tail is every other entry: the tiles hide S by a bitmap, so
-// 1 - Q is summed and not subtracted. With P and Q the teacher's and the student's mass on S, the three losses are
+// 1 - Q is summed and not subtracted. With P and Q the teacher's and the student's mass on S, the losses at beta 0 are
 //
-//     drop:  P (K + log P - log Q)        renormalize:  K - log Q        bucket:  P K + KL((P, 1 - P) || (Q, 1 - Q)).
+//     drop:    P (K + log P - log Q)                     renormalize:  K - log Q
+//     bucket:  P K + KL((P, 1 - P) || (Q, 1 - Q))        both:         K.
+//
+// At any other beta this pass only saves the normalisers and the masses, from which `TopKMixture` finds the loss.
 //
 // An index that is listed twice counts once, by the first of its pairs with the largest log-probability.
 #pragma once
 
 #include "logits/kl.cuh"
 
-enum class TailRule : int { drop, bucket, renormalize };  // in the order of `TAILS` in Python
+enum class TailRule : int { drop, bucket, renormalize, both };  // in the order of `TAILS` in Python
 
 template <class Real> struct StudentTop {
   Real x;
@@ -75,6 +78,13 @@ struct Contest {
   DEVICE bool admits(int own, int j) const { return own > settled && (own < place || (own == place && j == winner)); }
 };
 
+// What one entry adds to a loss whose beta is above 0, where the teacher has w and the student q.
+struct MixedPair {
+  double term, of_q, of_w;  // the last two are the derivatives by log q and log w
+
+  DEVICE MixedPair operator+(MixedPair more) const { return {term + more.term, of_q + more.of_q, of_w + more.of_w}; }
+};
+
 template <class Wide> struct TopK {
   using Real = Wide;
   using Number = double;
@@ -97,15 +107,18 @@ template <class Wide> struct TopK {
     };
   };
 
-  // Each rule is the sum over S of w log(w / q), where w is p or p / P, plus the bucket's R log(R / (1 - Q)).
+  // Each rule sums a term of w and q over S, where w is p or p / P, and may add the term of a bucket R and 1 - Q. For
+  // `both`, the student is normalised over S. Each union's second member is what `TopKMixture` is left to work from.
   struct Saved {
-    double total_weight;    // the sum of all w and R; 0 for a masked token
-    double log_scale;       // log(w / p)
-    double top, log_total;  // the student's log-normaliser is their sum, in which a huge top would absorb the other
+    union { double total_weight, log_tail_q; };  // the derivative by a logit is its term's by log q, plus q times this
+    double log_scale;                            // log(w / p)
+    double top;  // plus `log_total`, the student's log-normaliser; a huge top would absorb the other in a sum
+    double log_total_plus_one;  // 0 for a masked token alone
     double tail_top, per_tail_weight;
-    double teacher_offset;  // the derivative by a log-probability is w (log(w / q) - this)
+    union { double teacher_offset, bucket; };  // that by a log-probability is its term's by log w, less w times this
 
-    DEVICE bool is_masked() const { return total_weight == 0; }
+    DEVICE double log_total() const { return log_total_plus_one - 1; }
+    DEVICE bool is_masked() const { return log_total_plus_one == 0; }
   };
 
   LossCall call;
@@ -114,6 +127,7 @@ template <class Wide> struct TopK {
 
   DEVICE TopK(LossCall call, double inverse_temperature)
       : call(call), inverse_temperature(inverse_temperature), tiles(call, inverse_temperature) {}
+  DEVICE double beta() const { return call.options.series.double_weights[0]; }
   DEVICE Head head() const { return {call, 1}; }  // its student's logits are already divided by the temperature
   DEVICE Tail<double> tail() const { return {call, inverse_temperature}; }
   DEVICE bool keeps(const TokenStripe& stripe) const { return call.mask_keeps(stripe); }
@@ -208,6 +222,17 @@ template <class Wide> struct TopK {
     return w == 0 ? exp(log_q) : is_small_gap(d) ? w * small_excess(d) : exp(log_q) - w - w * d;
   }
 
+  // Every term is of second order in log(q / w), so a normaliser's rounding adds nothing to a small loss. For that,
+  // the reverse KL's is q log(q / w) less q - w, and its derivative by log q is less q.
+  DEVICE MixedPair mixed(double w, double log_w, double q, double log_q) const {
+    if (beta() == 1) return {excess(q, log_q, log_w), q == 0 ? 0 : q * (log_q - log_w), -q};
+    constexpr double TINY = 0x1p-1021, LEAST = 0x1p-53 - 1;  // keep 0 / 0 and 0 log 0 out
+    double alpha = call.options.series.double_weights[1], spread = (q - w) / fma(beta(), w, fma(alpha, q, TINY));
+    double of_q = alpha * q * log1p(max(beta() * spread, LEAST));
+    double of_w = beta() * w * log1p(max(-alpha * spread, LEAST));
+    return {of_q + of_w, of_q, of_w};
+  }
+
   DEVICE LossTerms<Real> finish(State tally, i64 token, Saved& saved) const {
     KlSums<double> sums = tally.head.sums;
     Head::Saved unused;
@@ -220,9 +245,15 @@ template <class Wide> struct TopK {
 
     // The products with 0 pass on a NaN, from a student that has no softmax or from a bad index.
     double value = p == 0 ? 0 * rest : p * (within + log_p - log_q), bucket = 0;
-    saved = {p, 0, top, max(log_head, log_tail) + rest, tally.tail.tops.x, 0, -1};
+    saved = {{p}, 0, top, max(log_head, log_tail) + rest + 1, tally.tail.tops.x, 0, {-1}};
     TailRule rule = TailRule(call.options.tail_rule);
-    if (rule == TailRule::renormalize && sums.b != 0) {
+    if (rule >= TailRule::renormalize && sums.b != 0) {
+      if (rule == TailRule::both) {
+        log_q = 0 * rest + 0 * log(sums.a);
+        log_tail_q = -infinity<double>();
+        saved.top = tally.head.tops.x;
+        saved.log_total_plus_one = log(sums.a) + 1;
+      }
       value = within - log_q + 0 * log_p;
       saved.total_weight = 1;
       saved.log_scale = -log_p;
@@ -230,13 +261,19 @@ template <class Wide> struct TopK {
     } else if (rule == TailRule::bucket && p < 1 - (tally.tail.sums == 0 ? 0x1p-20 : 0)) {
       // Where the student has no tail, a teacher's that is below float32's rounding is taken to be none either.
       bucket = -expm1(log_p);
-      value = p * within + excess(p, log_p, log_q) + excess(bucket, log(bucket), log_tail_q);
+      value = (p == 0 ? 0 : p * within) + excess(p, log_p, log_q) + excess(bucket, log(bucket), log_tail_q);
       saved.total_weight = 1;
       saved.teacher_offset = log(bucket) - log_tail_q;
     }
     if (rule != TailRule::drop && value < 0) value = 0;
     if (value != value) saved.total_weight = saved.log_scale = value;
-    saved.per_tail_weight = (saved.total_weight * exp(log_tail_q) - bucket) / max(tally.tail.sums, 1.0);
+    double of_tail = saved.total_weight * exp(log_tail_q) - bucket;
+    if (beta() != 0) {
+      saved.log_tail_q = log_tail_q;
+      saved.bucket = sums.b == 0 ? 1 : bucket;  // a token that is all padding gives 0
+      of_tail = 1;
+    }
+    saved.per_tail_weight = of_tail / max(tally.tail.sums, 1.0);
     return {Real(value)};
   }
 
@@ -250,7 +287,9 @@ template <class Wide> struct TopK {
     }
   };
 
-  DEVICE PairTops<Real> tops(Saved saved) const { return {Real(saved.top / inverse_temperature), 0}; }
+  DEVICE PairTops<Real> tops(Saved saved) const {
+    return {max(Real(saved.top / inverse_temperature), Real(saved.tail_top)), 0};
+  }
 
   DEVICE Slopes slopes(Saved saved, LossTerms<Real> upstream) const {
     Real per_weight = saved.per_tail_weight * upstream.divergence;
@@ -266,12 +305,13 @@ template <class Wide> struct TopK {
     double of_temperature = 0;
     for_each_place(stripe, group, storage, [&](TeacherPair pair, int j) {
       Saved saved = call.saved<TopK>(stripe.token);
-      double below_top = scaled_logit(reader, pair) - saved.top, log_q = below_top - saved.log_total;
-      double log_w = pair.logprob + saved.log_scale, w = exp(log_w);
-      double slope = scale * (saved.total_weight * exp(log_q) - w);
+      double below_top = scaled_logit(reader, pair) - saved.top, log_q = below_top - saved.log_total();
+      double log_w = pair.logprob + saved.log_scale, w = exp(log_w), q = exp(log_q);
+      MixedPair own = beta() != 0 ? mixed(w, log_w, q, log_q) : MixedPair{0, -w, w == 0 ? 0 : w * (log_w - log_q)};
+      double slope = scale * (saved.total_weight * q + own.of_q);
       if (slope != 0) of_temperature += slope * (below_top / inverse_temperature);
       if (of_x) of_x[pair.place] = narrow<X>(slope);
-      double by_logprob = w == 0 ? 0 : scale / inverse_temperature * w * (log_w - log_q - saved.teacher_offset);
+      double by_logprob = scale / inverse_temperature * (own.of_w - (w == 0 ? 0 : w * saved.teacher_offset));
       if (of_t) store_rounded(of_t, stripe.token * call.options.k + j, RealType(call.options.t_type), by_logprob);
     });
     return of_temperature;

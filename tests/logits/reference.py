@@ -63,7 +63,7 @@ def cross_entropy(x, labels, mask=None):
 
 
 @np.errstate(all="ignore")
-def top_k(x, logprobs, indices, tail, temperature=1, mask=None):
+def top_k(x, logprobs, indices, tail, temperature=1, mask=None, beta=0):
     log_q = log_softmax(x, temperature)
     log_p = np.where(indices == -1, -np.inf, _wide(logprobs))
     earlier = np.tri(indices.shape[-1], k=-1, dtype=bool)
@@ -71,15 +71,33 @@ def top_k(x, logprobs, indices, tail, temperature=1, mask=None):
     beats = (indices[..., :, None] == indices[..., None, :]) & ((other > own) | ((other == own) & earlier))
     log_p = np.where(beats.any(-1), -np.inf, log_p)
     spread = (indices[..., None] == np.arange(x.shape[-1])) & (log_p[..., None] != -np.inf)  # from pairs to entries
-    in_set, q, mass = spread.any(-2), np.exp(log_q), _total(np.exp(log_p))
-    log_w = log_p - np.log(mass) if tail == "renormalize" else log_p
-    w, log_ratio = np.exp(log_w), log_w - np.where(spread, log_q[..., None, :], 0).sum(-1)
+    in_set, is_normalised = spread.any(-2), tail in ("renormalize", "both")
+    if tail == "both":
+        log_q = np.where(in_set, log_q - np.log(_total(np.where(in_set, np.exp(log_q), 0))), -np.inf)
+    q, mass = np.exp(log_q), _total(np.exp(log_p))
+    log_head = np.where(spread.any(-1), np.where(spread, log_q[..., None, :], 0).sum(-1), -np.inf)
+    log_w, student_tail = log_p - np.log(mass) if is_normalised else log_p, _total(np.where(in_set, 0, q))
     bucket = np.maximum(1 - mass, 0) * (tail == "bucket")
-    student_tail = _total(np.where(in_set, 0, q))
-    tokens = _total(_weighted(w, log_ratio)) + _weighted(bucket, np.log(bucket / student_tail))
-    targets = np.where(in_set, (spread * w[..., None]).sum(-2), _weighted(bucket, q / student_tail))
-    offset = tokens if tail == "renormalize" else np.where(bucket > 0, np.log(bucket / student_tail), -1)
-    return _masked(mask, tokens, ((_total(w) + bucket) * q - targets) / temperature, _weighted(w, log_ratio - offset))
+    tokens, of_q, of_w = _pair_terms(log_w, log_head, beta)
+    of_tail = (
+        _pair_terms(np.log(bucket), np.log(student_tail), beta) if tail in ("bucket", "renormalize") else (0, 0, 0)
+    )
+    by_log_q = np.where(in_set, (spread * of_q[..., None]).sum(-2), _weighted(q, of_tail[1] / student_tail))
+    offset = _total(of_w) if is_normalised else np.where(bucket > 0, of_tail[2] / bucket, 0)
+    d_input = (by_log_q - q * _total(by_log_q)) / temperature
+    return _masked(mask, _total(tokens) + of_tail[0], d_input, of_w - _weighted(np.exp(log_w), offset))
+
+
+def _pair_terms(log_p, log_q, beta):
+    """Each entry's term of the divergence between two vectors, and its derivatives by log q and by log p."""
+    p, q, beta = np.exp(log_p), np.exp(log_q), np.longdouble(beta)
+    if beta == 0:
+        return _weighted(p, log_p - log_q), -p, _weighted(p, log_p - log_q + 1)
+    if beta == 1:
+        return _weighted(q, log_q - log_p), _weighted(q, log_q - log_p + 1), -q
+    log_m = np.log(beta * p + (1 - beta) * q)
+    of_q, of_p = (1 - beta) * _weighted(q, log_q - log_m), beta * _weighted(p, log_p - log_m)
+    return of_q + of_p, of_q, of_p
 
 
 def best(t, k, temperature=1, dtype="f4"):

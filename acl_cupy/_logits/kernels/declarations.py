@@ -160,6 +160,7 @@ FORWARD = Kernel(
         ),
         ("Mixture<float, false, true>", reader("BFloat16", "BFloat16", fixed_length(33, 8, [33]))),
         ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
+        ("TopKMixture<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
     ],
 )
 MERGE = Kernel(

@@ -12,7 +12,7 @@ from ..._core.specs import Shape, Spec, cached, packed_spec
 from ..._core.types import C_NAMES, FLOAT32, FLOAT64
 from ..._core.walk.axes import broadcast_shape
 
-TAILS = ("drop", "bucket", "renormalize")  # `enum class TailRule`
+TAILS = ("drop", "bucket", "renormalize", "both")  # `enum class TailRule`
 COLDEST, HOTTEST = 1e-30, 1e30  # so that the temperature's inverse is an ordinary float32
 _ROUGH_BETAS = 0.1, 0.9  # nearer to 0 or 1, the divergence is too small beside the hardware logarithm's error
 
@@ -42,7 +42,7 @@ class Loss(NamedTuple):
     @property
     def exchanges(self) -> int:
         """The passes over the logits in a forward call. Shards exchange their tokens' states after each."""
-        return 2 if 0 < self.beta < 1 else 1
+        return 2 if 0 < self.beta < 1 or (self.beta and self.tail) else 1
 
     @property
     def is_top_k(self) -> bool:
@@ -82,7 +82,7 @@ def saved_size(loss: Loss, tokens: int) -> int:
 
 def state_size(loss: Loss, second: bool = False) -> int:
     """The numbers in the policy's `State`, in the first pass or the second."""
-    if loss.is_top_k:
+    if loss.is_top_k and not second:
         return _TOP_K_STATE
     of_labels = _LABEL_NUMBERS if loss.has_labels and not second else 0
     return (_MIXTURE_STATE if loss.exchanges == 2 else _KL_STATE) + of_labels
@@ -102,7 +102,7 @@ def policy(loss: Loss, real: np.dtype, stage: Stage, fine: bool = True) -> str:
     """The CUDA type. Logits are `fine` unless both have 16 bits."""
     wide = C_NAMES[real]
     if loss.is_top_k:
-        return f"TopK<{wide}>"
+        return f"TopKMixture<{wide}>" if stage == "second" else f"TopK<{wide}>"
     if loss.exchanges == 1:
         name = f"Kl<{wide}, {_spelled(fine)}, {_spelled(loss.beta == 1)}>"
     elif stage == "first":

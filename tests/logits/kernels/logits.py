@@ -75,7 +75,7 @@ def expect(x, t, temperature, mask, loss, indices):
     """Each term's `Expected`, and the tokens that count."""
     x, t = x[..., : loss.vocab_size], t if loss.tail else t[..., : loss.vocab_size]
     if loss.tail:
-        return [reference.top_k(x, t, indices, loss.tail, temperature, mask)], mask
+        return [reference.top_k(x, t, indices, loss.tail, temperature, mask, loss.beta)], mask
     if not loss.has_labels:
         return [reference.from_logits(x, t, temperature, mask, loss.beta)], mask
     mask = (indices != loss.ignore_index) & (True if mask is None else mask != 0)

@@ -227,7 +227,7 @@ def test_a_term_with_no_upstream_gradient_adds_no_nan(stream):
 def test_each_tail(stream, tail, k, index_type):
     x, t = logits((3, 701))
     logprobs, indices = reference.best(t, k, 2)
-    wanted = ALL if k > 1 or tail != "renormalize" else (True, False)  # the gradient of one log-probability is 0
+    wanted = ALL if k > 1 or tail in ("drop", "bucket") else (True, False)  # the gradient of one log-probability is 0
     check(stream, x, logprobs, "none", 2.0, wanted=wanted, loss=Loss(tail=tail), indices=indices.astype(index_type))
 
 
@@ -309,9 +309,8 @@ def test_infinite_and_undefined_top_k_divergences_are_not_hidden(stream, tail):
     logprobs, indices = np.log(np.full((6, 2), 0.3, "f4")), np.tile([1, 2], (6, 1))
     x[0, 1] = x[1, 1:3] = x[2] = -INF
     x[3, 1] = x[4, 5] = logprobs[5, 0] = np.nan
-    np.testing.assert_array_equal(
-        run(stream, x, logprobs, loss=Loss(tail=tail), indices=indices), [INF] * 2 + [np.nan] * 4
-    )
+    expected = [INF, np.nan if tail == "both" else INF] + [np.nan] * 4
+    np.testing.assert_array_equal(run(stream, x, logprobs, loss=Loss(tail=tail), indices=indices), expected)
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def variants(loss, x, t, accesses=("aligned", "aligned"), wants=(True, False, Fa
 
 def all_variants():
     for dtype in REAL_TYPES:  # these have the fewest registers
-        for loss in [*DENSE, Loss(tail="drop")]:
+        for loss in [*DENSE, Loss(0.5, "drop")]:
             yield from variants(loss, dtype, dtype)
         for loss in (Loss(), Loss(0.01, None, -100)):  # these sizes give the longest first tiles
             yield from variants(loss, dtype, dtype, wants=(True, True, True), entries=37 if dtype.itemsize == 2 else 33)
