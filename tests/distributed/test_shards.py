@@ -111,7 +111,7 @@ def check_group(name, vocab_size, prepare=lambda loss: loss):
     assert_agree(with_gradients(prepare(lambda *leaves: case.ours(*leaves, group=group))(*ours), ours), expected)
 
 
-@pytest.mark.parametrize("name", ["kl", "js", "js_terms", "drop", "bucket", "renormalize"])
+@pytest.mark.parametrize("name", ["kl", "js", "js_terms", "drop", "bucket", "renormalize", "bucket js", "both reverse"])
 @pytest.mark.parametrize("vocab_size", [None, 5])
 def test_a_group_of_uneven_shards(ranks, name, vocab_size):
     ranks.run(check_group, name, vocab_size)

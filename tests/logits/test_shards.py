@@ -12,6 +12,7 @@ from tests.logits.kernels.logits import expect, logits
 from tests.logits.kernels.test_losses import ALL, BUCKET, JS, LABELLED, OTHER_LOSSES, name, slow, teacher_for
 
 LOSSES = [Loss(), JS, LABELLED, BUCKET]
+TOP_K_AT_BETAS = [Loss(0, "both"), Loss(0.3, "both"), Loss(0.3, "renormalize"), Loss(1, "drop"), Loss(1, "bucket")]
 
 
 def in_shards(x, t, indices, mask, reduction, loss, edges, place=tuple):
@@ -20,10 +21,12 @@ def in_shards(x, t, indices, mask, reduction, loss, edges, place=tuple):
         (x[..., first:end].copy(), t if loss.tail else t[..., first:end].copy(), place([first, edges[-1]]))
         for first, end in itertools.pairwise(edges)
     ]
+    indices, labels = (indices, None) if loss.tail else (None, indices)
     saved, results, witnesses = None, [], None
     for _ in range(loss.exchanges):
         states, seen = zip(
-            *(shard_states(*own[:2], indices, mask, 2, loss, own[2], saved) for own in shards), strict=True
+            *(shard_states(*own[:2], indices, mask, 2, loss, own[2], saved, labels=labels) for own in shards),
+            strict=True,
         )
         assert states[0][(0,) * (x.ndim - 1)].nbytes <= 64
         witnesses = witnesses or seen
@@ -32,19 +35,24 @@ def in_shards(x, t, indices, mask, reduction, loss, edges, place=tuple):
     one = np.ones((), witnesses[0].dtype)
     pairs = zip(shards, witnesses, strict=True)
     of_x, of_t, of_temperature = zip(
-        *(backward(one, one, *own[:2], indices, 2, saved, seen, loss, ALL, own[2]) for own, seen in pairs), strict=True
+        *(
+            backward(one, one, *own[:2], indices, 2, saved, seen, loss, ALL, own[2], labels=labels)
+            for own, seen in pairs
+        ),
+        strict=True,
     )
     of_t = sum(of_t) if loss.tail else np.concatenate(of_t, -1)
     return results[-1][0], results[0][1], np.concatenate(of_x, -1), of_t, sum(of_temperature)
 
 
 def whole(x, t, indices, mask, reduction, loss):
-    *results, saved, witness = forward(x, t, indices, mask, 2, reduction, loss)
+    indices, labels = (indices, None) if loss.tail else (None, indices)
+    *results, saved, witness = forward(x, t, indices, mask, 2, reduction, loss, labels=labels)
     one = np.ones((), witness.dtype)
-    return *results, *backward(one, one, x, t, indices, 2, saved, witness, loss, ALL)
+    return *results, *backward(one, one, x, t, indices, 2, saved, witness, loss, ALL, labels=labels)
 
 
-@pytest.mark.parametrize("loss", [*LOSSES, *map(slow, OTHER_LOSSES[1:])], ids=name)
+@pytest.mark.parametrize("loss", [*LOSSES, *TOP_K_AT_BETAS, *map(slow, OTHER_LOSSES[1:])], ids=name)
 @pytest.mark.parametrize(("place", "reduction"), [(tuple, "none"), (np.array, "mean")], ids=["host", "device"])
 def test_uneven_empty_infinite_and_padded_shards_agree_with_the_whole(loss, place, reduction):
     loss = loss._replace(vocab_size=150)
@@ -97,7 +105,7 @@ def test_a_label_or_an_index_in_no_shard_gives_nan(place):
 def test_shards_that_cannot_be_right_are_refused_or_give_nan():
     x, t = logits((2, 10))
     with pytest.raises(ValueError, match="need the shard's place"):
-        shard_states(x, t, np.array([1, 2]), None, 1, LABELLED, None)
+        shard_states(x, t, None, None, 1, LABELLED, None, labels=np.array([1, 2]))
     with pytest.raises(ValueError, match="vocab_size is 21, but the shards have 20 entries"):
         shard_states(x, t, None, None, 1, Loss(vocab_size=21), (0, 20))
     with pytest.raises(ValueError, match="must line up, but have 10 and 8 entries"):

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWar
 from tests.logits.torch_losses import Case, top_k, with_gradients  # noqa: E402
 
 func, assert_close = torch.func, torch.testing.assert_close
-each_loss = pytest.mark.parametrize("name", ["kl", "js", "js_terms", "drop", "bucket", "renormalize"])
+TOP_K_AT_BETAS = ["drop js", "bucket js", "renormalize js", "both js", "drop reverse", "bucket reverse", "both reverse"]
+each_loss = pytest.mark.parametrize(
+    "name", ["kl", "js", "js_terms", "drop", "bucket", "renormalize", "both", *TOP_K_AT_BETAS]
+)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda_tensors)])
@@ -51,8 +54,11 @@ def test_second_and_forward_derivatives(name):
     assert_close(derivatives(case.ours), derivatives(case.theirs))
 
 
-@pytest.mark.parametrize("tail", ["drop", "bucket", "renormalize"])
-def test_a_repeated_index_counts_once_in_every_derivative(tail):
+@pytest.mark.parametrize(
+    ("tail", "beta"),
+    [("drop", 0), ("bucket", 0), ("renormalize", 0), ("both", 0), ("renormalize", 0.3), ("both", 0.3), ("bucket", 1)],
+)
+def test_a_repeated_index_counts_once_in_every_derivative(tail, beta):
     x, indices = torch.tensor([0, 0.5, 1, 3], dtype=torch.float64), torch.tensor([2, 0, 1, 0, 1, 2])
     logprobs, counted = torch.tensor([0.1, 0.2, 0.25, 0.3, 0.25, 0], dtype=torch.float64).log(), [0, 2, 3]
 
@@ -61,9 +67,21 @@ def test_a_repeated_index_counts_once_in_every_derivative(tail):
         return both(x, logprobs), func.jacfwd(loss, (0, 1))(x, logprobs), func.jacrev(both, (0, 1))(x, logprobs)
 
     assert_close(
-        derivatives(lambda x, t: acl_cupy.kl_div_topk(x, t, indices, tail=tail)),
-        derivatives(lambda x, t: top_k(x, t[counted], indices[counted], tail)),
+        derivatives(lambda x, t: acl_cupy.kl_div_topk(x, t, indices, tail=tail, beta=beta)),
+        derivatives(lambda x, t: top_k(x, t[counted], indices[counted], tail, beta=beta)),
     )
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+@pytest.mark.parametrize("tail", ["drop", "bucket", "renormalize", "both"])
+def test_top_k_tangents_agree_with_the_kernels_where_no_entry_or_every_entry_is_listed(tail, beta):
+    x, t = torch.tensor([[[0, 0.5, 3]] * 2, [[1, 0, 2]] * 2], dtype=torch.float64)
+    indices, operands = torch.tensor([[-1, -1, -1], [0, 1, 2]]), (x, t.log_softmax(-1) - 1e-8)
+
+    def loss(x, logprobs):
+        return acl_cupy.kl_div_topk(x, logprobs, indices, tail=tail, beta=beta)
+
+    assert_close(func.jacfwd(loss, (0, 1))(*operands), func.grad(loss, (0, 1))(*operands))
 
 
 def test_the_hessian_where_the_student_is_the_teacher(place):

@@ -1,5 +1,7 @@
 """Each loss from logits beside its definition in PyTorch's operations, for logits that are finite."""
 
+import math
+
 import torch
 
 import acl_cupy
@@ -16,11 +18,20 @@ def divergence(x, t, beta=0, temperature=1):
     return (beta * p * (log_p - log_m) + (1 - beta) * q * (log_q - log_m)).sum(-1)
 
 
-def top_k(x, logprobs, indices, tail, temperature=1):
+def top_k(x, logprobs, indices, tail, temperature=1, beta=0):
+    def terms(p, q):
+        if beta in (0, 1):
+            return ((q if beta else -p) * (q / p).log()).sum(-1)
+        m = beta * p + (1 - beta) * q
+        return (beta * p * (p / m).log() + (1 - beta) * q * (q / m).log()).sum(-1)
+
     q, p = (x / temperature).softmax(-1).gather(-1, indices), logprobs.exp()
-    p = p / p.sum(-1, keepdim=True) if tail == "renormalize" else p
-    head, rest = (p * (p / q).log()).sum(-1), 1 - p.sum(-1)
-    return head + rest * (rest / (1 - q.sum(-1))).log() if tail == "bucket" else head
+    mass_q, mass_p = q.sum(-1, keepdim=True), p.sum(-1, keepdim=True)
+    if tail == "both":
+        return terms(p / mass_p, q / mass_q)
+    if tail == "renormalize":
+        return terms(p / mass_p, q) - (1 - beta) * math.log1p(-beta) * (1 - q.sum(-1))
+    return terms(p, q) + (terms(1 - mass_p, 1 - mass_q) if tail == "bucket" else 0)
 
 
 def cross_entropy(x, labels):
@@ -39,8 +50,9 @@ class Case:
         generator = torch.Generator().manual_seed(1)
         student, noise = torch.randn(2, *shape, dtype=torch.float64, generator=generator)
         teacher, indices, width = student + gap * noise, None, vocab_size or shape[-1]
-        self.name, self.vocab_size, self.is_top_k = name, vocab_size, name in ("drop", "bucket", "renormalize")
-        self.beta = {"js": 0.25, "js_terms": 0.25, "reverse": 1}.get(name, 0)
+        name, _, divergence_name = name.partition(" ")  # a tail may be followed by "js" or "reverse"
+        self.name, self.vocab_size, self.is_top_k = name, vocab_size, name in ("drop", "bucket", "renormalize", "both")
+        self.beta = {"js": 0.25, "js_terms": 0.25, "reverse": 1}.get(divergence_name or name, 0)
         if self.is_top_k:
             teacher, indices = teacher[..., :width].log_softmax(-1).topk(2)
         elif "terms" in name:
@@ -58,7 +70,7 @@ class Case:
         indices = given.pop("indices", self.indices)
         options = {"temperature": temperature, "mask": self.mask, "vocab_size": self.vocab_size, **given}
         if self.is_top_k:
-            return acl_cupy.kl_div_topk(x, t, indices, reduction, tail=self.name, **options)
+            return acl_cupy.kl_div_topk(x, t, indices, reduction, tail=self.name, beta=self.beta, **options)
         if self.name == "kl":
             return acl_cupy.kl_div_from_logits(x, t, reduction, **options)
         if indices is None:
@@ -69,7 +81,7 @@ class Case:
     def theirs(self, x, t, temperature, reduction="mean"):
         x, kept = x[..., : self.vocab_size], self.mask != 0
         if self.is_top_k:
-            return reduce(top_k(x, t, self.indices, self.name, temperature), kept, reduction)
+            return reduce(top_k(x, t, self.indices, self.name, temperature, self.beta), kept, reduction)
         values = divergence(x, t[..., : self.vocab_size], self.beta, temperature)
         if self.indices is None:
             return reduce(values, kept, reduction)
