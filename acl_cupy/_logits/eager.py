@@ -109,12 +109,22 @@ def merge_states(
     real = context.dtype(accept_real(context, "witness", witness))
     gathered = context.view(accept_real(context, "states", states), packed=True)
     temperature, inverse = _view_temperature(context, temperature)
+    weights = None if _weights_in(context, mask) is None else _view_mask(context, mask)
     card, is_second = context.stream.card, earlier is not None
     program = programs.merge_states(
-        card, loss, gathered.spec, real, temperature and temperature.dtype, reduction, is_second
+        card,
+        loss,
+        gathered.spec,
+        real,
+        temperature and temperature.dtype,
+        reduction,
+        is_second,
+        weights and weights.spec,
     )
     saved = _view_saved(context, earlier, loss, gathered.shape[1:-1], real) if is_second else None
-    outputs = context.execute(program, gathered.address, _address(temperature), inverse, _address(saved))
+    outputs = context.execute(
+        program, gathered.address, _address(temperature), inverse, _address(weights), _address(saved)
+    )
     results = _delivered(context, outputs)
     return _with_terms(results) if loss.reports else results
 
@@ -146,7 +156,8 @@ def backward(
     context = context_for("input", input)
     if shard is None and input.shape[-1:] == (0,):
         shard = "unplaced"
-    specs, inputs, x, _held = _describe(context, input, target, indices, None, temperature, loss, shard, labels)
+    weights = _weights_in(context, mask)
+    specs, inputs, x, _held = _describe(context, input, target, indices, weights, temperature, loss, shard, labels)
     tokens, real = _tokens_and_real(specs.x, specs.t)
     of_divergence = _view_upstream(context, grad_divergence, real)
     of_cross_entropy = _view_upstream(context, grad_cross_entropy, real)
@@ -187,22 +198,23 @@ def _describe(
     """The operands' specs, a program's first arguments, the student, and the other arrays that the caller holds."""
     x = context.view(accept_real(context, "input", input))
     t = context.view(accept_real(context, "target_logprobs" if loss.tail else "target", target))
-    if loss.tail or loss.ignore_index is not None:
-        indices = _view_integers(
-            context, "target_indices" if loss.tail else "labels", indices if loss.tail else labels, "iu"
-        )
+    indices = _view_integers(context, "target_indices", indices) if loss.tail else None
+    labels = None if loss.ignore_index is None else _view_integers(context, "labels", labels)
     if mask is not None:
-        mask = _view_integers(context, "mask", mask, "biu")
+        mask = _view_mask(context, mask)
     temperature, inverse = _view_temperature(context, temperature)
     bounds = None
     if shard is not None:
         shard, bounds = _view_shard(context, shard)
-    specs = x.spec, t.spec, indices and indices.spec, mask and mask.spec, temperature and temperature.dtype, shard
+    specs = (
+        x.spec, t.spec, indices and indices.spec, mask and mask.spec, temperature and temperature.dtype, shard,
+        labels and labels.spec,
+    )  # fmt: skip
     inputs = (
         x.address, t.address, indices and indices.address, mask and mask.address,
-        temperature and temperature.address, inverse, bounds and bounds.address,
+        temperature and temperature.address, inverse, bounds and bounds.address, labels and labels.address,
     )  # fmt: skip
-    return _new_specs(specs), inputs, x, (t, indices, mask, temperature, bounds)
+    return _new_specs(specs), inputs, x, (t, indices, mask, temperature, bounds, labels)
 
 
 def _view_shard(context: Context, shard: Any) -> tuple[Any, Array | None]:
@@ -233,11 +245,24 @@ def _with_terms(results: tuple[Any, ...]) -> tuple[Any, ...]:
     return *results[:-count], TokenTerms(*results[-count:])
 
 
-def _view_integers(context: Context, name: str, array: Any, kinds: str) -> Array:
+def _view_integers(context: Context, name: str, array: Any) -> Array:
     array = context.accept(name, array)
-    if context.dtype(array).kind not in kinds:
-        raise TypeError(f"{name} must hold {'booleans or ' if 'b' in kinds else ''}integers, but holds {array.dtype}")
+    if context.dtype(array).kind not in "iu":
+        raise TypeError(f"{name} must hold integers, but holds {array.dtype}")
     return context.view(array)
+
+
+def _view_mask(context: Context, mask: Any) -> Array:
+    mask = context.accept("mask", mask)
+    dtype = context.dtype(mask)
+    if dtype.kind not in "biu" and dtype not in REAL_TYPES:
+        raise TypeError(f"mask must hold booleans, integers or real weights, but holds {mask.dtype}")
+    return context.view(mask)
+
+
+def _weights_in(context: Context, mask: Any) -> Any:
+    """The mask if it holds weights, and else None."""
+    return mask if mask is not None and context.dtype(context.accept("mask", mask)) in REAL_TYPES else None
 
 
 def _view_temperature(context: Context, temperature: Any) -> tuple[Array | None, float]:

@@ -75,12 +75,23 @@ struct LossCall {
     return inputs.shard ? min(whole.size - whole.first, options.counted_entries) : options.counted_entries;
   }
 
+  // A weight is read as an integer too, without its sign.
   DEVICE bool mask_keeps(const TokenStripe& stripe) const {
-    return !inputs.mask || options.mask_type.load(inputs.mask, stripe.offsets.gate) != 0;
+    return !inputs.mask || (options.mask_type.load(inputs.mask, stripe.offsets.mask) & options.mask_bits) != 0;
   }
 
-  // The token's label, or one of its top-k indices.
-  DEVICE i64 index(const TokenStripe& stripe, int j = 0) const {
+  // It finds the offset anew, so that a call without weights holds no register for it.
+  template <class Real> DEVICE Real token_weight(const TokenLayout& layout, i64 token) const {
+    if (!options.is_weighted) return 1;
+    return load_real(inputs.mask, layout.offsets(token).mask, RealType(options.weight_type));
+  }
+
+  DEVICE i64 label(const TokenStripe& stripe) const {
+    return options.label_type.load(inputs.labels, stripe.offsets.labels);
+  }
+
+  // One of the token's top-k indices.
+  DEVICE i64 index(const TokenStripe& stripe, int j) const {
     return options.index_type.load(inputs.indices, stripe.offsets.indices + j * options.index_step);
   }
 
@@ -103,7 +114,7 @@ struct LossCall {
     UNROLL for (int k = 0; k < record.COUNT; k++) saved_row<Policy>(k)[token] = record.numbers[k];
   }
 
-  // After the rows comes the derivative of the result by a token's term.
+  // After the rows comes the derivative of the result by a token's weighted term.
   template <class Policy> DEVICE typename Policy::Number& saved_weight() const {
     return *saved_row<Policy>(options.saved_numbers);
   }

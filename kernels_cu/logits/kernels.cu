@@ -1,4 +1,6 @@
 // The losses from logits, and their gradients. Each pass reads the logits once; tally.cuh says what a policy is.
+#include "logits/beside.cuh"
+#include "logits/entropy.cuh"
 #include "logits/jensen_shannon.cuh"
 #include "logits/labels.cuh"
 #include "logits/top_k_mixture.cuh"
@@ -15,19 +17,28 @@ static_assert(has_numbers<TopK<float>>(TOP_K_STATE_NUMBERS, TOP_K_SAVED_NUMBERS)
 static_assert(has_numbers<TopKMixture<float>>(MIXTURE_STATE_NUMBERS, TOP_K_SAVED_NUMBERS));
 static_assert(has_numbers<Labelled<Kl<float, true, false>>>(KL_STATE_NUMBERS + LABEL_NUMBERS,
                                                             KL_SAVED_NUMBERS + LABEL_NUMBERS));
+static_assert(has_numbers<Entropic<Kl<float, true, false>>>(KL_STATE_NUMBERS + ENTROPY_NUMBERS, KL_SAVED_NUMBERS));
+static_assert(has_numbers<Beside<TopK<float>, Labelled<Student<float>>, Labelled<Student<double>>>>(
+    TOP_K_STATE_NUMBERS + STUDENT_STATE_NUMBERS + LABEL_NUMBERS,
+    TOP_K_SAVED_NUMBERS + STUDENT_SAVED_NUMBERS + LABEL_NUMBERS));
 static_assert(sizeof(Witness<float>) == WITNESS_NUMBERS * sizeof(float));
+
+template <class Policy> constexpr bool IS_USUAL_POLICY = true;
+template <class Inner> constexpr bool IS_USUAL_POLICY<Entropic<Inner>> = false;
+template <class Main, class Rider, class Wide> constexpr bool IS_USUAL_POLICY<Beside<Main, Rider, Wide>> = false;
 
 // Only the usual variants are held to the few registers that BLOCKS_PER_MULTIPROCESSOR leaves, since they are few
 // enough for a test to see that none spills. Two blocks still keep 32 KB of loads in flight.
 template <class Policy, class Reader, bool IS_USUAL = true> DEVICE constexpr int resident_blocks() {
   using X = typename Reader::X;
   bool is_one_type = is_same<X, typename Reader::T> || (!Reader::HAS_TEACHER && sizeof(X) == 2);
-  bool is_usual = IS_USUAL && is_one_type && Reader::IS_PLAIN && (Policy::TERMS == 1 || sizeof(X) == 2);
+  bool is_usual = IS_USUAL && IS_USUAL_POLICY<Policy> && is_one_type && Reader::IS_PLAIN &&
+                  (Policy::TERMS == 1 || sizeof(X) == 2);
   if (is_same<typename Policy::Real, double>) return is_usual ? 2 : 1;
   return is_usual ? BLOCKS_PER_MULTIPROCESSOR : 2;
 }
 
-// The sums of the terms over the tokens that are kept, and their number.
+// The sums of the weighted terms over the tokens that are kept, and of their weights.
 template <int TERMS> struct TermTotals {
   static_assert(TERMS + 1 <= MOST_TOTALS);
 
@@ -58,6 +69,7 @@ template <class Policy> struct TallySink {
   using Real = typename Policy::Real;
 
   LossCall call;
+  const TokenLayout& layout;
   const LossOutputs& outputs;
   ForwardStorage<Policy>& storage;
 
@@ -66,6 +78,12 @@ template <class Policy> struct TallySink {
   DEVICE void store(i64 place, Real divergence, Real cross_entropy) const {
     if (outputs.divergence) static_cast<Real*>(outputs.divergence)[place] = divergence;
     if (Policy::TERMS > 1) static_cast<Real*>(outputs.cross_entropy)[place] = cross_entropy;
+  }
+
+  DEVICE void report(i64 token, LossTerms<Real> terms) const {
+    if (outputs.token_divergence) static_cast<Real*>(outputs.token_divergence)[token] = terms.divergence;
+    if (outputs.token_cross_entropy) static_cast<Real*>(outputs.token_cross_entropy)[token] = terms.cross_entropy;
+    if (outputs.token_entropy) static_cast<Real*>(outputs.token_entropy)[token] = terms.entropy;
   }
 
   // For results, `job` is a token.
@@ -78,11 +96,17 @@ template <class Policy> struct TallySink {
     typename Policy::Saved saved{};
     LossTerms<Real> terms = is_kept ? policy.finish(tally, job, saved) : LossTerms<Real>{};
     if (call.inputs.saved) call.save<Policy>(job, {saved});
+    if (outputs.reports) report(job, terms);
+    Real weight = is_kept;
+    if (call.options.is_weighted && is_kept) {
+      weight = call.token_weight<Real>(layout, job);
+      terms = {terms.divergence * weight, terms.cross_entropy * weight};
+    }
     if (outputs.reduction == NONE) return store(job, terms.divergence, terms.cross_entropy);
     TermTotals<Policy::TERMS>& totals = storage.totals[threadIdx.x];
     totals.of[0] += terms.divergence;
     if constexpr (Policy::TERMS > 1) totals.of[1] += terms.cross_entropy;
-    totals.count += is_kept;
+    totals.count += weight;
   }
 
   // All threads call it, once.
@@ -91,7 +115,9 @@ template <class Policy> struct TallySink {
     TermTotals<Policy::TERMS> totals = storage.totals[threadIdx.x];
     bool reduces = outputs.reduction != NONE;
     if (reduces ? !grid_sum(totals, outputs.ticket, outputs.partials, storage.grid) : blockIdx.x || threadIdx.x) return;
-    double divisor = outputs.reduction == MEAN ? max(totals.count, 1.0) : 1.0;
+    // The mean of no tokens is 0. That of weights which cancel is not finite.
+    bool is_empty = totals.count == 0 && totals.of[0] == 0 && totals.of[Policy::TERMS - 1] == 0;
+    double divisor = outputs.reduction == MEAN && !is_empty ? totals.count : 1.0;
     if (reduces) store(0, totals.of[0] / divisor, totals.of[Policy::TERMS - 1] / divisor);
     if (call.inputs.saved) call.saved_weight<Policy>() = 1 / divisor;
   }
@@ -105,7 +131,7 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
   __shared__ ForwardStorage<Policy> storage;
   LossCall call{inputs, options, layout.tokens};
   Policy policy(call, call.inverse_temperature());
-  TallySink<Policy> sink{call, outputs, storage};
+  TallySink<Policy> sink{call, layout, outputs, storage};
   constexpr bool IS_WHOLE = Reader::Walk::TAKES_WHOLE_TOKENS;
   Group group(IS_WHOLE ? 0 : layout.group_bits);
   sink.start();
@@ -125,13 +151,14 @@ __global__ void __launch_bounds__(THREADS, (resident_blocks<Policy, Reader>()))
 
 // Merges the `parts` tallies of each token, which are its stripes' or its shards', in an order that is fixed.
 template <class Policy>
-__global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(
-    LossInputs inputs, LossOptions options, void* states, i64 tokens, i64 parts, int group_bits, LossOutputs outputs) {
+__global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(LossInputs inputs, LossOptions options,
+    TokenLayout layout, void* states, i64 parts, int group_bits, LossOutputs outputs) {
+  i64 tokens = layout.tokens;
   using State = typename Policy::State;
   __shared__ ForwardStorage<Policy> storage;
   LossCall call{inputs, options, tokens};
   Policy policy(call, call.inverse_temperature());
-  TallySink<Policy> sink{call, outputs, storage};
+  TallySink<Policy> sink{call, layout, outputs, storage};
   Group group(group_bits);
   sink.start();
   group.for_each_job(tokens, 1, [&](i64 token, bool exists) {
@@ -212,8 +239,8 @@ template <class Policy, class Reader, class Out> struct DifferentiateTile {
       policy.hide(own);
       UNROLL for (int i = 0; i < N; i++) {
         EntrySlopes<Real> entry = slopes.at(own.x[i], own.t[i], own.start + i);
-        own.x[i] = reader.through_cap(entry.x, own.x[i], reader.call.options.softcap);
-        own.t[i] = reader.through_cap(entry.t, own.t[i], reader.call.options.target_softcap);
+        own.x[i] = reader.template of_student<Real>().through(entry.x, own.x[i]);
+        own.t[i] = reader.template of_teacher<Real>().through(entry.t, own.t[i]);
         if (run < tile.count) tile_sum += entry.temperature;
       }
       out.store(own);
@@ -234,6 +261,7 @@ DEVICE bool was_overwritten(const Reader& reader, const TokenStripe& stripe, Pai
   auto* witnesses = static_cast<const Witness<Real>*>(reader.call.inputs.witness);
   if (!witnesses || !stripe.length) return false;
   Witness<Real> now = reader.template witness<Real>(stripe), then = witnesses[stripe.token];
+  tops = {tops.x / reader.template of_student<Real>().scale, tops.t / reader.template of_teacher<Real>().scale};
   return !now.agree(now.x, then.x, tops.x, may_be_rounded) || !now.agree(now.t, then.t, tops.t, may_be_rounded);
 }
 
@@ -257,6 +285,10 @@ __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER 
     TokenStripe stripe(layout, exists ? job : 0, IS_WHOLE);
     typename Policy::Saved saved = call.saved<Policy>(stripe.token);
     LossTerms<Real> upstream = load_upstream<Policy>(arrays, stripe);
+    if (options.is_weighted) {
+      Real own = call.token_weight<Real>(layout, stripe.token);
+      upstream = {upstream.divergence * own, upstream.cross_entropy * own};
+    }
     if (exists && !saved.is_masked() && (upstream.divergence != 0 || upstream.cross_entropy != 0))
       stripe.open(call.counted_entries(), IS_WHOLE);
     Reader reader(call, stripe);

@@ -38,12 +38,12 @@ template <class Divergence> struct Labelled {
   DEVICE static Real weight(Real below_top) { return power_of_two(below_top * Real(BITS_PER_NAT)); }
 
   DEVICE bool keeps(const TokenStripe& stripe) const {
-    return divergence.keeps(stripe) && divergence.call.index(stripe) != divergence.call.options.ignore_index;
+    return divergence.keeps(stripe) && divergence.call.label(stripe) != divergence.call.options.ignore_index;
   }
 
   DEVICE State begin(const TokenStripe& stripe) {
     Vocabulary vocabulary = divergence.call.vocabulary();
-    i64 index = divergence.call.index(stripe);
+    i64 index = divergence.call.label(stripe);
     u64 place = u64(index) - vocabulary.first - stripe.first;
     label = place < u64(stripe.length) ? int(place) : -1;
     State tally;

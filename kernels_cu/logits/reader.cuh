@@ -33,19 +33,27 @@ template <class Real> struct Witness {
   }
 };
 
-// A cap of 0 is none.
-template <class Real> DEVICE Real soft_capped(Real logit, Real cap) {
-  return cap == 0 ? logit : cap * tanh(logit / cap);
-}
+// What a model does to its logits before the softmax: it scales them, and then caps them. A cap of 0 is none.
+template <class Real> struct Adjustment {
+  Real scale, cap;
 
-template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, class OwnWalk, bool CAPPED>
+  DEVICE Real operator()(Real logit) const { return cap == 0 ? logit * scale : cap * tanh(logit * scale / cap); }
+
+  // The gradient by a logit, from that by the `adjusted` one.
+  DEVICE Real through(Real slope, Real adjusted) const {
+    Real inverse = 1 / cap;  // its square could leave the type's range
+    return scale * (cap == 0 ? slope : slope * ((cap - adjusted) * inverse * ((cap + adjusted) * inverse)));
+  }
+};
+
+template <class Student, class Teacher, Access X_ACCESS, Access T_ACCESS, class OwnWalk, bool ADJUSTS>
 struct LogitReader {
   using X = Student;
   using T = Teacher;
   using Walk = OwnWalk;
   static constexpr bool HAS_TEACHER = !is_same<T, NoLogits>;
   static constexpr bool IS_PLAIN =
-      X_ACCESS == Access::aligned && T_ACCESS == X_ACCESS && !Walk::TAKES_WHOLE_TOKENS && !CAPPED;
+      X_ACCESS == Access::aligned && T_ACCESS == X_ACCESS && !Walk::TAKES_WHOLE_TOKENS && !ADJUSTS;
   static constexpr bool GATHERS = X_ACCESS == Access::strided || T_ACCESS == Access::strided;
   static constexpr int N = Walk::N;
 
@@ -71,21 +79,29 @@ struct LogitReader {
       load_run<X_ACCESS>(x + starts.of[run] * x_step(), x_step(), tile.run[run].x);
       if constexpr (HAS_TEACHER) load_run<T_ACCESS>(t + starts.of[run] * t_step(), t_step(), tile.run[run].t);
     }
-    if constexpr (CAPPED) {
+    if constexpr (ADJUSTS) {
       UNROLL for (int run = 0; run < RUNS; run++) {
         UNROLL for (int i = 0; i < M; i++) {
-          tile.run[run].x[i] = soft_capped(tile.run[run].x[i], Real(call.options.softcap));
-          tile.run[run].t[i] = soft_capped(tile.run[run].t[i], Real(call.options.target_softcap));
+          tile.run[run].x[i] = of_student<Real>()(tile.run[run].x[i]);
+          if constexpr (HAS_TEACHER) tile.run[run].t[i] = of_teacher<Real>()(tile.run[run].t[i]);
         }
       }
     }
     return tile;
   }
 
-  // The gradient by a logit, from that by the logit once it is capped.
-  template <class Real> DEVICE static Real through_cap(Real slope, Real capped, double limit) {
-    Real cap = limit, inverse = 1 / cap;  // its square could leave the type's range
-    return !CAPPED || cap == 0 ? slope : slope * ((cap - capped) * inverse * ((cap + capped) * inverse));
+  // Unless the reader ADJUSTS, these are constants that compile to nothing.
+  template <class Real> DEVICE Adjustment<Real> of_student() const {
+    return {ADJUSTS ? Real(call.options.scale) : 1, ADJUSTS ? Real(call.options.softcap) : 0};
+  }
+  template <class Real> DEVICE Adjustment<Real> of_teacher() const {
+    return {ADJUSTS ? Real(call.options.target_scale) : 1, ADJUSTS ? Real(call.options.target_softcap) : 0};
+  }
+
+  // One of the student's entries, as a tile would have it; and its gradient, from that by the adjusted logit.
+  template <class Real> DEVICE Real logit(i64 entry) const { return of_student<Real>()(widen(x[entry * x_step()])); }
+  template <class Real> DEVICE double by_entry(double slope, int entry) const {
+    return ADJUSTS ? slope * of_student<Real>().through(1, logit<Real>(entry)) : slope;
   }
 
   // The token's first entries. It must have one that counts.

@@ -60,8 +60,8 @@ template <class Real> struct Temperature {
   }
 };
 
-// A token's results, or the gradients that come back for them.
-template <class Real> struct LossTerms { Real divergence, cross_entropy; };
+// A token's results, or the gradients that come back for them. The entropy has none.
+template <class Real> struct LossTerms { Real divergence, cross_entropy, entropy; };
 
 // One entry's gradients, and its share of -T times the temperature's. The logits enter the divergence as x / T and
 // t / T, so that share is each logit times its gradient. A token's gradients sum to 0, so any origin will do.

@@ -17,6 +17,8 @@ struct TokenLayout {
       sum.x += index * axis[k].strides.x;
       sum.t += index * axis[k].strides.t;
       sum.indices += index * axis[k].strides.indices;
+      sum.labels += index * axis[k].strides.labels;
+      sum.mask += index * axis[k].strides.mask;
       sum.gate += index * axis[k].strides.gate;
       sum.label_gate += index * axis[k].strides.label_gate;
       if (outermost) break;

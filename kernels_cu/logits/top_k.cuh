@@ -194,7 +194,7 @@ template <class Wide> struct TopK {
   }
 
   template <class Reader> DEVICE double scaled_logit(const Reader& reader, TeacherPair pair) const {
-    return widen(reader.x[i64(pair.place) * reader.x_step()]) * inverse_temperature;
+    return reader.template logit<Real>(pair.place) * inverse_temperature;
   }
 
   // All threads call it. The tops come first, so that a thread with no pair takes no exponential in fp64.
@@ -310,7 +310,7 @@ template <class Wide> struct TopK {
       MixedPair own = beta() != 0 ? mixed(w, log_w, q, log_q) : MixedPair{0, -w, w == 0 ? 0 : w * (log_w - log_q)};
       double slope = scale * (saved.total_weight * q + own.of_q);
       if (slope != 0) of_temperature += slope * (below_top / inverse_temperature);
-      if (of_x) of_x[pair.place] = narrow<X>(slope);
+      if (of_x) of_x[pair.place] = narrow<X>(reader.template by_entry<Real>(slope, pair.place));
       double by_logprob = scale / inverse_temperature * (own.of_w - (w == 0 ? 0 : w * saved.teacher_offset));
       if (of_t) store_rounded(of_t, stripe.token * call.options.k + j, RealType(call.options.t_type), by_logprob);
     });

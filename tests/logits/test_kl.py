@@ -51,7 +51,7 @@ def test_the_mean_of_no_tokens_is_zero(library):
         ({"vocab_size": 3, "target": np.ones((2, 2))}, ValueError, "the last axis of target has 2 entries"),
         ({"vocab_size": 0}, ValueError, "vocab_size must be at least 1"),
         ({"vocab_size": 2.0}, TypeError, "vocab_size must be an integer"),
-        ({"mask": np.ones(2, "f4")}, TypeError, "mask must hold booleans or integers.*float32"),
+        ({"mask": np.ones(2, "c8")}, TypeError, "mask must hold booleans, integers or real weights.*complex64"),
         ({"mask": [True, True]}, TypeError, "mask must be a .* list"),
         ({"mask": np.ones(3, "?")}, ValueError, r"mask must have one value per token, in the shape \(2,\), .* \(3,\)"),
         ({"mask": np.ones((2, 3), "?")}, ValueError, "mask must have one value per token"),

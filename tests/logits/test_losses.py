@@ -124,11 +124,11 @@ def test_a_repeated_index_counts_once(library, checks, monkeypatch):
 @pytest.mark.parametrize("changed", [0, 1])
 def test_overwritten_logits_give_nan_for_their_token(loss, changed):
     operands = [STUDENT.repeat(2, 0), (LOGPROBS if loss.tail else TEACHER).repeat(2, 0)]
-    indices = INDICES.repeat(2, 0) if loss.tail else np.array([1, 2]) if loss.has_labels else None
-    _, _, saved, witness = forward(*operands, indices, None, 1, "sum", loss)
+    indices, labels = INDICES.repeat(2, 0) if loss.tail else None, np.array([1, 2]) if loss.has_labels else None
+    _, _, saved, witness = forward(*operands, indices, None, 1, "sum", loss, labels=labels)
     operands[changed][1] -= 0.731
     one = np.ones((), "f4")
-    gradient = backward(one, one, *operands, indices, 1, saved, witness, loss, (True, True, False))[0]
+    gradient = backward(one, one, *operands, indices, 1, saved, witness, loss, (True, True, False), labels=labels)[0]
     np.testing.assert_array_equal(np.isnan(gradient), [[False] * 4, [True] * 4])
 
 
@@ -174,17 +174,29 @@ def test_capped_logits_become_their_own_gradient(library):
         reference.from_logits(capped, 7 * np.tanh(t.astype("f8") / 7), 2, live),
         reference.cross_entropy(capped, labels, live),
     )
-    operands = library.put(x.copy()), library.put(t), library.put(labels)
-    *results, saved, witness = forward(*operands, None, 2, "sum", loss)
+    operands = library.put(x.copy()), library.put(t), None
+    given = {"labels": library.put(labels)}
+    *results, saved, witness = forward(*operands, None, 2, "sum", loss, **given)
     np.testing.assert_allclose([library.get(of) for of in results], [term.tokens.sum() for term in terms], 1e-5)
     weights = library.put(np.array(3, "f4")), library.put(np.array(0.5, "f4"))
-    gradient = backward(*weights, *operands, 2, saved, witness, loss, (True, False, False), overwrite=True)[0]
+    gradient = backward(*weights, *operands, 2, saved, witness, loss, (True, False, False), overwrite=True, **given)[0]
     expected = (3 * terms[0].d_input + 0.5 * terms[1].d_input) * (1 - (capped / 5) ** 2)
     np.testing.assert_allclose(library.get(gradient), expected, 1e-4, 2e-7)
     if not isinstance(operands[0], np.ndarray) and not getattr(operands[0], "is_cpu", False):
         assert_same_bits(library.get(operands[0]), library.get(gradient))
     with pytest.raises(ValueError, match="must be whole and C-contiguous"):
-        backward(*weights, operands[0][:1], *operands[1:], 2, saved, None, loss, (True, False, False), overwrite=True)
+        backward(
+            *weights,
+            operands[0][:1],
+            *operands[1:],
+            2,
+            saved,
+            None,
+            loss,
+            (True, False, False),
+            overwrite=True,
+            **given,
+        )
 
 
 @pytest.mark.cuda

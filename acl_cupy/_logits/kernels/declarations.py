@@ -51,6 +51,8 @@ class LossOptions(NamedTuple):
     tail_rule: Int
     softcap: Double = 0
     target_softcap: Double = 0
+    scale: Double = 1
+    target_scale: Double = 1
     ignore_index: I64 = 0
     first_entry: I64 = 0
     vocab_size: I64 = 0  # 0 if only the device knows it
@@ -61,7 +63,11 @@ class LossOptions(NamedTuple):
     k: Int = 0
     t_type: Int = 0
     index_type: IntegerType = IntegerType(0, 0)
+    label_type: IntegerType = IntegerType(0, 0)
     mask_type: IntegerType = IntegerType(0, 0)
+    mask_bits: I64 = -1  # of which a token that is kept has one set
+    is_weighted: Int = 0
+    weight_type: Int = 0
 
 
 @struct
@@ -73,6 +79,7 @@ class LossInputs(NamedTuple):
     temperature: Address = None  # or null, and then its inverse is given
     inverse_temperature: Annotated[Argument | None, "double"] = None
     shard: Annotated[Pointer, "const i64*"] = None  # this shard's first entry, and the width of all shards together
+    labels: Address = None
     saved: Address = None
     witness: Address = None
 
@@ -85,6 +92,10 @@ class LossOutputs(NamedTuple):
     ticket: Ticket = None
     partials: Address = None
     reduction: Int = 0
+    reports: Int = 0  # whether any of these is given: each token's unweighted terms
+    token_divergence: Address = None
+    token_cross_entropy: Address = None
+    token_entropy: Address = None
 
 
 @struct
@@ -102,6 +113,18 @@ class GradientArrays(NamedTuple):
 @cached
 def integer_type(dtype: np.dtype | None) -> IntegerType:
     return IntegerType(0, 0) if dtype is None else IntegerType(dtype.itemsize, dtype.kind == "i")
+
+
+def mask_options(dtype: np.dtype | None) -> dict[str, Any]:
+    """The fields of `LossOptions` that tell how to read a mask."""
+    if dtype is None or dtype not in REAL_TYPES:
+        return {"mask_type": integer_type(dtype)}
+    return {
+        "mask_type": IntegerType(dtype.itemsize, True),
+        "mask_bits": 2 ** (8 * dtype.itemsize - 1) - 1,
+        "is_weighted": True,
+        "weight_type": REAL_TYPES[dtype],
+    }
 
 
 def _cap(value: float | None) -> float:
@@ -129,6 +152,8 @@ def packed_options(loss: Loss, temperature: np.dtype | None, **of_operands: Any)
         tail_rule=losses.TAILS.index(loss.tail) if loss.tail else 0,
         softcap=_cap(loss.softcap),
         target_softcap=_cap(loss.target_softcap),
+        scale=loss.scale,
+        target_scale=loss.target_scale,
         ignore_index=loss.ignore_index or 0,
         **of_operands,
     )
@@ -137,9 +162,9 @@ def packed_options(loss: Loss, temperature: np.dtype | None, **of_operands: Any)
 
 @cached
 def reader(
-    x: str, t: str, walk: str, x_access: str = "aligned", t_access: str = "aligned", capped: bool = False
+    x: str, t: str, walk: str, x_access: str = "aligned", t_access: str = "aligned", adjusts: bool = False
 ) -> str:
-    return f"LogitReader<{x}, {t}, Access::{x_access}, Access::{t_access}, {walk}, {str(capped).lower()}>"
+    return f"LogitReader<{x}, {t}, Access::{x_access}, Access::{t_access}, {walk}, {str(adjusts).lower()}>"
 
 
 _SOURCE = Source(
@@ -156,17 +181,22 @@ FORWARD = Kernel(
         ("Labelled<Kl<float, false, false>>", reader("BFloat16", "BFloat16", any_length(8, 2), "aligned", "shifted")),
         (
             "Labelled<Normalisers<double>>",
-            reader("Half", "double", any_length(2, 2), "strided", "strided", capped=True),
+            reader("Half", "double", any_length(2, 2), "strided", "strided", adjusts=True),
         ),
         ("Mixture<float, false, true>", reader("BFloat16", "BFloat16", fixed_length(33, 8, [33]))),
         ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
         ("TopKMixture<float>", reader("BFloat16", "NoLogits", any_length(8, 1))),
+        ("Entropic<Labelled<Kl<float, false, false>>>", reader("BFloat16", "BFloat16", any_length(8, 2))),
+        (
+            "Beside<TopK<float>, Entropic<Labelled<Student<float>>>, Entropic<Labelled<Student<double>>>>",
+            reader("BFloat16", "NoLogits", any_length(8, 1), adjusts=True),
+        ),
     ],
 )
 MERGE = Kernel(
     _SOURCE,
     "logits_merge_kernel",
-    {**_CALL, "states": Address, "tokens": I64, "parts": I64, "group_bits": Int, "outputs": LossOutputs},
+    {**_CALL, "layout": TokenLayout, "states": Address, "parts": I64, "group_bits": Int, "outputs": LossOutputs},
     "threads",
     samples=[("Kl<double, true, true>",)],
 )
@@ -179,11 +209,18 @@ BACKWARD = Kernel(
         ("Kl<float, false, false>", reader("BFloat16", "BFloat16", any_length(8, 2)), True, True, True),
         (
             "Labelled<Mixture<float, true, false>>",
-            reader("float", "float", any_length(4, 2), capped=True),
+            reader("float", "float", any_length(4, 2), adjusts=True),
             True,
             False,
             False,
         ),
         ("TopK<float>", reader("BFloat16", "NoLogits", any_length(8, 1)), True, False, True),
+        (
+            "Beside<TopK<float>, Labelled<Student<float>>, Labelled<Student<double>>>",
+            reader("BFloat16", "NoLogits", any_length(8, 1), adjusts=True),
+            True,
+            False,
+            True,
+        ),
     ],
 )

@@ -21,6 +21,8 @@ _KL_STATE, _KL_SAVED = constant("KL_STATE_NUMBERS", 6), constant("KL_SAVED_NUMBE
 _MIXTURE_STATE, _MIXTURE_SAVED = constant("MIXTURE_STATE_NUMBERS", 4), constant("MIXTURE_SAVED_NUMBERS", 6)
 _TOP_K_STATE, _TOP_K_SAVED = constant("TOP_K_STATE_NUMBERS", 8), constant("TOP_K_SAVED_NUMBERS", 7)
 _LABEL_NUMBERS = constant("LABEL_NUMBERS", 2)  # that `Labelled` adds to each
+_ENTROPY_NUMBERS = constant("ENTROPY_NUMBERS", 2)  # that `Entropic` adds to the state
+_STUDENT_STATE, _STUDENT_SAVED = constant("STUDENT_STATE_NUMBERS", 2), constant("STUDENT_SAVED_NUMBERS", 1)
 WITNESS_NUMBERS = constant("WITNESS_NUMBERS", 2)
 
 Stage = Literal["first", "second", "backward"]  # the passes over the logits
@@ -71,7 +73,7 @@ def number_type(loss: Loss, real: np.dtype) -> np.dtype:
 def saved_numbers(loss: Loss) -> int:
     """In the policy's `Saved`."""
     if loss.is_top_k:
-        return _TOP_K_SAVED
+        return _TOP_K_SAVED + (_STUDENT_SAVED + _LABEL_NUMBERS if loss.has_labels else 0)
     return (_MIXTURE_SAVED if loss.exchanges == 2 else _KL_SAVED) + (_LABEL_NUMBERS if loss.has_labels else 0)
 
 
@@ -82,10 +84,12 @@ def saved_size(loss: Loss, tokens: int) -> int:
 
 def state_size(loss: Loss, second: bool = False) -> int:
     """The numbers in the policy's `State`, in the first pass or the second."""
-    if loss.is_top_k and not second:
-        return _TOP_K_STATE
-    of_labels = _LABEL_NUMBERS if loss.has_labels and not second else 0
-    return (_MIXTURE_STATE if loss.exchanges == 2 else _KL_STATE) + of_labels
+    if second:
+        return _MIXTURE_STATE
+    of_student = _LABEL_NUMBERS * loss.has_labels + _ENTROPY_NUMBERS * loss.reports
+    if loss.is_top_k:
+        return _TOP_K_STATE + (_STUDENT_STATE + of_student if of_student else 0)
+    return (_MIXTURE_STATE if loss.exchanges == 2 else _KL_STATE) + of_student
 
 
 @cached
@@ -102,7 +106,9 @@ def policy(loss: Loss, real: np.dtype, stage: Stage, fine: bool = True) -> str:
     """The CUDA type. Logits are `fine` unless both have 16 bits."""
     wide = C_NAMES[real]
     if loss.is_top_k:
-        return f"TopKMixture<{wide}>" if stage == "second" else f"TopK<{wide}>"
+        name = f"TopKMixture<{wide}>" if stage == "second" else f"TopK<{wide}>"
+        rider, wide_rider = (_wrapped(f"Student<{own}>", loss, stage) for own in (wide, "double"))
+        return name if rider.startswith("Student") else f"Beside<{name}, {rider}, {wide_rider}>"
     if loss.exchanges == 1:
         name = f"Kl<{wide}, {_spelled(fine)}, {_spelled(loss.beta == 1)}>"
     elif stage == "first":
@@ -110,7 +116,13 @@ def policy(loss: Loss, real: np.dtype, stage: Stage, fine: bool = True) -> str:
     else:
         rough = not fine and _ROUGH_BETAS[0] <= loss.beta <= _ROUGH_BETAS[1]
         name = f"Mixture<{wide}, {_spelled(fine)}, {_spelled(rough)}>"
-    return f"Labelled<{name}>" if loss.has_labels and stage != "second" else name
+    return _wrapped(name, loss, stage)
+
+
+def _wrapped(name: str, loss: Loss, stage: Stage) -> str:
+    """With the student's own terms, which the first pass finds."""
+    name = f"Labelled<{name}>" if loss.has_labels and stage != "second" else name
+    return f"Entropic<{name}>" if loss.reports and stage == "first" else name
 
 
 def _spelled(flag: bool) -> str:
@@ -170,10 +182,14 @@ def token_shape(
         tokens = broadcast_shape(input[:-1], target[:-1])
     except ValueError:
         raise ValueError(f"input and {teacher} must broadcast, but have shapes {input} and {target}") from None
-    for name, own in (("mask", mask), ("labels", labels)):
-        if own is not None and not _broadcasts(own, tokens):
-            raise ValueError(f"{name} must have one value per token, in the shape {tokens}, but has shape {own}")
+    check_per_token("mask", mask, tokens)
+    check_per_token("labels", labels, tokens)
     return tokens
+
+
+def check_per_token(name: str, shape: Shape | None, tokens: Shape) -> None:
+    if shape is not None and not _broadcasts(shape, tokens):
+        raise ValueError(f"{name} must have one value per token, in the shape {tokens}, but has shape {shape}")
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:

@@ -25,6 +25,7 @@ from .declarations import (
     LossInputs,
     LossOutputs,
     integer_type,
+    mask_options,
     packed_options,
     reader,
 )
@@ -47,6 +48,7 @@ class LossSpecs(NamedTuple):
     mask: Spec | None
     temperature: np.dtype | None  # if it is on the device
     shard: Shard
+    labels: Spec | None = None
 
 
 class Terms(NamedTuple):
@@ -54,26 +56,32 @@ class Terms(NamedTuple):
 
     divergence: Argument | None = None
     cross_entropy: Argument | None = None
+    token_divergence: Argument | None = None  # these three are unweighted, for a loss that `reports`
+    token_cross_entropy: Argument | None = None
+    token_entropy: Argument | None = None
 
 
 @cached
 def forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves: bool) -> Program:
     """It takes the operands of `_Call`.
 
-    It gives the divergence and the cross-entropy and, if it `saves`, the saved numbers and the witness.
+    It gives the divergence and the cross-entropy and, if it `saves`, the saved numbers and the witness. If the loss
+    `reports`, each token's three terms follow.
     """
     p = Program(card)
     call = _Call(p, loss, specs)
     result = _result(call.tokens, call.real, reduction)
     divergence, cross_entropy = p.output(result), p.output(result if loss.has_labels else None)
     saved, witness = p.output(call.saved if saves else None), p.output(call.witness if saves else None)
+    terms = _with_reports(p, loss, Terms(divergence, cross_entropy), call.tokens, call.real)
     if loss.exchanges == 1:
-        call.tally("first", saved, witness, Terms(divergence, cross_entropy), reduction)
+        call.tally("first", saved, witness, terms, reduction)
         return p
     saved = saved or p.temporary(call.saved)
     with p.scope():
-        call.tally("first", saved, witness, Terms(None, cross_entropy), reduction if loss.has_labels else "none")
-    call.tally("second", saved, None, Terms(divergence), reduction)
+        of_student = terms._replace(divergence=None, token_divergence=None)
+        call.tally("first", saved, witness, of_student, reduction if loss.has_labels else "none")
+    call.tally("second", saved, None, Terms(divergence, token_divergence=terms.token_divergence), reduction)
     return p
 
 
@@ -95,11 +103,18 @@ def shard_states(card: Card, loss: Loss, specs: LossSpecs, is_second: bool) -> P
 
 @cached
 def merge_states(
-    card: Card, loss: Loss, states: Spec, real: np.dtype, temperature: np.dtype | None, reduction: str, is_second: bool
+    card: Card,
+    loss: Loss,
+    states: Spec,
+    real: np.dtype,
+    temperature: np.dtype | None,
+    reduction: str,
+    is_second: bool,
+    weights: Spec | None = None,
 ) -> Program:
-    """It takes all shards' packed states, the temperature, its inverse, and the numbers that the first merge saved.
+    """It takes all shards' packed states, the temperature, its inverse, the weights, and what the first merge saved.
 
-    It gives the divergence, the cross-entropy and the saved numbers.
+    It gives the divergence, the cross-entropy, the saved numbers and, if the loss `reports`, each token's three terms.
     """
     shape = states.shape[1:-1]
     own = losses.states_spec(loss, shape, real, is_second)
@@ -107,19 +122,26 @@ def merge_states(
         raise ValueError(
             f"states must be {own.shape[-1]} numbers of {own.dtype} per shard and token, but have shape {states.shape}"
         )
+    losses.check_per_token("mask", weights.shape if weights else None, shape)
     p, result, saved_spec = Program(card), _result(shape, real, reduction), losses.saved_spec(loss, shape, real)
     gathered = p.input(states)
-    inputs = LossInputs(temperature=p.input(), inverse_temperature=p.value(Double))
+    inputs = LossInputs(temperature=p.input(), inverse_temperature=p.value(Double), mask=p.input(weights))
     earlier = p.input()
     terms = Terms(
         divergence=p.output(result if is_second or loss.exchanges == 1 else None),
         cross_entropy=p.output(result if loss.has_labels and not is_second else None),
     )
     saved = p.output(saved_spec)
+    terms = _with_reports(p, loss, terms, shape, real, is_second)
     if is_second:
         p.copy(saved, earlier, saved_spec.nbytes)
     policy = losses.policy(loss, real, "second" if is_second else "first")
-    _merge(p, policy, inputs._replace(saved=saved), packed_options(loss, temperature), gathered, terms, reduction)
+    options, unread = (
+        packed_options(loss, temperature, **mask_options(weights.dtype if weights else None)),
+        packed_spec((), real),
+    )
+    layout = tokens.share_out(card, (*shape, 1), TokenOperands(unread, unread, mask=weights), [1], 1)
+    _merge(p, policy, inputs._replace(saved=saved), options, layout, gathered, terms, reduction)
     return p
 
 
@@ -137,7 +159,7 @@ def backward(
     """It takes the operands of `_Call`, the saved numbers, the witness and the upstream gradients.
 
     It gives the wanted gradients of `x`, `t` and the temperature. If it `overwrites`, the first is in `x` instead.
-    The saved numbers tell which tokens were masked.
+    The saved numbers tell which tokens were masked, so a mask is read only for its weights.
     """
     p = Program(card)
     call, x, t = _Call(p, loss, specs), specs.x, specs.t
@@ -173,14 +195,16 @@ def backward(
 class _Call:
     """A checked call, and the launches that read its logits.
 
-    It declares the operands, which are the fields of `LossInputs` from `x` to `shard`.
+    It declares the operands, which are the fields of `LossInputs` from `x` to `labels`.
     """
 
     def __init__(self, p: Program, loss: Loss, specs: LossSpecs) -> None:
-        x, t, indices, mask = specs.x, specs.t, specs.indices, specs.mask
+        x, t, indices, mask, labels = specs.x, specs.t, specs.indices, specs.mask, specs.labels
         self.p, self.tuning, self.loss, self.specs = p, LogitsTuning.on(p.card), loss, specs
         shapes = x.shape, t.shape, indices.shape if indices else None, mask.shape if mask else None
-        self.tokens = losses.token_shape(loss, *shapes, shard=specs.shard is not None)
+        self.tokens = losses.token_shape(
+            loss, *shapes, shard=specs.shard is not None, labels=labels.shape if labels else None
+        )
         self.real = losses.real_type(x.dtype, t.dtype)
         self.logits = [x] if loss.is_top_k else [x, t]  # what the tiles read
         widest = max([spec.dtype.itemsize for spec in self.logits])
@@ -196,6 +220,7 @@ class _Call:
             temperature=p.input(None if specs.temperature is None else packed_spec((), specs.temperature)),
             inverse_temperature=p.value(Double),
             shard=p.input(_SHARD_BOUNDS if specs.shard == "on device" else None),
+            labels=p.input(labels),
         )
         first_entry, vocab_size, self.counted = self._vocabulary()
         self.options = packed_options(
@@ -210,7 +235,8 @@ class _Call:
             k=t.shape[-1] if loss.is_top_k else 0,
             t_type=REAL_TYPES[t.dtype],
             index_type=integer_type(indices.dtype if indices else None),
-            mask_type=integer_type(mask.dtype if mask else None),
+            label_type=integer_type(labels.dtype if labels else None),
+            **mask_options(mask.dtype if mask else None),
         )
 
     @property
@@ -233,7 +259,7 @@ class _Call:
         """One pass over the logits, which ends in the `terms` or else in the tokens' `states`."""
         p, loss, inputs = self.p, self.loss, self.inputs(saved=saved, witness=witness)
         if not self._forward_share:
-            self._forward_share = self._share(self.specs.x, self.counted, self.specs.mask, None, is_forward=True)
+            self._forward_share = self._share(self.specs.x, self.counted, None, None, is_forward=True)
         layout, blocks, spelled = self._forward_share
         kernel = FORWARD.variant(self.tuning, losses.policy(loss, self.real, stage, self.is_fine), spelled)
         if layout.stripes == 1:
@@ -244,7 +270,9 @@ class _Call:
         p.launch(
             kernel, blocks, inputs=inputs, options=self.options, layout=layout, outputs=LossOutputs(states=stripes)
         )
-        _merge(p, losses.policy(loss, self.real, stage), inputs, self.options, stripes, terms, reduction, states)
+        _merge(
+            p, losses.policy(loss, self.real, stage), inputs, self.options, layout, stripes, terms, reduction, states
+        )
 
     def differentiate(
         self,
@@ -258,7 +286,7 @@ class _Call:
         """One launch, which writes the gradients that are given."""
         tiled_t = None if self.loss.is_top_k else of_t
         anchor = (of_x or tiled_t or self.x).spec
-        gate, label_gate = (given.spec if given else None for given in upstream)
+        gate, label_gate = (given.spec if given else None for given in (upstream.divergence, upstream.cross_entropy))
         layout, blocks, spelled = self._share(anchor, anchor.shape[-1], gate, label_gate, is_forward=False)
         policy = losses.policy(self.loss, self.real, "backward", self.is_fine)
         kernel = BACKWARD.variant(self.tuning, policy, spelled, bool(of_x), bool(tiled_t), bool(of_temperature))
@@ -293,8 +321,10 @@ class _Call:
     ) -> _Share:
         """For a launch over `entries` per token, with runs aligned in `anchor`."""
         card, tuning, specs, is_top_k = self.p.card, self.tuning, self.specs, self.loss.is_top_k
-        indices = per_token(specs.indices) if specs.indices and is_top_k else specs.indices
-        operands = TokenOperands(per_token(specs.x), per_token(specs.t), indices, gate, label_gate)
+        indices = per_token(specs.indices) if specs.indices else None
+        operands = TokenOperands(
+            per_token(specs.x), per_token(specs.t), indices, gate, label_gate, specs.labels, specs.mask
+        )
         steps = [entry_step(spec) for spec in self.logits]
         dense_entries = tuning.forward_entries if is_forward else tuning.backward_entries
         thread_entries = tuning.top_k_entries if is_top_k else dense_entries
@@ -313,14 +343,11 @@ class _Call:
                 if entry_step(anchor) == 1 and (spacing := tokens.token_spacing(tuning, layout, run_entries)) > 1:
                     layout = layout._replace(spacing=spacing)
 
-        x_access = self._access(specs.x, anchor)
+        x_access, adjusts = self._access(specs.x, anchor), self.loss.adjusts
         if is_top_k:
-            return layout, blocks, reader(C_NAMES[specs.x.dtype], "NoLogits", walk, x_access, x_access)
-        t_access, capped = (
-            self._access(specs.t, anchor),
-            bool(self.loss.softcap or self.loss.target_softcap),
-        )
-        return layout, blocks, reader(C_NAMES[specs.x.dtype], C_NAMES[specs.t.dtype], walk, x_access, t_access, capped)
+            return layout, blocks, reader(C_NAMES[specs.x.dtype], "NoLogits", walk, x_access, x_access, adjusts)
+        t_access = self._access(specs.t, anchor)
+        return layout, blocks, reader(C_NAMES[specs.x.dtype], C_NAMES[specs.t.dtype], walk, x_access, t_access, adjusts)
 
     def _is_short(self, layout: TokenLayout, most_entries: int) -> bool:
         """Whether the size is known here, and there are tokens enough to be worth a kernel of its own."""
@@ -347,24 +374,41 @@ def _merge(
     policy: str,
     inputs: LossInputs,
     options: bytes,
+    layout: TokenLayout,
     parts: Argument,
     terms: Terms,
     reduction: str,
     states: Argument | None = None,
 ) -> None:
     """Joins the tallies along the first axis of `parts`, which are stripes or shards."""
-    tuning, count, token_count = LogitsTuning.on(p.card), parts.spec.shape[0], prod(parts.spec.shape[1:-1])
+    tuning, count = LogitsTuning.on(p.card), parts.spec.shape[0]
     group_bits = (min(count, tuning.threads) - 1).bit_length()
-    blocks = blocks_for(p.card, token_count, group_bits)
+    blocks = blocks_for(p.card, layout.tokens, group_bits)
     p.launch(
-        MERGE.variant(tuning, policy), blocks, inputs=inputs, options=options, states=parts, tokens=token_count,
+        MERGE.variant(tuning, policy), blocks, inputs=inputs, options=options, layout=layout, states=parts,
         parts=count, group_bits=group_bits, outputs=_outputs(p, blocks, terms, reduction, states),
     )  # fmt: skip
 
 
 def _outputs(p: Program, blocks: int, terms: Terms, reduction: str, states: Argument | None) -> LossOutputs:
     ticket, partials = _grid_sum(p, blocks, 0 if reduction == "none" else MOST_TOTALS)
-    return LossOutputs(terms.divergence, terms.cross_entropy, states, ticket, partials, REDUCTIONS[reduction])
+    reports = bool(terms.token_divergence or terms.token_entropy)
+    return LossOutputs(
+        states=states, ticket=ticket, partials=partials, reduction=REDUCTIONS[reduction], reports=reports,
+        **terms._asdict(),
+    )  # fmt: skip
+
+
+def _with_reports(p: Program, loss: Loss, terms: Terms, shape: Shape, real: np.dtype, is_second: bool = False) -> Terms:
+    """Declares each token's terms, if the loss `reports`: those of the results in `terms`, and the entropy."""
+    if not loss.reports:
+        return terms
+    each = packed_spec(shape, real)
+    return terms._replace(
+        token_divergence=p.output(each if terms.divergence else None),
+        token_cross_entropy=p.output(each if terms.cross_entropy else None),
+        token_entropy=p.output(None if is_second else each),
+    )
 
 
 def _grid_sum(p: Program, blocks: int, doubles: int) -> tuple[Argument | None, Argument | None]:

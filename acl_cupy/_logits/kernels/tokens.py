@@ -39,9 +39,11 @@ class LogitsTuning(Tuning):
 class TokenOffsets(NamedTuple):
     x: I64
     t: I64
-    indices: I64  # the labels, or the top-k indices
-    gate: I64  # the mask in the forward pass, and the divergence's upstream gradient in the backward pass
-    label_gate: I64  # the cross-entropy's upstream gradient
+    indices: I64  # a top-k teacher's
+    gate: I64  # the divergence's upstream gradient
+    label_gate: I64  # the cross-entropy's
+    labels: I64
+    mask: I64
 
 
 @struct
@@ -62,7 +64,7 @@ class TokenLayout(NamedTuple):
     spacing: I64 = 1  # between the tokens of a warp that gathers strided entries
 
 
-_STILL_AXIS = TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0))
+_STILL_AXIS = TokenAxis(1, TokenOffsets(0, 0, 0, 0, 0, 0, 0))
 
 
 class TokenOperands(NamedTuple):
@@ -73,6 +75,8 @@ class TokenOperands(NamedTuple):
     indices: Spec | None = None
     gate: Spec | None = None
     label_gate: Spec | None = None
+    labels: Spec | None = None
+    mask: Spec | None = None
 
 
 def per_token(spec: Spec) -> Spec:

@@ -53,8 +53,17 @@ def run(stream, x, t, reduction="none", temperature=1.0, mask=None, upstream=Non
     """
     loss, indices = options.get("loss", KL), options.get("indices")
     operands = [upload(stream, of) if isinstance(of, np.ndarray) else of for of in (x, t, indices, mask)]
-    specs = LossSpecs(*(of and of.tensor.spec for of in operands), None, None)
-    inputs = *(of.tensor.address if of else 0 for of in operands), 0, 1 / temperature, 0
+    labels = None
+    if loss.has_labels:
+        operands[2], labels = None, operands[2]
+    specs = LossSpecs(*(of and of.tensor.spec for of in operands), None, None, labels and labels.tensor.spec)
+    inputs = (
+        *(of.tensor.address if of else 0 for of in operands),
+        0,
+        1 / temperature,
+        0,
+        labels and labels.tensor.address,
+    )
     program = programs.forward(stream.card, loss, specs, reduction, upstream is not None)
     divergence, cross_entropy, saved, witness = run_program(stream, program, *inputs)
     result = np.stack([divergence.get(), cross_entropy.get()]) if cross_entropy else divergence.get()
