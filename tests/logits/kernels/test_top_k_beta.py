@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from acl_cupy._core.types import BFLOAT16, FLOAT64
 from acl_cupy._logits.kernels.losses import TAILS, Loss
 from tests.cards import card
 from tests.logits import reference
@@ -122,3 +123,12 @@ def test_both_ignores_the_other_entries_however_large(stream, beta):
     after = run(stream, x, logprobs, upstream=1, wanted=ALL, loss=loss, indices=indices + 1)
     for one, other in zip(before, after, strict=True):
         np.testing.assert_array_equal(one, other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [FLOAT64, BFLOAT16], ids=str)
+def test_other_types_and_transposed_logits(stream, dtype):
+    x, t = logits((2500, 6), dtype)
+    logprobs, indices = reference.best(t.T, 7, 0.7, np.result_type(t, "f4"))
+    for loss in (Loss(0.3, "renormalize"), Loss(1, "bucket"), Loss(0.9, "both")):
+        check(stream, x.T, logprobs, "mean", 0.7, wanted=ALL, loss=loss, indices=indices)
