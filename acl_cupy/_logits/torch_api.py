@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Real
 from typing import Any
 
 import torch
 
-from .._core.checks import check_choice
-from .api import check_beta, check_ignore_index, check_integer
-from .eager import Loss
+from .api import check_integer
 from .teachers import TopK
-from .torch.chunks import Projection
-from .torch.linear import linear_loss
+from .torch.linear import Projection, linear_loss
 from .torch.options import check_options
 from .torch.whole import whole_loss
 
@@ -85,27 +80,33 @@ def distillation_loss(
 def linear_distillation_loss(
     hidden: torch.Tensor,
     weight: torch.Tensor,
-    target_hidden: torch.Tensor,
-    target_weight: torch.Tensor,
+    target_hidden: torch.Tensor | TopK,
+    target_weight: torch.Tensor | None = None,
     labels: torch.Tensor | None = None,
     reduction: str = "mean",
     *,
     bias: torch.Tensor | None = None,
     target_bias: torch.Tensor | None = None,
-    softcap: float | None = None,
-    target_softcap: float | None = None,
+    chunk_tokens: int | None = None,
     beta: float = 0,
     temperature: float | torch.Tensor = 1,
     mask: torch.Tensor | None = None,
     ignore_index: int = -100,
     divergence_weight: float = 1,
     label_weight: float = 0,
-    chunk_tokens: int | None = None,
-) -> torch.Tensor:
-    """`divergence_weight * divergence + label_weight * cross_entropy` of the logits `hidden @ weight.T + bias`.
+    scale: float = 1,
+    target_scale: float = 1,
+    softcap: float | None = None,
+    target_softcap: float | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+    return_terms: bool = False,
+) -> Any:
+    """`distillation_loss` of the logits `hidden @ weight.T + bias`, which exist only a chunk of tokens at a time.
 
-    The terms are those of `acl_cupy.distillation_terms`, with no T² factor. The logits exist a chunk of tokens at a
-    time, in float32 or float64, and the gradients are made in the same visit.
+    The logits are float32 or float64. For a sum or a mean, the gradients are made in the same visit; for "none", the
+    backward pass multiplies again. Masked tokens enter no product, so a call with a mask or labels waits once for the
+    device. While a CUDA graph is captured, it multiplies them all and does not wait.
 
     Plain `hidden` beside a DTensor `weight` means data parallelism, as under `fully_shard`. The loss is this rank's,
     the weight is gathered in `hidden`'s type, and its gradient is averaged over the ranks.
@@ -113,18 +114,18 @@ def linear_distillation_loss(
     Args:
         hidden: the student's hidden states. The last axis holds the features, and the others are tokens.
         weight, bias: the student's last layer, with a row per vocabulary entry, as in `torch.nn.Linear`.
-        target_hidden, target_weight, target_bias: the teacher's, with the same tokens and vocabulary. They get no
-            gradient.
-        labels: an integer per token. One outside the vocabulary gives NaN.
-        reduction: "sum", or "mean" over the tokens that are kept.
-        softcap, target_softcap: a number c, to cap that model's logits as `c * tanh(z / c)`.
-        beta, temperature, mask, ignore_index: as for `acl_cupy.distillation_terms`.
-        divergence_weight, label_weight: numbers. A `label_weight` other than 0 needs `labels`.
-        chunk_tokens: the tokens in a chunk. By default, both models' logits together take at most 1 GiB.
+        target_hidden, target_weight, target_bias: the teacher's, with the same tokens. Without `target_weight`,
+            `target_hidden` is the teacher's logits or an `acl_cupy.TopK`. The teacher gets no gradient.
+        chunk_tokens: the tokens in a chunk. By default, as many as make 1 GiB of both models' logits, but at least
+            2,048 if those take at most 4 GiB. With `group` the default is 2,048, and all ranks must pass one value.
+        group: a `torch.distributed` process group, whose ranks hold shards of the heads' rows, or of the teacher's
+            logits, in rank order. All else is whole on every rank, and so is the gradient of `hidden`.
+        labels, reduction, beta, temperature, mask, ignore_index, divergence_weight, label_weight, scale, target_scale,
+            softcap, target_softcap, vocab_size, return_terms: as for `distillation_loss`.
 
     Returns:
-        A tensor of rank 0: float32, or float64 if either model is. It has first derivatives by `hidden`, `weight`,
-        `bias` and `temperature`.
+        A tensor of float32, or of float64 if either model is. It has first derivatives by `hidden`, `weight`, `bias`
+        and `temperature`.
 
     Raises:
         TypeError: an argument is of another library or type, or `hidden` is plain and another tensor of tokens is not.
@@ -135,31 +136,15 @@ def linear_distillation_loss(
     >>> hidden, student, teacher = torch.ones(1, 1), torch.tensor([0.0, 0, 1, 3]), torch.tensor([2.0, 1, 0, -1])
     >>> acl_cupy.torch.linear_distillation_loss(hidden, student[:, None], hidden, teacher[:, None])
     tensor(2.0801)
+    >>> acl_cupy.torch.linear_distillation_loss(hidden, student[:, None], teacher[None], reduction="none")
+    tensor([2.0801])
     """
-    check_choice("reduction", reduction, ("mean", "sum"))
-    factors = _number("divergence_weight", divergence_weight), _number("label_weight", label_weight)
-    if labels is None and label_weight != 0:
-        raise ValueError("labels must be given when label_weight is not 0")
+    options = check_options(
+        target_hidden, labels, reduction, beta=beta, temperature=temperature, mask=mask, ignore_index=ignore_index,
+        divergence_weight=divergence_weight, label_weight=label_weight, scale=scale, target_scale=target_scale,
+        softcap=softcap, target_softcap=target_softcap, vocab_size=vocab_size, group=group, return_terms=return_terms,
+    )  # fmt: skip
     if chunk_tokens is not None:
         chunk_tokens = check_integer("chunk_tokens", chunk_tokens, 1)
-    ignored = check_ignore_index(ignore_index)
-    loss = Loss(
-        softcap=_cap("softcap", softcap),
-        target_softcap=_cap("target_softcap", target_softcap),
-        beta=check_beta(beta),
-        ignore_index=None if labels is None else ignored,
-    )
     student, teacher = Projection(hidden, weight, bias), Projection(target_hidden, target_weight, target_bias)
-    return linear_loss(student, teacher, labels, mask, temperature, factors, reduction, loss, chunk_tokens)
-
-
-def _number(name: str, value: float) -> float:
-    if not isinstance(value, (float, int, Real)):
-        raise TypeError(f"{name} must be a real number, but is a {type(value).__name__}")
-    return value if isinstance(value, (float, int)) else float(value)
-
-
-def _cap(name: str, value: float | None) -> float | None:
-    if value is not None and not 0 < _number(name, value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, or None, but is {value}")
-    return None if value is None else float(value)
+    return linear_loss(student, teacher, options, chunk_tokens)

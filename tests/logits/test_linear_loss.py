@@ -6,11 +6,13 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from acl_cupy import TopK  # noqa: E402
 from acl_cupy._logits.torch import chunks  # noqa: E402
 from acl_cupy.torch import linear_distillation_loss  # noqa: E402
 from tests.logits.torch_losses import IGNORED, linear_loss, linear_operands, with_gradients  # noqa: E402
 
 assert_close = torch.testing.assert_close
+TOP_K = TopK(torch.zeros(10, 1), torch.zeros(10, 1).long(), "drop")
 EVERYTHING = {"beta": 0.25, "softcap": 3.0, "target_softcap": 2, "divergence_weight": 0.7, "label_weight": 0.3}
 
 
@@ -143,23 +145,23 @@ def test_autocast_rounds_the_operands_alone():
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("width", [1, 50_257, 262_144, 5_000_000])
-def test_the_default_chunk_holds_at_most_a_gibibyte(width):
-    for real in (torch.float32, torch.float64):
-        assert 2**29 < 2 * chunks.default_chunk_tokens(width, real) * width * real.itemsize <= 2**30
+def test_the_default_chunk_is_long_and_bounded():
+    widths = 32_000, 50_257, 128_256, 262_144, 1_000_000, 5_000_000
+    assert [chunks.default_chunk_tokens(each, torch.float32) for each in widths] == [4096, 2560, 2048, 2048, 512, 107]
+    assert chunks.default_chunk_tokens(262_144, torch.float64) == 1024
 
 
 def test_logits_live_in_two_buffers_of_one_chunk(monkeypatch):
-    forward, seen = chunks._forward, []
+    step, seen = chunks.step, []
 
-    def noting(call, *others):
-        seen.append((len(call.input), *[each.untyped_storage().data_ptr() for each in (call.input, call.target)]))
-        assert call.input.untyped_storage().nbytes() == 4 * 7 * 8
-        return forward(call, *others)
+    def noting(input, target, *others, **options):
+        seen.append((len(input), *[each.untyped_storage().data_ptr() for each in (input, target)]))
+        assert input.untyped_storage().nbytes() == 4 * 7 * 8
+        assert options["out"] is input
+        return step(input, target, *others, **options)
 
-    monkeypatch.setattr(chunks, "LOGITS_BYTES", 2 * 4 * 7 * 8)
-    monkeypatch.setattr(chunks, "_forward", noting)
-    linear_distillation_loss(*linear_operands()[:4])
+    monkeypatch.setattr(chunks, "step", noting)
+    linear_distillation_loss(*linear_operands()[:4], chunk_tokens=4)
     assert seen == [(tokens, *seen[0][1:]) for tokens in (4, 4, 2)]
 
 
@@ -220,7 +222,15 @@ def test_a_step_can_be_captured():
         ({"mask": torch.ones(3).bool()}, ValueError, "mask must have one value per token"),
         ({"label_weight": 1}, ValueError, "labels must be given"),
         ({"divergence_weight": torch.ones(())}, TypeError, "divergence_weight must be a real number"),
-        ({"reduction": "none"}, ValueError, "reduction must be one of"),
+        ({"reduction": "batchmean"}, ValueError, "reduction must be one of"),
+        ({"target_weight": None}, ValueError, "without target_weight, target_hidden must be logits"),
+        ({"target_weight": None, "target_bias": torch.ones(7)}, ValueError, "target_bias must be None"),
+        ({"target_hidden": TOP_K}, ValueError, "target_weight must be None when the teacher is a TopK"),
+        ({"target_hidden": TOP_K, "target_weight": None}, ValueError, "a TopK's logprobs must have the tokens"),
+        ({"target_hidden": TOP_K[:2], "target_weight": None}, TypeError, "target_hidden must be a PyTorch tensor"),
+        ({"vocab_size": 8}, ValueError, "vocab_size is 8, but weight has 7"),
+        ({"vocab_size": 7, "target_weight": torch.ones(6, 4).double()}, ValueError, "but target_weight has 6"),
+        ({"group": 0}, TypeError, "group must be a ProcessGroup"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
         ({"chunk_tokens": 0}, ValueError, "chunk_tokens must be at least 1"),
     ],

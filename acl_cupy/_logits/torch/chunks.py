@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from ..._core.interop import context_for
 from ..._core.torch.collectives import Group, gather
+from ..._core.torch.operands import real_type, scalar_on
 from ..._core.torch.records import SymInt
 from .. import eager as logits
-from ..eager import Loss
-from .rules import LossCall, kept_tokens
+from ..eager import Loss, TokenTerms
+from ..step import Step, step
+from .rules import LossCall, divisor, kept_tokens, total_weight
 from .shards import merged, states_of
 
 LOGITS_BYTES = 2**30  # the student's chunk and the teacher's together
+# A chunk's product reads and writes the weight's gradient: 8 bytes for 2 operations a token. Tensor cores do up to 300
+# operations in a byte's time, so memory bounds a chunk of under 1,200 tokens.
+LONG_CHUNK = 2048
+_LONG_CHUNK_BYTES = 2**32  # the most that such a chunk's logits may take
 _TOKEN_TILE = 128  # matrix products are fastest on multiples of their tile
 _FLOAT16_GAIN = 128  # lifts a gradient out of float16's subnormal range, and leaves room for slopes of 500
 
 
 def default_chunk_tokens(width: int, real: torch.dtype) -> int:
-    most = max(1, LOGITS_BYTES // (2 * real.itemsize * max(width, 1)))
+    per_token = 2 * real.itemsize * max(width, 1)
+    most = max(1, LOGITS_BYTES // per_token, min(LONG_CHUNK, _LONG_CHUNK_BYTES // per_token))
     return most if most < _TOKEN_TILE else most - most % _TOKEN_TILE
 
 
@@ -47,29 +56,21 @@ def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-class Projection(NamedTuple):
-    """A model's last layer, and its input as a matrix of tokens."""
-
-    hidden: Any
-    weight: Any
-    bias: Any
-
-
-class _Projector:
+class _Head:
     """Makes logits of type `real` in one buffer. Its operands are rounded to `dtype`, and the logits are not."""
 
-    def __init__(self, layer: Projection, dtype: torch.dtype, real: torch.dtype, tokens: int) -> None:
-        is_native = dtype.itemsize == 2 and real is torch.float32 and _has_wide_products(layer.weight.device, dtype)
-        self._layer, self._dtype, self.operand_type = layer, dtype, dtype if is_native else real
-        self.weight = layer.weight.to(dtype).to(self.operand_type)
-        self.buffer = self.weight.new_empty((tokens, len(self.weight)), dtype=real)
+    def __init__(self, weight: Any, bias: Any, dtype: torch.dtype, real: torch.dtype, tokens: int) -> None:
+        is_native = dtype.itemsize == 2 and real is torch.float32 and _has_wide_products(weight.device, dtype)
+        self._bias, self._dtype, self.operand_type = bias, dtype, dtype if is_native else real
+        self.weight = self.operand(weight)
+        self._buffer = weight.new_empty((tokens, len(weight)), dtype=real)
 
-    def hidden(self, chunk: slice) -> Any:
-        return self._layer.hidden[chunk].to(self._dtype).to(self.operand_type)
+    def operand(self, tensor: Any) -> Any:
+        return tensor.to(self._dtype).to(self.operand_type)
 
     def logits(self, hidden: Any) -> Any:
-        product = _multiply(hidden, self.weight.T, self.buffer[: len(hidden)])
-        return product if self._layer.bias is None else product.add_(self._layer.bias)
+        product = _multiply(hidden, self.weight.T, self._buffer[: len(hidden)])
+        return product if self._bias is None else product.add_(self._bias)
 
 
 class Trained(NamedTuple):
@@ -81,24 +82,47 @@ class Trained(NamedTuple):
     temperature: Any
 
 
-class LinearArguments(NamedTuple):
-    hidden: torch.Tensor
+class Results(NamedTuple):
+    """None for what is not wanted. All are in the logits' type."""
+
+    loss: Any
+    hidden: Any  # the gradients of a sum or a mean
+    weight: Any
+    bias: Any
+    temperature: Any
+    divergence: Any  # each token's
+    cross_entropy: Any
+    entropy: Any
+
+
+class ChunkedArguments(NamedTuple):
+    hidden: torch.Tensor  # a matrix of tokens
     weight: torch.Tensor
     bias: torch.Tensor | None
-    temperature: torch.Tensor  # of rank 0
-    target_hidden: torch.Tensor
-    target_weight: torch.Tensor
+    temperature: torch.Tensor | None  # of rank 0; or else `number`
+    target: torch.Tensor  # hidden states, logits or log-probabilities. Its token axes stay, as merging them may copy.
+    target_weight: torch.Tensor | None
     target_bias: torch.Tensor | None
-    factors: torch.Tensor  # of the divergence and of the cross-entropy, in the logits' type
-    labels: torch.Tensor | None
+    target_indices: torch.Tensor | None
+    factors: torch.Tensor | None  # in the logits' type; or else `divergence_weight` and `label_weight`
+    labels: torch.Tensor | None  # a vector, as is the mask
     mask: torch.Tensor | None
     bounds: torch.Tensor | None  # on a shard of the vocabulary
+    number: float
+    divergence_weight: float
+    label_weight: float
+    reduction: str
     group_names: str  # with spaces between them
     group_sizes: list[int]
     beta: float
+    tail: str | None
     ignore_index: int | None
+    vocab_size: int | None
     softcap: float | None
     target_softcap: float | None
+    scale: float
+    target_scale: float
+    reports: bool
     dtype: torch.dtype  # in which the student is multiplied
     target_dtype: torch.dtype
     chunk_tokens: SymInt
@@ -115,75 +139,208 @@ class LinearArguments(NamedTuple):
     def wants(self) -> Trained:
         return Trained(self.wants_hidden, self.wants_weight, self.wants_bias, self.wants_temperature)
 
+    @property
+    def loss(self) -> Loss:
+        return Loss(**{name: getattr(self, name) for name in Loss._fields})
 
-def new_gradients(arguments: LinearArguments, make: Any) -> Trained:
-    """None for one that is not wanted."""
-    return Trained._make(
-        make(of.shape, dtype=arguments.factors.dtype, device=of.device) if wanted else None
-        for of, wanted in zip(arguments.trained, arguments.wants, strict=True)
-    )
+    @property
+    def groups(self) -> list[Group]:
+        return [Group(*each) for each in zip(self.group_names.split(), self.group_sizes, strict=True)]
 
-
-def summed_loss(arguments: LinearArguments) -> tuple[Any, ...]:
-    """The sum over the tokens, and then its gradients."""
-    real, tokens = arguments.factors.dtype, len(arguments.hidden)
-    longest = min(tokens, arguments.chunk_tokens)
-    loss = Loss(arguments.beta, None, arguments.ignore_index, None, arguments.softcap, arguments.target_softcap)
-    groups = [Group(*each) for each in zip(arguments.group_names.split(), arguments.group_sizes, strict=True)]
-    student = _Projector(Projection(arguments.hidden, arguments.weight, arguments.bias), arguments.dtype, real, longest)
-    teacher_layer = Projection(arguments.target_hidden, arguments.target_weight, arguments.target_bias)
-    teacher = _Projector(teacher_layer, arguments.target_dtype, real, longest)
-    by_hidden, by_weight, by_bias, by_temperature = gradients = new_gradients(arguments, torch.zeros)
-    sums, gain = arguments.factors.new_zeros(2, dtype=torch.float64), _gain(arguments, student.operand_type)
-    of_divergence, of_cross_entropy = (arguments.factors if gain is None else arguments.factors * gain).unbind()
-    for start in range(0, tokens, arguments.chunk_tokens):
-        chunk = slice(start, start + arguments.chunk_tokens)
-        hidden = student.hidden(chunk)
-        labels, mask = (None if of is None else of[chunk] for of in (arguments.labels, arguments.mask))
-        both = student.logits(hidden), teacher.logits(teacher.hidden(chunk))
-        call = LossCall(*both, None, mask, arguments.temperature, "sum", loss, labels)
-        *terms, saved = _forward(call, arguments.bounds, groups)
-        for total, term in zip(sums, terms, strict=True):
-            if term is not None:
-                total.add_(term)
-        if not any(arguments.wants):
-            continue
-        by_logits, _, chunk_by_temperature = logits.backward(
-            of_divergence, None if labels is None else of_cross_entropy, *both, None, call.temperature, saved, None,
-            loss, (True, False, arguments.wants_temperature), arguments.bounds, overwrite=True, labels=labels, mask=mask,
-        )  # fmt: skip
-        if by_temperature is not None:
-            by_temperature += chunk_by_temperature
-        if by_bias is not None:
-            by_bias += by_logits.sum(0)
-        if student.operand_type is not real:  # the teacher's logits are spent, and their memory takes the 16-bit copy
-            spare = teacher.buffer.view(-1).view(student.operand_type)
-            by_logits = spare[: by_logits.numel()].view_as(by_logits).copy_(by_logits)
-        if by_hidden is not None:
-            _multiply(by_logits, student.weight, by_hidden[chunk])
-        if by_weight is not None:
-            if labels is not None or mask is not None:  # a masked token's hidden state may be NaN
-                hidden = hidden.where(kept_tokens(hidden, labels, mask, loss, len(hidden)).unsqueeze(-1), 0)
-            _multiply(by_logits.T, hidden, by_weight, accumulate=True)
-    for gradient in gradients:
-        if gain is not None and gradient is not None:
-            gradient /= gain
-    return torch.where(arguments.factors == 0, 0, arguments.factors * sums).sum().to(real), *gradients
+    @property
+    def real(self) -> torch.dtype:
+        operands = self.hidden, self.weight, self.target, self.target_weight
+        return real_type(*[each for each in operands if each is not None])
 
 
-def _gain(arguments: LinearArguments, operand_type: torch.dtype) -> Any:
-    """What the logits' gradient is multiplied by while it is in float16."""
-    if operand_type is not torch.float16:
+def result_shapes(arguments: ChunkedArguments) -> Results:
+    tokens = arguments.hidden.shape[:1]
+    gradients = [of.shape if wanted else None for of, wanted in zip(arguments.trained, arguments.wants, strict=True)]
+    term = tokens if arguments.reports else None
+    of_labels = None if arguments.labels is None else term
+    return Results._make([tokens if arguments.reduction == "none" else (), *gradients, term, of_labels, term])
+
+
+class _Tokens:
+    """The tokens that enter the products. A chunk is a slice of all tokens, or a vector of the kept ones' places."""
+
+    def __init__(self, arguments: ChunkedArguments) -> None:
+        hidden, self._chunk_tokens = arguments.hidden, arguments.chunk_tokens
+        labels, self.kept = arguments.labels, arguments.mask
+        if labels is not None or (self.kept is not None and self.kept.dtype is not torch.bool):
+            self.kept = kept_tokens(hidden, labels, arguments.mask, arguments.loss, len(hidden))
+        self.count, self._places = len(hidden), None
+        self.has_masked = self.kept is not None
+        if self.has_masked and not (hidden.is_cuda and context_for("hidden", hidden).stream.is_capturing()):
+            needed = self.kept
+            if groups := arguments.groups:  # ranks that exchange states must cut the same chunks, or they would hang
+                needed = gather(needed.to(torch.uint8), groups).amax(0)
+            places = needed.nonzero().view(-1)  # the one wait
+            self.count, self._places, self.has_masked = len(places), places if len(places) < self.count else None, False
+        self.are_all = self._places is None
+        self.longest = min(self.count, self._chunk_tokens)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, self.count, self._chunk_tokens):
+            chunk = slice(start, min(start + self._chunk_tokens, self.count))
+            yield chunk if self._places is None else self._places[chunk]
+
+
+def _rows(tensor: Any, chunk: Any) -> Any:
+    """A chunk of a vector, or of a tensor whose last axis is no token's. Nothing larger is copied."""
+    if tensor is None:
         return None
-    slope = arguments.factors[0].abs() / arguments.temperature + arguments.factors[1].abs()
-    return (_FLOAT16_GAIN / slope.clamp(min=1e-30)).to(arguments.factors.dtype)
+    if tensor.ndim > 2:
+        with contextlib.suppress(RuntimeError):  # the axes of a slice such as `logits[:, :-1]` cannot be merged
+            tensor = tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+    if tensor.ndim <= 2:
+        return tensor[chunk] if isinstance(chunk, slice) else tensor.index_select(0, chunk)
+    places = torch.arange(chunk.start, chunk.stop, device=tensor.device) if isinstance(chunk, slice) else chunk
+    axes = tensor.shape[:-1]
+    return tensor[(*[places // axes[axis + 1 :].numel() % size for axis, size in enumerate(axes)],)]
 
 
-def _forward(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple[Any, ...]:
-    """The divergence, the cross-entropy and the saved numbers."""
+def _put(tensor: Any, chunk: Any, rows: Any) -> None:
+    if isinstance(chunk, slice):
+        tensor[chunk] = rows
+    else:
+        tensor.index_copy_(0, chunk, rows)
+
+
+def chunked_loss(arguments: ChunkedArguments) -> Results:
+    real, tokens, wants = arguments.real, _Tokens(arguments), arguments.wants
+    # The products write whole gradients, so only what they may leave out needs zeros.
+    has_any = tokens.count > 0
+    is_written = {"hidden": tokens.are_all, "weight": has_any, "loss": has_any and arguments.reduction != "none"}
+    totals = Results._make(
+        None
+        if shape is None
+        else (torch.empty if is_written.get(name) else torch.zeros)(shape, dtype=real, device=arguments.hidden.device)
+        for name, shape in result_shapes(arguments)._asdict().items()
+    )
+    if not has_any:
+        return totals
+    student, teacher = _Head(arguments.weight, arguments.bias, arguments.dtype, real, tokens.longest), None
+    if arguments.target_weight is not None:
+        teacher = _Head(arguments.target_weight, arguments.target_bias, arguments.target_dtype, real, tokens.longest)
+    is_narrow = any(wants) and student.operand_type is not real
+    narrow = student.weight.new_empty((tokens.longest, len(student.weight))) if is_narrow else None
+    factors, sums = _factors(arguments, tokens), []
+    gain = _gain(arguments, factors, tokens) if is_narrow and student.operand_type is torch.float16 else None
+    for chunk in tokens:
+        hidden = student.operand(_rows(arguments.hidden, chunk))
+        target, *others = (
+            _rows(of, chunk) for of in (arguments.target, arguments.target_indices, arguments.labels, arguments.mask)
+        )
+        input = student.logits(hidden)
+        operands = _Chunk(input, target if teacher is None else teacher.logits(teacher.operand(target)), *others)
+        found = _step(arguments, operands, factors, gain, input if narrow is None else narrow[: len(hidden)])
+        if arguments.reports:
+            for name in TokenTerms._fields:
+                if getattr(totals, name) is not None:
+                    _put(getattr(totals, name), chunk, getattr(found, name))
+        if arguments.reduction == "none":
+            _put(totals.loss, chunk, found.loss)
+            continue
+        if wants.temperature:
+            totals.temperature.add_(found.temperature_gradient)
+        if wants.bias:
+            totals.bias.add_(found.gradient.sum(0, dtype=real))
+        if wants.hidden and tokens.are_all:
+            _multiply(found.gradient, student.weight, totals.hidden[chunk])
+        elif wants.hidden:
+            _put(totals.hidden, chunk, _multiply(found.gradient, student.weight, totals.hidden.new_empty(hidden.shape)))
+        if wants.weight:
+            if tokens.has_masked:  # a masked token's hidden state may be NaN
+                hidden = hidden.where(tokens.kept[chunk].unsqueeze(-1), 0)
+            _multiply(found.gradient.T, hidden, totals.weight, accumulate=bool(sums))
+        sums.append(found.loss)
+    if gain is not None:
+        for name in Trained._fields:
+            if getattr(totals, name) is not None:
+                getattr(totals, name).div_(gain)
+    if not sums:
+        return totals
+    return totals._replace(loss=sums[0] if len(sums) == 1 else torch.stack(sums).sum())
+
+
+def _factors(arguments: ChunkedArguments, tokens: _Tokens) -> Any:
+    """Two numbers or a tensor of two, with a mean's divisor in them."""
+    factors, numbers, mask = arguments.factors, (arguments.divergence_weight, arguments.label_weight), arguments.mask
+    if arguments.reduction != "mean":
+        return numbers if factors is None else factors
+    if not tokens.has_masked and (mask is None or not mask.is_floating_point()):
+        return (*[each / tokens.count for each in numbers],) if factors is None else factors / tokens.count
+    total = total_weight(tokens.kept, mask)
+    factors = stacked_factors(total.device, numbers, torch.float64) if factors is None else factors
+    return (factors / divisor(total)).to(arguments.real)
+
+
+def stacked_factors(device: torch.device, numbers: Any, real: torch.dtype) -> Any:
+    return torch.stack([scalar_on(device, each, real) for each in numbers])
+
+
+def _temperature(arguments: ChunkedArguments) -> Any:
+    return arguments.number if arguments.temperature is None else arguments.temperature
+
+
+def _gain(arguments: ChunkedArguments, factors: Any, tokens: _Tokens) -> Any:
+    """What the logits' gradient is multiplied by while it is in float16."""
+    (of_divergence, of_labels), mask = factors, arguments.mask
+    slope = (abs(of_divergence) / _temperature(arguments) + abs(of_labels)) * arguments.scale
+    slope = scalar_on(arguments.hidden.device, slope)
+    if mask is not None and mask.is_floating_point():
+        slope = slope * mask.where(tokens.kept, 0).abs().max()
+    return (_FLOAT16_GAIN / slope.clamp(min=1e-30)).to(arguments.real)
+
+
+class _Chunk(NamedTuple):
+    input: Any
+    target: Any
+    indices: Any
+    labels: Any
+    mask: Any
+
+
+def _step(arguments: ChunkedArguments, chunk: _Chunk, factors: Any, gain: Any, out: Any) -> Step:
+    """The chunk's sum and its gradient in `out`, or for "none" its tokens' values."""
+    wants, loss, temperature = arguments.wants, arguments.loss, _temperature(arguments)
+    wants_gradient = wants.hidden or wants.weight or wants.bias
+    if arguments.reduction != "none" and not arguments.group_sizes:
+        return step(
+            *chunk, temperature, "sum", loss, factors, wants_gradient=wants_gradient,
+            wants_temperature=wants.temperature, wants_terms=arguments.reports, gain=gain,
+            out=out if wants_gradient else None,
+        )  # fmt: skip
+    weights = None  # in the two passes, the factors and the weights are each token's upstream gradient
+    if chunk.mask is not None and chunk.mask.is_floating_point():
+        kept = kept_tokens(chunk.input, chunk.labels, chunk.mask, loss, len(chunk.input))
+        weights, chunk = chunk.mask.where(kept, 0).to(arguments.real), chunk._replace(mask=kept)
+    call = LossCall(chunk.input, chunk.target, chunk.indices, chunk.mask, temperature, "none", loss, chunk.labels)
+    divergence, cross_entropy, saved, *report = _forward(call, arguments.bounds, arguments.groups)
+    if not torch.is_tensor(factors):
+        factors = stacked_factors(divergence.device, factors, arguments.real)
+    slopes = factors.unsqueeze(-1).expand(2, len(divergence)) if weights is None else factors.outer(weights)
+    terms = torch.stack([divergence] if cross_entropy is None else [divergence, cross_entropy])
+    values = (slopes[: len(terms)] * terms).where(slopes[: len(terms)] != 0, 0).sum(0)
+    gradient = by_temperature = None
+    if any(wants):
+        of_divergence, of_labels = slopes if gain is None else slopes * gain
+        gradient, _, by_temperature = logits.backward(
+            of_divergence, None if chunk.labels is None else of_labels, chunk.input, chunk.target, chunk.indices,
+            temperature, saved, None, loss, (wants_gradient, False, wants.temperature), arguments.bounds,
+            overwrite=wants_gradient and not loss.is_top_k, labels=chunk.labels,
+        )  # fmt: skip
+        gradient = out.copy_(gradient) if wants_gradient and gradient.dtype is not out.dtype else gradient
+    total = values if arguments.reduction == "none" else values.sum()
+    return Step(total, gradient, by_temperature, None, None, *(report[0] if report else (None, None, None)))
+
+
+def _forward(call: LossCall, bounds: Any, groups: list[Group]) -> tuple[Any, ...]:
+    """The divergence, the cross-entropy, the saved numbers and any report."""
     if not groups:
-        divergence, cross_entropy, saved, _ = call.forward()
-        return divergence, cross_entropy, saved
+        divergence, cross_entropy, saved, _, *report = call.forward()
+        return divergence, cross_entropy, saved, *report
     passes: list[Any] = []
     for _ in range(call.loss.exchanges):
         states, witness = states_of(call, bounds, *passes)

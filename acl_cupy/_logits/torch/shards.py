@@ -167,16 +167,22 @@ def loss_on_shard(call: LossCall, bounds: Any, groups: Sequence[Group]) -> tuple
     return divergence, cross_entropy, *terms
 
 
-def loss_in_group(call: LossCall, process_group: Any) -> tuple[Any, ...]:
-    """Plain tensors that are shards in rank order."""
+def group_and_bounds(process_group: Any, like: Any, width: int, loss: Loss) -> tuple[Group, Any]:
+    """For plain tensors that are shards in rank order, of which this rank's has that `width`."""
     if not (torch.distributed.is_available() and isinstance(process_group, torch.distributed.ProcessGroup)):
         raise TypeError(f"group must be a ProcessGroup that this rank is in, but is a {type(process_group).__name__}")
     group, bounds = Group(process_group.group_name, process_group.size()), None
+    if needs_bounds(loss):  # shards may be uneven, so only the other ranks can tell where this one starts
+        widths = gather(like.new_full((), width, dtype=torch.int64), [group])
+        bounds = torch.stack([widths[: process_group.rank()].sum(), widths.sum()])
+    return group, bounds
+
+
+def loss_in_group(call: LossCall, process_group: Any) -> tuple[Any, ...]:
+    """Plain tensors that are shards in rank order."""
     call.tokens(is_shard=True)
     check_widths(call)
-    if needs_bounds(call.loss):  # shards may be uneven, so only the other ranks can tell where this one starts
-        widths = gather(call.input.new_full((), call.input.shape[-1], dtype=torch.int64), [group])
-        bounds = torch.stack([widths[: process_group.rank()].sum(), widths.sum()])
+    group, bounds = group_and_bounds(process_group, call.input, call.input.shape[-1], call.loss)
     target = replicated(call.target, group) if call.loss.tail else call.target
     temperature = replicated(call.temperature, group) if torch.is_tensor(call.temperature) else call.temperature
     return loss_on_shard(call._replace(target=target, temperature=temperature), bounds, [group])
