@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import operator
-from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 from .._core.checks import check_choice
 from .._core.interop import Dense, is_tensor
+from .checks import check_beta, check_ignore_index, check_vocab_size
 from .eager import TAILS, Loss, forward
 
 _KL = Loss()
@@ -39,8 +38,9 @@ def kl_div_from_logits(
         reduction: "none" for a value per token, or their "sum" or "mean".
         temperature: a number from 1e-30 to 1e30, or an array of rank 0. One on the device is read in stream order, and
             gives NaN if it is out of that range.
-        mask: a boolean or an integer per token. A token with 0 is not read, gives 0, has a gradient of 0, and is left
-            out of the mean, which is 0 if no token is left.
+        mask: a value per token. A token with 0 is not read, gives 0, has a gradient of 0, and is left out of the mean,
+            which is 0 if no token is left. A floating-point value also weighs its token, and the mean then divides by
+            the weights' sum. It gets no gradient.
         vocab_size: only this many leading entries count, so the two arguments may be padded differently.
         group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order.
 
@@ -106,13 +106,14 @@ def kl_div_topk(
     target_indices: Dense,
     reduction: str = "mean",
     *,
-    tail: Literal["drop", "bucket", "renormalize"],
+    tail: Literal["drop", "bucket", "renormalize", "both"],
+    beta: float = 0,
     temperature: float | Dense = 1,
     mask: Dense | None = None,
     vocab_size: int | None = None,
     group: Any = None,
 ) -> Dense:
-    """KL divergence from a teacher that is k log-probabilities per token, with no T² factor.
+    """The divergence from a teacher that is k log-probabilities per token, with no T² factor.
 
     q is softmax(input / temperature), and p is exp(target_logprobs) on the set S of `target_indices`. P and Q are
     their masses on S.
@@ -123,7 +124,11 @@ def kl_div_topk(
         target_indices: integers of the same shape. -1 is padding, and any other outside the vocabulary gives NaN for
             its token. One that a token repeats counts once, with its largest log-probability.
         tail: what to do about the entries outside S. "drop" is Σ_S p log(p / q), which may be negative. "bucket" adds
-            (1 - P) log((1 - P) / (1 - Q)), with P at most 1. "renormalize" is Σ_S (p / P) log(p / (P q)).
+            (1 - P) log((1 - P) / (1 - Q)), with P at most 1. "renormalize" is Σ_S (p / P) log(p / (P q)). "both" is
+            the KL divergence between p / P and q / Q.
+        beta: as for `js_div_from_logits`, whose formula is applied to the two vectors that `tail` makes: p and q for
+            "drop"; (p, 1 - P) and (q, 1 - Q) for "bucket"; (p / P, 0) and (q, 1 - Q) for "renormalize", which is
+            infinite at 1; and p / P and q / Q for "both".
 
     Returns:
         An array of the caller's kind: float32, or float64 if `input` or `target_logprobs` is. PyTorch can
@@ -139,7 +144,7 @@ def kl_div_topk(
     2.000359
     """
     check_choice("tail", tail, TAILS)
-    loss = Loss(tail=tail, vocab_size=check_vocab_size(vocab_size))
+    loss = Loss(check_beta(beta), tail, vocab_size=check_vocab_size(vocab_size))
     return _from_logits(input, target_logprobs, target_indices, mask, temperature, reduction, loss, group)[0]
 
 
@@ -181,31 +186,6 @@ def distillation_terms(
     """
     loss = Loss(check_beta(beta), None, check_ignore_index(ignore_index), check_vocab_size(vocab_size))
     return DistillationTerms(*_from_logits(input, target, labels, mask, temperature, reduction, loss, group))
-
-
-def check_beta(beta: float) -> float:
-    if isinstance(beta, bool) or not isinstance(beta, (float, int, Real)):
-        raise TypeError(f"beta must be a real number, but is a {type(beta).__name__}")
-    if not 0 <= beta <= 1:
-        raise ValueError(f"beta must be from 0 to 1, but is {beta}")
-    return float(beta)
-
-
-def check_vocab_size(vocab_size: int | None) -> int | None:
-    return None if vocab_size is None else check_integer("vocab_size", vocab_size, 1)
-
-
-def check_ignore_index(ignore_index: int) -> int:
-    return check_integer("ignore_index", ignore_index, -(2**63))
-
-
-def check_integer(name: str, value: int, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
-        raise TypeError(f"{name} must be an integer, but is a {type(value).__name__}")
-    number = value if isinstance(value, int) else operator.index(value)
-    if not least <= number < 2**63:
-        raise ValueError(f"{name} must be at least {least} and below 2**63, but is {number}")
-    return number
 
 
 def _from_logits(

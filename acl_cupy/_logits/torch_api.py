@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .api import check_integer
+from .checks import check_integer
 from .teachers import TopK
 from .torch.linear import Projection, linear_loss
 from .torch.options import check_options

@@ -11,7 +11,7 @@ import torch
 from ..._core.checks import check_choice
 from ..._core.torch.operands import fixed
 from ..._core.torch.registry import check_tensor
-from ..api import check_beta, check_ignore_index, check_vocab_size
+from ..checks import check_beta, check_ignore_index, check_vocab_size
 from ..eager import TAILS, Loss, TokenTerms
 from ..teachers import TopK
 
