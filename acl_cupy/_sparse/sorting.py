@@ -20,7 +20,7 @@ from .kernels.duplicates import Known
 from .kernels.factors import VALUE_TYPES, Factor
 from .kernels.first_look import COLUMNS_FALL, COLUMNS_REPEAT, HAS_LONG_LINE, IS_LOCAL, IS_NOT_BY_COLUMNS, ROWS_FALL
 from .kernels.ordering import Payload
-from .libraries.family import Family, Order
+from .libraries.family import Order
 from .libraries.lookup import family_of
 from .operands import Counted, Operands, array_names, copy_of, describe, pattern_from, sparse_from
 from .terms import check_summable
@@ -83,16 +83,10 @@ def canonical(operands: Operands, layout: str) -> Any:
 
 def _sorted(operands: Operands, layout: str, is_sorted: bool, marks_faults: bool = False) -> list[Array]:
     family, context, _, (a,), index_dtype = operands
-    program = _sorting(context.stream.card, family, a.spec, layout, index_dtype, is_sorted, marks_faults)
+    if (dtype := a.spec.values.dtype) not in VALUE_TYPES:
+        check_movable(array_names(family, "a", a.spec.layout).values, dtype)
+    program = ordering.sorted_as(context.stream.card, a.spec, layout, "values", index_dtype, is_sorted, marks_faults)
     return context.execute(program, a.first.address, a.second.address, a.values.address)
-
-
-@cached
-def _sorting(
-    card: Card, family: Family, a: SparseSpec, layout: str, index_dtype: np.dtype, is_sorted: bool, marks_faults: bool
-) -> Program:
-    check_movable(array_names(family, "a", a.layout).values, a.values.dtype)
-    return ordering.sorted_as(card, a, layout, "values", index_dtype, is_sorted, marks_faults)
 
 
 def _without_duplicates(operands: Operands, layout: str) -> tuple[Any, ...]:
@@ -107,12 +101,14 @@ def _without_duplicates(operands: Operands, layout: str) -> tuple[Any, ...]:
     return tuple(map(context.deliver, outputs))
 
 
-def _look_at(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> tuple[Sparse | None, int]:
+def _look_at(
+    context: Context, a: Sparse, layout: str, index_dtype: np.dtype, long_line: int = assembly.TILE
+) -> tuple[Sparse | None, int]:
     """Triplets that lie line by line as a compressed matrix, and the flags. It waits, unless no look would pay."""
     stream, spec, flags = context.stream, a.spec, _UNSEEN
     for by in _orders_to_look_for(stream.card, spec, layout):
         report = context.scratch(INT32.itemsize)
-        program = first_look.look(stream.card, spec, by, layout, index_dtype, assembly.TILE)
+        program = first_look.look(stream.card, spec, by, layout, index_dtype, long_line)
         (pointers,) = context.execute(program, a.first.address, a.second.address, report)
         flags = stream.read(report, (), INT32).item()
         if not flags & ROWS_FALL:
@@ -132,16 +128,26 @@ def _orders_to_look_for(card: Card, a: SparseSpec, layout: str) -> tuple[str, ..
     return tuple(by for by in ("csr", "csc") if by == layout or a.shape_as(by)[0] <= a.entries)
 
 
-def summed(context: Context, a: Sparse, layout: str, index_dtype: np.dtype) -> Counted | None:
+def summed(
+    context: Context, a: Sparse, layout: str, index_dtype: np.dtype, long_line: int = assembly.TILE
+) -> Counted | None:
     """`a` as canonical "csr" or "csc", or None if an index is out of place. Each route that is tried costs a wait."""
-    arrays = _joined(context, a, layout, "values", index_dtype)
+    arrays = _joined(context, a, layout, "values", index_dtype, long_line)
     return Counted(arrays[1].spec.shape[0], *arrays) if arrays else None
 
 
-def _joined(context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype) -> list[Array]:
+def summed_in_long_rows(context: Context, a: Sparse, index_dtype: np.dtype) -> Counted | None:
+    """As `summed` for CSR, straight by the general route."""
+    arrays = _summed_by_sorting(context, a, "csr", index_dtype, Known())
+    return Counted(arrays[1].spec.shape[0], *arrays) if arrays else None
+
+
+def _joined(
+    context: Context, a: Sparse, layout: str, payload: Payload, index_dtype: np.dtype, long_line: int = assembly.TILE
+) -> list[Array]:
     """The canonical pointers and indices, and then the sums or a `Way`. A bad index leaves sums with no arrays."""
     card, index_dtype = context.stream.card, ordering.index_dtype_for(a.spec, index_dtype)
-    lines, flags = _look_at(context, a, layout, index_dtype)
+    lines, flags = _look_at(context, a, layout, index_dtype, long_line)
     is_sorted, is_scattered = not flags & (ROWS_FALL | COLUMNS_FALL), not flags & IS_LOCAL
     if lines and is_sorted and not flags & COLUMNS_REPEAT:
         if lines.spec.layout != layout:

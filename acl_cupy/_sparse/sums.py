@@ -33,6 +33,8 @@ from .terms import Kinds, SumTypes, Wanted, check_factor_limits, check_summable,
 _spec_of = operator.attrgetter("spec")
 _OWN_REASONS, _BOTH_REASONS = (1 << REASON_BITS) - 1, (1 << 2 * REASON_BITS) - 1
 _BOTH_POINTERS = REASON_POINTERS << REASON_BITS | REASON_POINTERS
+# A term with such a row tries no tile: several terms' long rows are often the same, and each failure wastes a sort.
+_LONG_ROW = assembly.TILE // assembly.MOST_ADDENDS
 
 
 def csrgeam2(a: Any, b: Any, alpha: Any, beta: Any) -> Any:
@@ -137,8 +139,9 @@ def _merge_terms(
         ):
             term = len(terms) - 1
             result = sorting.joined_terms(context, terms, factors[: len(terms)], operands.index_dtype)
-            if result is None:  # the merges need not group them again
-                return _merge_terms(operands._replace(matrices=[*terms, *matrices[len(terms) :]]), steps, None, factors)
+            if result is None:
+                rest = _with_long_rows_sorted(operands, terms)
+                return rest and _merge_terms(rest, steps, None, factors)
         elif type(result) is int:
             result = _sort_and_sum(operands, term, pair.types, [a, b], (alpha, factors[term]), result)
         if result is None or term == len(steps):
@@ -154,6 +157,19 @@ def _grouped(operands: Operands, steps: tuple[PairTypes, ...], a: Sparse, b: Spa
         return None
     later = [each if each.spec.layout == "csr" else _by_rows(operands, each) for each in matrices[2:count]]
     return sorting.grouped_terms(operands.context, matrices[:count], [a, b, *later])
+
+
+def _with_long_rows_sorted(operands: Operands, grouped: list[Sparse]) -> Operands | None:
+    """Once they have not fitted a tile together, most would not fit alone. None if an index is out of place."""
+    matrices = list(operands.matrices)
+    for term, rows in enumerate(grouped):
+        if rows.second is matrices[term].second:  # it was not shuffled, so it may well be canonical
+            matrices[term] = rows
+        elif summed := sorting.summed_in_long_rows(operands.context, rows, operands.index_dtype):
+            matrices[term] = _as_operand(rows.spec.shape, summed)
+        else:
+            return None
+    return operands._replace(matrices=matrices)
 
 
 @cached
@@ -186,7 +202,9 @@ def _sort_and_sum(
             may_be_unsorted = efforts[side] == _Effort.LEAST and matrix.spec.layout != "csc"
             if may_be_unsorted and own[side] != REASON_POINTERS and (rows := _with_sorted_rows(operands, sides[side])):
                 sides[side], efforts[side] = rows, _Effort.ROWS_SORTED
-            elif types.sums_as_stored(side) and (summed := sorting.summed(context, matrix, "csr", index_dtype)):
+            elif types.sums_as_stored(side) and (
+                summed := sorting.summed(context, matrix, "csr", index_dtype, _LONG_ROW)
+            ):
                 sides[side], efforts[side] = _as_operand(matrix.spec.shape, summed), _Effort.SUMMED
             else:
                 return None
@@ -226,7 +244,7 @@ def _to_rows(card: Card, spec: SparseSpec, index_dtype: np.dtype) -> tuple[Progr
         return ordering.sorted_as(card, spec, "csr", "values", index_dtype, False, True), by_rows
     p = Program(card)
     rows, columns = p.input(spec.first), p.input(spec.second if first_look.is_worth_a_look(card, spec) else None)
-    first_look.pointers_of_rows(p, rows, p.output(by_rows.first), columns, spec.shape[1], assembly.TILE)
+    first_look.pointers_of_rows(p, rows, p.output(by_rows.first), columns, spec.shape[1], _LONG_ROW)
     return p, by_rows
 
 

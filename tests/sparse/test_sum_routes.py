@@ -166,8 +166,9 @@ def test_sorting_together_gives_up_on_long_runs_and_rows(compare, joins, run, ro
     for _ in range(2):
         rows, columns = np.r_[0, np.full(row, 5), 0], np.r_[7, rng.permutation(row) // run, 8]
         matrices.append(stored("coo", shape, rows, columns, rng.standard_normal(row + 2).astype("f4")))
-    assert compare(*matrices, stored("coo", shape, [], [], np.zeros(0, "f4")), factors=(0.3, -1.7, 2))
+    counts = compare(*matrices, stored("coo", shape, [], [], np.zeros(0, "f4")), factors=(0.3, -1.7, 2))
     assert joins == [joined]
+    assert counts == (1 if joined else 3)  # no count is refused again, so no term tries a tile by itself
 
 
 @pytest.mark.parametrize("hint", ["none", "a long row", "sorted by columns"])
@@ -175,9 +176,19 @@ def test_a_sample_decides_whether_to_sort_together(compare, joins, hint, monkeyp
     monkeypatch.setattr(sorting.first_look, "is_worth_a_look", lambda *_: True)
     rng, shape = np.random.default_rng(0), (301, 3001)  # no other test's, whose program is cached
     a, b = (matrix(rng, *SHUFFLED, "f4", 5000, shape) for _ in range(2))
-    rows = np.where(np.arange(5000) % 5 < 3, 9, b.row) if hint == "a long row" else b.row
+    rows = np.where(np.arange(5000) % 5 < 1, 9, b.row) if hint == "a long row" else b.row
     assert compare(a, stored("coo", shape, rows, np.sort(b.col) if hint == "sorted by columns" else b.col, b.data), a)
     assert joins == ([3] if hint == "none" else [])
+
+
+def test_a_term_with_a_long_row_tries_no_tile(compare, monkeypatch):
+    rng, shape = np.random.default_rng(0), (302, 3001)  # no other test's, whose program is cached
+    a = matrix(rng, *SHUFFLED, "f4", 5000, shape)
+    a = stored("coo", shape, np.where(np.arange(5000) % 5 < 1, 9, a.row), a.col, a.data)
+    monkeypatch.setattr(sorting.first_look, "is_worth_a_look", lambda *_: True)
+    assert compare(a, a) == 2
+    monkeypatch.setattr(sorting, "joined_in_short_rows", lambda *_: pytest.fail("it tried one"))
+    acl_cupy.add(a, a)
 
 
 @pytest.mark.parametrize(("term", "layout"), [(0, "coo"), (1, "coo"), (2, "coo"), (2, "csr")])
