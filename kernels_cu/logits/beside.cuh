@@ -119,7 +119,8 @@ template <class Main, class Rider, class WideRider> struct Beside {
   };
 
   DEVICE Slopes slopes(Saved saved, LossTerms<Real> upstream) {
-    rider_slopes = rider.slopes(converted<typename Rider::Saved, Real, double>(saved.rider), {0, upstream.cross_entropy});
+    auto of_rider = converted<typename Rider::Saved, Real, double>(saved.rider);
+    rider_slopes = rider.slopes(of_rider, {0, upstream.cross_entropy});
     return {main.slopes(saved.main, upstream), rider_slopes, upstream.divergence != 0};
   }
 

@@ -50,9 +50,9 @@ def token_axes(tensor: Any, tokens: tuple[int, ...], *last: int | None) -> tuple
 
 def join_sums(shards: Any, sums: list[Any], count: Any) -> list[Any]:
     """Token shards' sums as DTensors, from one exchange. With each shard's `total_weight`, they become means."""
-    parts = [each.double() for each in (sums if count is None else [*sums, count])]
+    parts = [each.double() for each in (sums if count is None else [*sums, *count])]
     totals = shards.join(torch.stack(parts), [None], [len(parts)], VOCABULARY)
-    means = totals if count is None else totals / divisor(totals[-1])
+    means = totals if count is None else totals / divisor(totals[-2:])
     return [means[place].to(each.dtype) for place, each in enumerate(sums)]
 
 

@@ -280,13 +280,16 @@ def kept_tokens(like: Any, labels: Any, mask: Any, loss: Loss, tokens: Any) -> A
 
 
 def total_weight(kept: Any, mask: Any) -> Any:
-    """The number of tokens that are `kept`, or the sum of their weights."""
-    return mask.double().where(kept, 0).sum() if mask is not None and mask.is_floating_point() else kept.sum()
+    """The sum of the weights of the tokens that are `kept`, and their number. Shards add both."""
+    count = kept.sum().double()
+    is_weighted = mask is not None and mask.is_floating_point()
+    return torch.stack([mask.detach().double().where(kept, 0).sum() if is_weighted else count, count])
 
 
 def divisor(weight: Any) -> Any:
-    """Of a mean over tokens of that total weight."""
-    return weight.where(weight != 0, 1)
+    """Of a mean, from `total_weight`. As in the kernel, no tokens give 0, and weights that cancel divide by 0."""
+    total, count = weight
+    return total.where(count != 0, 1)
 
 
 def _adjusted(logits: Any, scale: float, cap: float | None) -> Any:

@@ -71,7 +71,7 @@ def _on_shards(call: LossCall, factors: Any) -> tuple[Any, Any]:
     if shards.groups(VOCABULARY) or not _takes_one_visit(local):
         return _weighed(factors, *terms_on_shards(call, shards, local))
     if call.reduction == "mean":  # dividing afterwards would make the upstream gradient other than 1
-        weight = divisor(shards.join(weight_of(local).double(), [], []).to_local())
+        weight = divisor(shards.join(weight_of(local), [None], [2]).to_local())
         factors = torch.stack([each / weight for each in factors]).to(real_type(call.input, call.target))
     total, terms = _in_one_visit(local, factors)
     tokens = call.tokens()
