@@ -1,107 +1,68 @@
-"""Distils gpt2 into distilgpt2 for a few steps with each loss, beside the same loss in float64 PyTorch.
+"""Distils gpt2 into distilgpt2 for three steps, with a Hugging Face Trainer that accumulates gradients.
 
-It needs PyTorch and transformers, and downloads both models from Hugging Face (about 900 MB).
+It needs PyTorch, transformers and accelerate, and downloads both models from Hugging Face (about 900 MB).
 """
 
-import copy
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+import tempfile
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import acl_cupy
-import acl_cupy.torch
+from acl_cupy.torch import linear_distillation_loss
 
-TEXT = (
-    "The ferry left the harbour a little after six, while the fog still lay on the water. Most of the passengers "
-    "stayed below with their coffee."
-)
-STEPS, TEMPERATURE, BETA, TOP, IGNORED = 4, 2.0, 0.5, 32, -100
-
-
-class Head(NamedTuple):
-    """A model's last hidden states, and the layer that makes logits of them."""
-
-    hidden: torch.Tensor
-    weight: torch.Tensor
-
-    def logits(self) -> torch.Tensor:
-        return self.hidden @ self.weight.T
+TEXTS = [  # a prompt, and the completion to learn
+    ("The ferry left the harbour", " a little after six."),
+    ("While the fog lay on the water,", " most of the passengers stayed below with their coffee."),
+    ("By noon", " the island was in sight."),
+    ("Nobody on the quay", " had expected them so early in the day."),
+]
+IGNORED = -100
 
 
-Loss = Callable[[Head, Head, torch.Tensor], torch.Tensor]
+def head_of(model: Any, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The last hidden states, and the weight that makes logits of them."""
+    # The whole model is called, for the sake of its wrappers, but it makes only the last token's logits.
+    hidden = model(tokens, output_hidden_states=True, logits_to_keep=1, use_cache=False).hidden_states[-1]
+    return hidden, getattr(model, "module", model).get_output_embeddings().weight
 
 
-def ours(kind: str, student: Head, teacher: Head, labels: torch.Tensor) -> torch.Tensor:
-    options: dict[str, Any] = {"temperature": TEMPERATURE, "mask": labels != IGNORED}
-    if kind == "hidden states":
-        return acl_cupy.torch.linear_distillation_loss(*student, *teacher, labels, beta=BETA, label_weight=1, **options)
-    x, t = student.logits(), teacher.logits()
-    if kind == "KL":
-        return acl_cupy.kl_div_from_logits(x, t, **options)
-    if kind == "Jensen-Shannon":
-        return acl_cupy.js_div_from_logits(x, t, beta=BETA, **options)
-    if kind == "labels":
-        divergence, cross_entropy = acl_cupy.distillation_terms(x, t, labels, **options)
-        return divergence + cross_entropy
-    options["tail"] = kind
-    return acl_cupy.kl_div_topk(x, *top_of(t), **options)
+class Distiller(Trainer):
+    def __init__(self, teacher: Any, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.teacher = teacher.to(self.args.device).eval().requires_grad_(False)
+        # The Trainer then counts the labels of all of a step's batches, and leaves the division to compute_loss.
+        self.model_accepts_loss_kwargs = True
 
-
-def top_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """What a teacher on a server would send."""
-    return (logits / TEMPERATURE).log_softmax(-1).topk(TOP)
-
-
-def kl(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
-    return (p * (p / q).log()).sum(-1).mean()
-
-
-def exact(kind: str, student: Head, teacher: Head, labels: torch.Tensor) -> torch.Tensor:
-    kept = labels != IGNORED
-    x, t = student.logits()[kept].double(), teacher.logits()[kept]
-    q, p = (x / TEMPERATURE).softmax(-1), (t.double() / TEMPERATURE).softmax(-1)
-    if kind in ("drop", "bucket", "renormalize"):
-        logprobs, indices = top_of(t)
-        p, q = logprobs.double().exp(), q.gather(-1, indices)
-        p_mass, q_mass = p.sum(-1, keepdim=True), q.sum(-1, keepdim=True)
-        return (
-            kl(p / p_mass, q) if kind == "renormalize" else kl(p, q) + (kind == "bucket") * kl(1 - p_mass, 1 - q_mass)
-        )
-    mixture = BETA * p + (1 - BETA) * q
-    divergence = kl(p, q) if kind in ("KL", "labels") else BETA * kl(p, mixture) + (1 - BETA) * kl(q, mixture)
-    return divergence + (kind in ("labels", "hidden states")) * torch.nn.functional.cross_entropy(x, labels[kept])
-
-
-def head_of(model: Any, tokens: torch.Tensor) -> Head:
-    return Head(model.transformer(tokens).last_hidden_state, model.lm_head.weight)
-
-
-def distil(loss_of: Loss, student: Any, teacher: Head, tokens: torch.Tensor) -> list[float]:
-    # The labels are shifted, and not the logits: the gradient of a slice is a second copy of them.
-    labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORED)
-    optimizer, curve = torch.optim.SGD(student.parameters(), lr=1e-3), []
-    for _ in range(STEPS):
-        loss = loss_of(head_of(student, tokens), teacher, labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        curve.append(loss.item())
-    return curve
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        tokens, labels = inputs["input_ids"], torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
+        layers = *head_of(model, tokens), *head_of(self.teacher, tokens)
+        loss = linear_distillation_loss(*layers, labels, "sum", beta=0.5, temperature=2, label_weight=0.1)
+        # The count covers every process, and their gradients will be averaged.
+        loss = loss * self.accelerator.num_processes / num_items_in_batch
+        return (loss, None) if return_outputs else loss
 
 
 def main() -> None:
     names = "distilbert/distilgpt2", "openai-community/gpt2"
-    student, teacher = (AutoModelForCausalLM.from_pretrained(name).eval() for name in names)
-    tokens = AutoTokenizer.from_pretrained(names[1])(TEXT, return_tensors="pt").input_ids
-    taught = head_of(teacher.requires_grad_(False), tokens)
-    print(f"{'':16}{'first step':>12}{'last step':>12}   largest relative difference from float64")
-    for kind in ("KL", "Jensen-Shannon", "drop", "bucket", "renormalize", "labels", "hidden states"):
-        mine, theirs = (distil(partial(loss, kind), copy.deepcopy(student), taught, tokens) for loss in (ours, exact))
-        difference = max(abs(a / b - 1) for a, b in zip(mine, theirs, strict=True))
-        print(f"{kind:16}{mine[0]:12.5f}{mine[-1]:12.5f}   {difference:.1e}", flush=True)
+    student, teacher = map(AutoModelForCausalLM.from_pretrained, names)
+    encode = AutoTokenizer.from_pretrained(names[1]).encode
+    pairs = [(encode(prompt), encode(completion)) for prompt, completion in TEXTS]
+    data = [{"input_ids": prompt + rest, "labels": [IGNORED] * len(prompt) + rest} for prompt, rest in pairs]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            max_steps=3,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=len(data),
+            average_tokens_across_devices=True,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+        )
+        Distiller(teacher, model=student, args=arguments, train_dataset=data).train()
 
 
 if __name__ == "__main__":

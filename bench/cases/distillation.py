@@ -22,10 +22,16 @@ from ..method.measuring import Case, Contenders, Job
 from ..results import OURS
 from .kl import BLOCK_TOKENS, TYPES, compiled
 
-LOSSES = ("js_div_from_logits", "kl_div_topk", "distillation_terms", "linear_distillation_loss")
-JS, TOP_K, LABELS, LINEAR = LOSSES
-_BETA, _TEACHER_ENTRIES = 0.5, 32
-_LIGER = "liger_kernel.transformers"
+LOSSES = ("distillation_loss", "linear_distillation_loss", "js_div_from_logits", "kl_div_topk", "distillation_terms")
+WHOLE, LINEAR, JS, TOP_K, LABELS = LOSSES
+HALF_MASKED, TRL = "half masked", "TRL"
+# Each loss, and whether half of its tokens are masked. Those with a target of their own come first.
+STEPS = (
+    *((name, masked) for name in (WHOLE, LINEAR) for masked in (False, True)),
+    *((name, False) for name in LOSSES[2:]),
+)
+_BETA, _TEACHER_ENTRIES, _IGNORED = 0.5, 32, -100
+_LIGER, _TRL = "liger_kernel.transformers", "trl.trainer.distillation_trainer"
 _FP32_TOLERANCE = 1e-4
 _LOGITS_HELD, _BYTES_PER_WEIGHT = 14, 44
 Function = Callable[..., Any]
@@ -47,35 +53,61 @@ def eager_losses(functional: Any) -> dict[str, Function]:
         log_q = input.log_softmax(-1)
         return kl(log_q, target.log_softmax(-1)) + functional.nll_loss(log_q, labels)
 
-    def linear(hidden: Any, weight: Any, target_hidden: Any, target_weight: Any) -> Any:
-        return kl((hidden @ weight.T).log_softmax(-1), (target_hidden @ target_weight.T).log_softmax(-1))
+    def whole(input: Any, target: Any, labels: Any = None) -> Any:
+        log_q, log_p = input.log_softmax(-1), target.log_softmax(-1)
+        if labels is None:
+            return kl(log_q, log_p)
+        keep = labels != _IGNORED
+        return (kl(log_q, log_p, reduction="none").sum(-1) * keep).sum() / keep.sum()
 
-    return {JS: js, TOP_K: top_k, LABELS: with_labels, LINEAR: linear}
+    def linear(hidden: Any, weight: Any, target_hidden: Any, target_weight: Any, labels: Any = None) -> Any:
+        return whole(hidden @ weight.T, target_hidden @ target_weight.T, labels)
+
+    return {WHOLE: whole, LINEAR: linear, JS: js, TOP_K: top_k, LABELS: with_labels}
 
 
-def our_loss(name: str) -> Function:
+def our_loss(name: str, is_half_masked: bool = False) -> Function:
     if name == JS:
         return partial(acl_cupy.js_div_from_logits, beta=_BETA)
     if name == TOP_K:
         return partial(acl_cupy.kl_div_topk, tail="drop")
     if name == LABELS:
         return lambda *operands: operator.add(*acl_cupy.distillation_terms(*operands))
-    return require("acl_cupy.torch").linear_distillation_loss
+    loss = getattr(require("acl_cupy.torch"), name)
+    return (lambda *operands: loss(*operands[:-1], mask=operands[-1] != _IGNORED)) if is_half_masked else loss
+
+
+def trls_loss(trainer: Any) -> Function:
+    """The chunked loss of its DistillationTrainer, which always takes a mask."""
+
+    def linear(hidden: Any, weight: Any, target_hidden: Any, target_weight: Any, labels: Any = None) -> Any:
+        keep = hidden.new_ones(len(hidden)) if labels is None else labels != _IGNORED
+        return trainer._chunked_divergence_loss(hidden, target_hidden, weight, target_weight, keep, beta=0.0)[0]
+
+    return linear
 
 
 def ligers_losses(liger: Any) -> dict[str, Function]:
     """For top-k, its KL gets the gathered entries. Its cross-entropy overwrites the logits, so it gets a copy."""
     kl, js = liger.LigerKLDIVLoss(reduction="batchmean", log_target=True), liger.LigerJSD(_BETA)
     cross_entropy, linear = liger.LigerCrossEntropyLoss(), liger.LigerFusedLinearJSD(jsd_beta=0.0)
+    masked_kl = liger.LigerJSD(0.0)  # its KL takes no mask
+
+    def whole(input: Any, target: Any, labels: Any = None) -> Any:
+        log_q, log_p = input.log_softmax(-1), target.log_softmax(-1)
+        return kl(log_q, log_p) if labels is None else masked_kl(log_q, log_p, labels)
 
     def with_labels(input: Any, target: Any, labels: Any) -> Any:
         return kl(input.log_softmax(-1), target.log_softmax(-1)) + cross_entropy(input.clone(), labels)
 
     return {
+        WHOLE: whole,
+        LINEAR: lambda hidden, weight, target, target_weight, labels=None: linear(
+            hidden, weight, target, target_weight, labels
+        ),
         JS: lambda input, target: js(input.log_softmax(-1), target.log_softmax(-1)),
         TOP_K: lambda input, logprobs, indices: kl(input.log_softmax(-1).gather(-1, indices), logprobs),
         LABELS: with_labels,
-        LINEAR: lambda *operands: linear(*operands, None),
     }
 
 
@@ -88,10 +120,12 @@ class Argument(NamedTuple):
 class Distillation:
     """A student near its teacher. `shape` is the tokens, the vocabulary and the hidden width."""
 
-    def __init__(self, machine: Machine, name: str, shape: tuple[int, int, int], type_name: str) -> None:
+    def __init__(
+        self, machine: Machine, name: str, shape: tuple[int, int, int], type_name: str, is_half_masked: bool = False
+    ) -> None:
         self.machine, self.name, self.shape, self.torch = machine, name, shape, machine.require_torch()
         self.dtype, self.repeats = np.dtype(TYPES[type_name][0]), shape[0] // math.gcd(shape[0], BLOCK_TOKENS)
-        self.eager = eager_losses(self.torch.nn.functional)[name]
+        self.eager, self.is_half_masked = eager_losses(self.torch.nn.functional)[name], is_half_masked
         self._random = self.torch.Generator(machine.torch_device).manual_seed(3)
 
     def most_bytes(self) -> int:
@@ -109,16 +143,19 @@ class Distillation:
     @cached_property
     def operands(self) -> list[Argument]:
         tokens, (_, vocabulary, width) = self.shape[0] // self.repeats, self.shape
+        labels = self.torch.zeros(tokens, dtype=self.torch.int64, device=self._random.device)
+        labels[: tokens // 2] = _IGNORED  # as a prompt is
+        masking = [Argument(labels)] if self.is_half_masked else []
         if self.name == LINEAR:
             hidden, weights = self._near_pair(tokens, width, 1), self._near_pair(vocabulary, width, 2 / width**0.5)
             student = Argument(hidden[0], is_learnt=True), Argument(weights[0], is_per_token=False, is_learnt=True)
-            return [*student, Argument(hidden[1]), Argument(weights[1], is_per_token=False)]
+            return [*student, Argument(hidden[1]), Argument(weights[1], is_per_token=False), *masking]
         input, target = self._near_pair(tokens, vocabulary, 2)
         if self.name == TOP_K:
             others = list(target.float().log_softmax(-1).topk(_TEACHER_ENTRIES))
         else:
             others = [target, target.argmax(-1)] if self.name == LABELS else [target]
-        return [Argument(input, is_learnt=True), *map(Argument, others)]
+        return [Argument(input, is_learnt=True), *map(Argument, others), *masking]
 
     @cached_property
     def tensors(self) -> list[Any]:
@@ -155,13 +192,16 @@ class Distillation:
     def cases(self) -> Iterator[Case]:
         learnt, given = ([t for t in self.tensors if t.requires_grad is wanted] for wanted in (True, False))
         gradients, read = sum(tensor.nbytes for tensor in learnt), sum(tensor.nbytes for tensor in given)
-        # From logits, the backward pass reads the operands again.
-        floor = gradients + (gradients + read) * (1 if self.name == LINEAR else 2)
+        # The backward pass of a loss that is not whole reads the logits again. Masked logits need no reading.
+        readings = {WHOLE: 0.5 if self.is_half_masked else 1, LINEAR: 1}.get(self.name, 2)
+        floor = gradients + int((gradients + read) * readings)
         tolerance = max(float(ml_dtypes.finfo(self.dtype).eps) * (1 + (self.name == LINEAR)), _FP32_TOLERANCE)
         contenders: Contenders = {
-            OURS: lambda: self.job(our_loss(self.name)),
+            OURS: lambda: self.job(our_loss(self.name, self.is_half_masked)),
             "PyTorch": partial(self.job, self.eager),
             "torch.compile": lambda: self.job(compiled(self.machine, self.eager)),
             "Liger-Kernel": lambda: self.job(ligers_losses(self.machine.require_cuda(_LIGER))[self.name]),
         }
+        if self.name == LINEAR:
+            contenders[TRL] = lambda: self.job(trls_loss(self.machine.require_cuda(_TRL)))
         yield Case(self.name, "call", self.shape[0] * self.shape[1], floor, gradients, tolerance, contenders)

@@ -95,15 +95,16 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
         shape = size.tokens, vocabulary
         # In fp16 the gradient of a mean over thousands of tokens underflows.
         trained = [
-            distilled(name, (*shape, size.hidden), type_name) for name in distillation.LOSSES if type_name != "fp16"
+            distilled(*step, (*shape, size.hidden), type_name) for step in distillation.STEPS if type_name != "fp16"
         ]
         return [
             workload(name, _sizes(shape, type_name), _kl_cases, name, shape, type_name) for name in kl.LOSSES
         ] + trained
 
-    def distilled(name: str, shape: tuple[int, int, int], type_name: str) -> Workload:
+    def distilled(name: str, is_half_masked: bool, shape: tuple[int, int, int], type_name: str) -> Workload:
         shown = _sizes(shape if name == distillation.LINEAR else shape[:2], type_name)
-        return workload(name, shown, _distillation_cases, name, shape, type_name)
+        shown += f", {distillation.HALF_MASKED}" if is_half_masked else ""
+        return workload(name, shown, _distillation_cases, name, shape, type_name, is_half_masked)
 
     own = [workload(op, name, _file_cases, op, path) for name, path in files.items() for op in _ON_MATRICES]
     losses = [on_logits(*pair) for pair in itertools.product(size.vocabularies, size.types)]
@@ -121,7 +122,9 @@ def workloads(machine: Machine, size: Size, files: dict[str, Path]) -> list[Work
     others += itertools.chain(*map(on_vectors, size.vector_bytes[1:]))
     others += itertools.chain(*(on_matrices(count) for count in size.entries if count > size.entries[0]))
     others += [w for w in itertools.chain(*losses) if w not in first_losses]
-    others += [distilled(distillation.LINEAR, shape, "bf16") for shape in size.large_heads]
+    others += [
+        distilled(distillation.LINEAR, masked, shape, "bf16") for shape in size.large_heads for masked in (False, True)
+    ]
     return [*(w._replace(part=FILES) for w in own), *(w._replace(part=HEADLINE) for w in headline), *others]
 
 
@@ -175,8 +178,10 @@ def _kl_cases(machine: Machine, name: str, shape: tuple[int, int], type_name: st
     return kl.Divergence(machine, name, shape, type_name).cases()
 
 
-def _distillation_cases(machine: Machine, name: str, shape: tuple[int, int, int], type_name: str) -> Iterator[Case]:
-    loss = distillation.Distillation(machine, name, shape, type_name)
+def _distillation_cases(
+    machine: Machine, name: str, shape: tuple[int, int, int], type_name: str, is_half_masked: bool
+) -> Iterator[Case]:
+    loss = distillation.Distillation(machine, name, shape, type_name, is_half_masked)
     machine.require_memory(loss.most_bytes(), 0)
     return loss.cases()
 

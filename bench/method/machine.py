@@ -27,6 +27,7 @@ _PEER_PACKAGES = {
     "PyTorch Geometric": "torch-geometric",
     "Triton": "triton",
     "Liger-Kernel": "liger-kernel",
+    "TRL": "trl",
 }
 
 

@@ -137,6 +137,8 @@ _ALL = Inputs("", lambda _: True)
 _LARGE = Inputs("large", _is_large)
 _SMALL = Inputs("small", lambda row: not _is_large(row))
 _LOCAL = Inputs("large banded and mesh", lambda row: _is_large(row) and _family(row) in LOCAL_FAMILIES)
+_HALF_MASKED = Inputs(distillation.HALF_MASKED, lambda row: row.input.endswith(distillation.HALF_MASKED))
+_UNMASKED = Inputs("unmasked", lambda row: not _HALF_MASKED.selects(row))
 _LONG_VECTORS = Inputs("from 16 MiB", lambda row: row.floor_bytes >= _LARGE_VECTOR_BYTES)
 _SHORT_VECTORS = Inputs("under 16 MiB", lambda row: row.floor_bytes < _LARGE_VECTOR_BYTES)
 
@@ -216,7 +218,10 @@ TARGETS = [
     _speed("kl_div", "call", _ALL, 1, "torch.compile"),
     _speed("kl_div + backward", "call", _ALL, 3, "PyTorch"),
     _speed("from logits + backward", "call", _ALL, 5, "PyTorch"),
+    _speed(distillation.WHOLE, "call", _UNMASKED, 2.5, "Liger-Kernel"),
+    _speed(distillation.LINEAR, "call", _HALF_MASKED, 2, "Liger-Kernel"),
     *(_never_slower(loss, "call", _ALL, peer) for loss in distillation.LOSSES for peer in _LOSS_PEERS),
+    _never_slower(distillation.LINEAR, "call", _ALL, distillation.TRL),
     _peak_over_gradient("kl_div + backward"),
     _peak_over_gradient("from logits + backward"),
     *(_peak_over_gradient(loss) for loss in distillation.LOSSES if loss != distillation.LINEAR),

@@ -30,7 +30,9 @@ def main():
     machine = Machine()
     machine.require_cuda = importlib.import_module
     losses = [kl.Divergence(machine, name, (4, 33), "fp32") for name in kl.LOSSES]
-    losses += [distillation.Distillation(machine, name, (6, 33, 8), "fp32") for name in distillation.LOSSES]
+    losses += [
+        distillation.Distillation(machine, name, (6, 33, 8), "fp32", masked) for name, masked in distillation.STEPS
+    ]
     for loss in losses:
         for case in (case for case in loss.cases() if "Liger-Kernel" in case.contenders):
             case.contenders = {"Liger-Kernel": case.contenders["Liger-Kernel"]}

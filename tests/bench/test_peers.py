@@ -179,12 +179,33 @@ def test_pytorchs_edge_lists(machine, monkeypatch, input, peer):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("name", [*kl.LOSSES, *distillation.LOSSES])
-def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name):
+@pytest.mark.parametrize(("name", "is_half_masked"), [*((name, False) for name in kl.LOSSES), *distillation.STEPS])
+def test_pytorch_losses_compile_whole(machine, torch, monkeypatch, name, is_half_masked):
     monkeypatch.setattr(machine, "require_cuda", lambda _: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    kind, shape = (kl.Divergence, (64, 33)) if name in kl.LOSSES else (distillation.Distillation, (64, 33, 8))
-    assert measured(machine, kind(machine, name, shape, "fp32"), "call", "torch.compile").error < 1e-5
+    if name in kl.LOSSES:
+        loss = kl.Divergence(machine, name, (64, 33), "fp32")
+    else:
+        loss = distillation.Distillation(machine, name, (64, 33, 8), "fp32", is_half_masked)
+    assert measured(machine, loss, "call", "torch.compile").error < 1e-5
+
+
+@pytest.mark.portable
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("name", [distillation.WHOLE, distillation.LINEAR])
+def test_half_of_the_tokens_are_masked(machine, name):
+    loss = distillation.Distillation(machine, name, (96, 9, 4), "fp32", is_half_masked=True)
+    assert loss.job(loss.eager).run()[1].any(-1).sum() == 48
+
+
+@pytest.mark.portable
+@pytest.mark.usefixtures("torch")
+@pytest.mark.parametrize("is_half_masked", [False, True])
+def test_trls_own_chunked_loss(machine, monkeypatch, is_half_masked):
+    pytest.importorskip("trl")
+    monkeypatch.setattr(machine, "require_cuda", importlib.import_module)
+    loss = distillation.Distillation(machine, distillation.LINEAR, (64, 33, 8), "fp32", is_half_masked)
+    assert measured(machine, loss, "call", distillation.TRL).error < 1e-5
 
 
 @pytest.mark.portable

@@ -69,6 +69,16 @@ def test_a_skewed_input_or_a_file_cannot_carry_the_mean(second, kind):
     assert means == {"csrgeam2, regular": "1.5x", f"csrgeam2, {kind}": "1,000x"}
 
 
+@pytest.mark.parametrize(
+    ("loss", "words", "verdict"),
+    [("distillation_loss", "unmasked", "MISSED"), ("linear_distillation_loss", "half masked", "met")],
+)
+def test_a_whole_loss_is_judged_with_its_own_mask(loss, words, verdict):
+    times = {("", OURS): 10, ("", "Liger-Kernel"): 11, (", half masked", OURS): 1, (", half masked", "Liger-Kernel"): 9}
+    rows = [row(f"4,096 x 50,257 bf16{mask}", name, time, loss, "call") for (mask, name), time in times.items()]
+    assert verdicts(Results(CARD, "full", rows=rows), f"{loss} {words}") == [verdict]
+
+
 @pytest.mark.parametrize(("matrix_rows", "size"), [(10**5, "small"), (10**6, "large")])
 def test_an_inputs_rows_count_towards_its_size(matrix_rows, size):
     sizes = {"level": "call", "entries": matrix_rows // 32, "matrix_rows": matrix_rows}
