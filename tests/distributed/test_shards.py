@@ -331,9 +331,10 @@ def check_linear_collectives():
         others = count_collectives(
             lambda of: linear_distillation_loss(hidden, of, target_hidden, target_weight, labels), weight
         )
-    check, states = sizes
+    check, kept, states = sizes
     assert others == [check] == [8]
-    assert states <= 64 * labels.numel()
+    assert kept == labels.numel()
+    assert states <= 64 * (labels != IGNORED).sum()
 
 
 def test_a_chunk_of_hidden_states_makes_one_collective(ranks):

@@ -161,7 +161,8 @@ def test_logits_live_in_two_buffers_of_one_chunk(monkeypatch):
         return step(input, target, *others, **options)
 
     monkeypatch.setattr(chunks, "step", noting)
-    linear_distillation_loss(*linear_operands()[:4], chunk_tokens=4)
+    hidden, *others = linear_operands()[:4]
+    linear_distillation_loss(hidden.requires_grad_(), *others, chunk_tokens=4)
     assert seen == [(tokens, *seen[0][1:]) for tokens in (4, 4, 2)]
 
 

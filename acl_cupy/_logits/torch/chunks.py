@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -80,6 +81,11 @@ class Trained(NamedTuple):
     weight: Any
     bias: Any
     temperature: Any
+
+    @property
+    def by_logits(self) -> Any:
+        """Of wants: whether one takes the logits' gradient."""
+        return self.hidden or self.weight or self.bias
 
 
 class Results(NamedTuple):
@@ -169,13 +175,13 @@ class _Tokens:
         labels, self.kept = arguments.labels, arguments.mask
         if labels is not None or (self.kept is not None and self.kept.dtype is not torch.bool):
             self.kept = kept_tokens(hidden, labels, arguments.mask, arguments.loss, len(hidden))
+        if self.kept is not None and (groups := arguments.groups):
+            # Ranks that exchange states must cut the same chunks, even if their upstream gradients differ.
+            self.kept = gather(self.kept.to(torch.uint8), groups).amax(0) != 0
         self.count, self._places = len(hidden), None
-        self.has_masked = self.kept is not None
+        self.has_masked = self.kept is not None  # among those that are multiplied
         if self.has_masked and not (hidden.is_cuda and context_for("hidden", hidden).stream.is_capturing()):
-            needed = self.kept
-            if groups := arguments.groups:  # ranks that exchange states must cut the same chunks, or they would hang
-                needed = gather(needed.to(torch.uint8), groups).amax(0)
-            places = needed.nonzero().view(-1)  # the one wait
+            places = self.kept.nonzero().view(-1)  # the one wait
             self.count, self._places, self.has_masked = len(places), places if len(places) < self.count else None, False
         self.are_all = self._places is None
         self.longest = min(self.count, self._chunk_tokens)
@@ -208,60 +214,85 @@ def _put(tensor: Any, chunk: Any, rows: Any) -> None:
 
 
 def chunked_loss(arguments: ChunkedArguments) -> Results:
-    real, tokens, wants = arguments.real, _Tokens(arguments), arguments.wants
-    # The products write whole gradients, so only what they may leave out needs zeros.
-    has_any = tokens.count > 0
+    tokens = _Tokens(arguments)
+    totals = _new_results(arguments, tokens)
+    if not tokens.count:
+        return totals
+    visitor = _Visitor(arguments, tokens, totals)
+    sums = [visitor.visit(chunk, is_first=not place) for place, chunk in enumerate(tokens)]
+    if visitor.gain is not None:
+        for name in itertools.compress(Trained._fields, arguments.wants):
+            getattr(totals, name).div_(visitor.gain)
+    if arguments.reduction == "none":
+        return totals
+    return totals._replace(loss=sums[0] if len(sums) == 1 else torch.stack(sums).sum())
+
+
+def _new_results(arguments: ChunkedArguments, tokens: _Tokens) -> Results:
+    """Zeros, except where the chunks write all of a result."""
+    has_any, options = tokens.count > 0, {"dtype": arguments.real, "device": arguments.hidden.device}
     is_written = {"hidden": tokens.are_all, "weight": has_any, "loss": has_any and arguments.reduction != "none"}
-    totals = Results._make(
-        None
-        if shape is None
-        else (torch.empty if is_written.get(name) else torch.zeros)(shape, dtype=real, device=arguments.hidden.device)
+    return Results._make(
+        None if shape is None else (torch.empty if is_written.get(name) else torch.zeros)(shape, **options)
         for name, shape in result_shapes(arguments)._asdict().items()
     )
-    if not has_any:
-        return totals
-    student, teacher = _Head(arguments.weight, arguments.bias, arguments.dtype, real, tokens.longest), None
-    if arguments.target_weight is not None:
-        teacher = _Head(arguments.target_weight, arguments.target_bias, arguments.target_dtype, real, tokens.longest)
-    is_narrow = any(wants) and student.operand_type is not real
-    narrow = student.weight.new_empty((tokens.longest, len(student.weight))) if is_narrow else None
-    factors, sums = _factors(arguments, tokens), []
-    gain = _gain(arguments, factors, tokens) if is_narrow and student.operand_type is torch.float16 else None
-    for chunk in tokens:
-        hidden = student.operand(_rows(arguments.hidden, chunk))
-        target, *others = (
-            _rows(of, chunk) for of in (arguments.target, arguments.target_indices, arguments.labels, arguments.mask)
+
+
+class _Visitor:
+    """Holds what all chunks share. A chunk's own arrays die with its `visit`."""
+
+    def __init__(self, arguments: ChunkedArguments, tokens: _Tokens, totals: Results) -> None:
+        self._arguments, self._tokens, self._totals = arguments, tokens, totals
+        real, longest, weight = arguments.real, tokens.longest, arguments.target_weight
+        self._student = student = _Head(arguments.weight, arguments.bias, arguments.dtype, real, longest)
+        self._teacher = (
+            None if weight is None else _Head(weight, arguments.target_bias, arguments.target_dtype, real, longest)
         )
-        input = student.logits(hidden)
-        operands = _Chunk(input, target if teacher is None else teacher.logits(teacher.operand(target)), *others)
-        found = _step(arguments, operands, factors, gain, input if narrow is None else narrow[: len(hidden)])
-        if arguments.reports:
-            for name in TokenTerms._fields:
-                if getattr(totals, name) is not None:
-                    _put(getattr(totals, name), chunk, getattr(found, name))
+        is_narrow = arguments.wants.by_logits and student.operand_type is not real
+        self._narrow = student.weight.new_empty((longest, len(student.weight))) if is_narrow else None
+        self._factors, needs_gain = _factors(arguments, tokens), is_narrow and student.operand_type is torch.float16
+        self.gain = _gain(arguments, self._factors, tokens) if needs_gain else None
+
+    def visit(self, chunk: Any, is_first: bool) -> Any:
+        """Writes or adds the chunk's part of each result, except that it returns its part of a sum."""
+        arguments, totals, wants = self._arguments, self._totals, self._arguments.wants
+        hidden = self._student.operand(_rows(arguments.hidden, chunk))
+        found = self._step(chunk, self._student.logits(hidden))
+        for name in TokenTerms._fields:
+            if getattr(totals, name) is not None:
+                _put(getattr(totals, name), chunk, getattr(found, name))
         if arguments.reduction == "none":
             _put(totals.loss, chunk, found.loss)
-            continue
+            return None
         if wants.temperature:
             totals.temperature.add_(found.temperature_gradient)
         if wants.bias:
-            totals.bias.add_(found.gradient.sum(0, dtype=real))
-        if wants.hidden and tokens.are_all:
-            _multiply(found.gradient, student.weight, totals.hidden[chunk])
+            totals.bias.add_(found.gradient.sum(0, dtype=totals.bias.dtype))
+        if wants.hidden and self._tokens.are_all:
+            _multiply(found.gradient, self._student.weight, totals.hidden[chunk])
         elif wants.hidden:
-            _put(totals.hidden, chunk, _multiply(found.gradient, student.weight, totals.hidden.new_empty(hidden.shape)))
+            rows = _multiply(found.gradient, self._student.weight, totals.hidden.new_empty(hidden.shape))
+            _put(totals.hidden, chunk, rows)
         if wants.weight:
-            if tokens.has_masked:  # a masked token's hidden state may be NaN
-                hidden = hidden.where(tokens.kept[chunk].unsqueeze(-1), 0)
-            _multiply(found.gradient.T, hidden, totals.weight, accumulate=bool(sums))
-        sums.append(found.loss)
-    if gain is not None:
-        for name in Trained._fields:
-            if getattr(totals, name) is not None:
-                getattr(totals, name).div_(gain)
-    if not sums:
-        return totals
-    return totals._replace(loss=sums[0] if len(sums) == 1 else torch.stack(sums).sum())
+            if self._tokens.has_masked:  # a masked token's hidden state may be NaN
+                hidden = hidden.where(self._tokens.kept[chunk].unsqueeze(-1), 0)
+            _multiply(found.gradient.T, hidden, totals.weight, accumulate=not is_first)
+        return found.loss
+
+    def _step(self, chunk: Any, input: Any) -> Step:
+        arguments, teacher, wants = self._arguments, self._teacher, self._arguments.wants
+        target, *others = (
+            _rows(of, chunk) for of in (arguments.target, arguments.target_indices, arguments.labels, arguments.mask)
+        )
+        operands = _Chunk(input, target if teacher is None else teacher.logits(teacher.operand(target)), *others)
+        out = input if self._narrow is None else self._narrow[: len(input)]
+        if arguments.reduction == "none" or arguments.group_sizes:
+            return _in_two_passes(arguments, operands, _rows(self._tokens.kept, chunk), self._factors, self.gain, out)
+        return step(
+            *operands, _temperature(arguments), "sum", arguments.loss, self._factors, gain=self.gain,
+            wants_gradient=wants.by_logits, out=out if wants.by_logits else None,
+            wants_temperature=wants.temperature, wants_terms=arguments.reports,
+        )  # fmt: skip
 
 
 def _factors(arguments: ChunkedArguments, tokens: _Tokens) -> Any:
@@ -302,21 +333,13 @@ class _Chunk(NamedTuple):
     mask: Any
 
 
-def _step(arguments: ChunkedArguments, chunk: _Chunk, factors: Any, gain: Any, out: Any) -> Step:
-    """The chunk's sum and its gradient in `out`, or for "none" its tokens' values."""
+def _in_two_passes(arguments: ChunkedArguments, chunk: _Chunk, kept: Any, factors: Any, gain: Any, out: Any) -> Step:
+    """`step` on a shard of the vocabulary, or for "none" the tokens' values. Factors and weights are upstreams here."""
     wants, loss, temperature = arguments.wants, arguments.loss, _temperature(arguments)
-    wants_gradient = wants.hidden or wants.weight or wants.bias
-    if arguments.reduction != "none" and not arguments.group_sizes:
-        return step(
-            *chunk, temperature, "sum", loss, factors, wants_gradient=wants_gradient,
-            wants_temperature=wants.temperature, wants_terms=arguments.reports, gain=gain,
-            out=out if wants_gradient else None,
-        )  # fmt: skip
-    weights = None  # in the two passes, the factors and the weights are each token's upstream gradient
+    wants_gradient, weights = wants.by_logits, None
     if chunk.mask is not None and chunk.mask.is_floating_point():
-        kept = kept_tokens(chunk.input, chunk.labels, chunk.mask, loss, len(chunk.input))
-        weights, chunk = chunk.mask.where(kept, 0).to(arguments.real), chunk._replace(mask=kept)
-    call = LossCall(chunk.input, chunk.target, chunk.indices, chunk.mask, temperature, "none", loss, chunk.labels)
+        weights = chunk.mask.where(kept, 0).to(arguments.real)
+    call = LossCall(chunk.input, chunk.target, chunk.indices, kept, temperature, "none", loss, chunk.labels)
     divergence, cross_entropy, saved, *report = _forward(call, arguments.bounds, arguments.groups)
     if not torch.is_tensor(factors):
         factors = stacked_factors(divergence.device, factors, arguments.real)
