@@ -226,8 +226,7 @@ def test_it_runs_in_a_compiled_function(library):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("call", ["coalesce", "tocsr", "plan.matrix"])
 def test_a_tracer_that_would_miss_the_launches_is_refused(library, call):
-    from torch.fx.experimental.proxy_tensor import make_fx
-
+    make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
     torch, indices, values = library.module, library.put([[1, 0], [0, 1]]), library.put(np.float32([1, 2]))
     a = torch.sparse_coo_tensor(indices, values, (2, 2), check_invariants=True)
     plan = acl_cupy.plan_add(a)
