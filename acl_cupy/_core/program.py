@@ -14,10 +14,8 @@ programs share is a function that takes `p`. A program never allocates and never
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple, overload
 
 from .device import Card, Stream, Variant
@@ -27,7 +25,7 @@ from .device.tickets import TICKET_BYTES, zeroed_tickets
 from .specs import Spec
 
 WORKSPACE_ALIGNMENT = 128
-_new_launch = functools.partial(tuple.__new__, Launch)  # skips the constructor that `NamedTuple` writes in Python
+_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python
 _TICKETS, _WORKSPACE = -2, -1  # their numbers among a call's arguments
 
 
@@ -57,8 +55,9 @@ class Program:
         self.steps: list[Launch | Fill | Copy] = []
         self.workspace_bytes = 0
         self._arguments = self._scratch_end = self._scratch_bytes = self._tickets = 0
+        self._given: tuple[Any, ...] = ()
         self._parameters = bytearray()  # of all steps, with a hole where each argument goes
-        self._holes = Holes([], [])
+        self._holes = _new(Holes, ([], []))
         # By device. A call takes a block out, so no other thread has it, and one that an interrupt loses is made anew.
         self._idle_blocks: defaultdict[int, list[_Block]] = defaultdict(list)
 
@@ -84,7 +83,8 @@ class Program:
     def output(self, spec: Spec | None) -> Argument | None:
         """The next argument: an array that the caller allocates, or None if it is not wanted."""
         self.outputs += (spec,)
-        return self.input(spec)
+        self._arguments += 1
+        return None if spec is None else Argument(self._arguments - 1, 0, spec)
 
     def scratch(self, nbytes: int, spec: Any = ()) -> Argument:
         """A part of the workspace, which holds junk. Its offset is a multiple of WORKSPACE_ALIGNMENT."""
@@ -99,12 +99,9 @@ class Program:
         """A packed array in the workspace."""
         return self.scratch(spec.nbytes, spec)
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """The scratch that is taken inside it leaves its room to later steps."""
-        outside = self._scratch_end
-        yield
-        self._scratch_end = outside
+    def scope(self) -> _Scope:
+        """In a `with`: the scratch that is taken inside it leaves its room to later steps."""
+        return _Scope(self)
 
     def tickets(self, count: int = 1) -> Argument:
         """Words that are zero, for a launch that leaves them so. Room for spare ones ends the workspace."""
@@ -118,7 +115,7 @@ class Program:
             start = len(self._parameters)
             self._parameters += bytes(kernel.signature.size)
             kernel.signature.write(self._parameters, start, kernel.in_order(parameters), self._holes)
-            self.steps.append(_new_launch((kernel, blocks, start)))
+            self.steps.append(_new(Launch, (kernel, blocks, start)))
 
     def fill(self, address: Pointer, byte: int, nbytes: int) -> None:
         if nbytes:
@@ -136,13 +133,19 @@ class Program:
         self._parameters += (address if isinstance(address, int) else 0).to_bytes(WORD_BYTES, "little")
         return start // WORD_BYTES
 
+    def given(self, *values: Any) -> Program:
+        """The finished program with its first arguments fixed. So sizes that take the same launches share one."""
+        fixed = object.__new__(Program)
+        fixed.__dict__ = self.__dict__ | {"_given": values}
+        return fixed
+
     @property
     def kernels(self) -> list[Variant]:
         return [step.kernel for step in self.steps if type(step) is Launch]
 
     def run(self, stream: Stream, *arguments: Any) -> None:
         """Queues the steps. After the declared arguments comes the workspace, which may be 0 if it has no bytes."""
-        idle = self._idle_blocks[stream.ordinal]
+        idle, arguments = self._idle_blocks[stream.ordinal], self._given + arguments
         try:
             block = idle.pop()
         except IndexError:
@@ -174,6 +177,19 @@ class Program:
             in_order = iter(bound)
             bound = [next(in_order) if isinstance(step, Launch) else step.bind(words) for step in self.steps]
         return words, bound
+
+
+class _Scope:
+    __slots__ = ("_outside", "_program")
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._outside = program, program._scratch_end
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._program._scratch_end = self._outside
 
 
 _Block = tuple[memoryview, list[Any]]  # a copy of the parameters as words, and the steps bound to that copy

@@ -65,15 +65,19 @@ def of_vectors(card: Card, x: Spec, y: Spec, result_type: np.dtype, signs: Signs
     A complex operand or result need only be aligned as its parts are, and the specs' misalignment is not used.
     """
     check_vectors(x.shape, y.shape)
-    kernel, tuning, tile, products = _variant(card, x.dtype, y.dtype, result_type, signs)
-    p, (n,) = Program(card), x.shape
-    blocks, ticket, partials = 1, None, None
-    if n > tuning.one_block_tiles * tile:
-        blocks = min(ceil_div(n, tile), card.multiprocessors * tuning.blocks_per_multiprocessor)
-        ticket, partials = p.tickets(), p.scratch(blocks * products.sum_bytes)
+    (n,), (_, tuning, tile, _) = x.shape, _variant(card, x.dtype, y.dtype, result_type, signs)
+    most_blocks = card.multiprocessors * tuning.blocks_per_multiprocessor if n > tuning.one_block_tiles * tile else 1
+    blocks = min(ceil_div(n, tile), most_blocks) or 1
+    return _in_blocks(card, blocks, x.dtype, y.dtype, result_type, signs).given(n, *x.strides, *y.strides)
+
+
+@cached
+def _in_blocks(card: Card, blocks: int, x_type: np.dtype, y_type: np.dtype, dtype: np.dtype, signs: Signs) -> Program:
+    p, (kernel, _, _, products) = Program(card), _variant(card, x_type, y_type, dtype, signs)
+    ticket, partials = (p.tickets(), p.scratch(blocks * products.sum_bytes)) if blocks > 1 else (None, None)
     p.launch(
-        kernel, blocks, n=n, x=p.input(), x_stride=x.strides[0], y=p.input(), y_stride=y.strides[0],
-        result=products.result, out=p.output(packed_spec((), result_type)), ticket=ticket, partials=partials,
+        kernel, blocks, n=p.value(I64), x_stride=p.value(I64), y_stride=p.value(I64), x=p.input(), y=p.input(),
+        result=products.result, out=p.output(packed_spec((), dtype)), ticket=ticket, partials=partials,
     )  # fmt: skip
     return p
 

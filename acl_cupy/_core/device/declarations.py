@@ -105,7 +105,7 @@ class Layout:
 
     def write(self, block: bytearray, start: int, values: Iterable[Any], holes: Holes) -> None:
         """Writes the members over zeros, and notes a hole for each `Argument`."""
-        for (offset, member), value in zip(self.members, values, strict=False):
+        for (offset, member), value in zip(self.members, values):  # noqa: B905 (a keyword triples its cost)
             at = start + offset
             if type(value) is Argument:
                 if value.layout:

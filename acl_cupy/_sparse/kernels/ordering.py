@@ -188,20 +188,14 @@ def _flip(p: Program, shape: tuple[int, int], source: Entries, out: Entries, mar
 def _transposition(shape: tuple[int, int], source: Entries, out: Entries, marks_faults: bool) -> Transposition:
     rows, columns = source.rows.spec, source.columns.spec
     value_bytes = out.payload.spec.dtype.itemsize if out.payload else 0
+    value_step = value_bytes * (source.payload.spec.strides[0] if source.payload else 1)
+    row_bytes, column_bytes, base = rows.dtype.itemsize, columns.dtype.itemsize, 0
+    row_step, column_step = row_bytes * rows.strides[0], column_bytes * columns.strides[0]
+    out_pointer_bytes, out_row_bytes = out.rows.spec.dtype.itemsize, out.columns.spec.dtype.itemsize
     return Transposition(
-        *shape,
-        entries=columns.shape[0],
-        value_bytes=value_bytes,
-        value_step=value_bytes * (source.payload.spec.strides[0] if source.payload else 1),
-        is_compressed=source.is_compressed,
-        row_bytes=rows.dtype.itemsize,
-        row_step=rows.dtype.itemsize * rows.strides[0],
-        column_bytes=columns.dtype.itemsize,
-        column_step=columns.dtype.itemsize * columns.strides[0],
-        out_pointer_bytes=out.rows.spec.dtype.itemsize,
-        out_row_bytes=out.columns.spec.dtype.itemsize,
-        marks_faults=marks_faults,
-    )
+        *shape, columns.shape[0], value_bytes, value_step, source.is_compressed, row_bytes, row_step, column_bytes,
+        column_step, base, base, out_pointer_bytes, out_row_bytes, marks_faults,
+    )  # fmt: skip
 
 
 def _travels(source: Entries) -> bool:
