@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard  # noqa: E402
 from acl_cupy.torch import linear_distillation_loss  # noqa: E402
 from tests.logits.linear_losses import from_whole_logits, linear_call, outcome  # noqa: E402
 
-from .test_shards import assert_agree, mesh_of, own_entries, ranks, spread  # noqa: E402, F401
+from .test_shards import assert_agree, mesh_of, own_entries, spread  # noqa: E402
 
 HEADS = "weight", "bias", "target_weight", "target_bias"
 
@@ -52,13 +52,13 @@ def check_group(teacher, reduction, is_compiled=False):
 
 @pytest.mark.parametrize("check", [check_dtensors, check_group])
 @pytest.mark.parametrize(("teacher", "reduction"), [("hidden", "none"), ("logits", "sum"), ("bucket", "mean")])
-def test_every_option_on_shards(ranks, check, teacher, reduction):  # noqa: F811
+def test_every_option_on_shards(ranks, check, teacher, reduction):
     ranks.run(check, teacher, reduction)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", [check_dtensors, check_group])
-def test_compiled(ranks, check):  # noqa: F811
+def test_compiled(ranks, check):
     ranks.run(check, "hidden", "none", True)
 
 
@@ -105,5 +105,5 @@ def check_fsdp_reshards_before_the_second_product():
 @pytest.mark.parametrize(
     "check", [check_upstreams_that_differ, check_refusals, check_fsdp_reshards_before_the_second_product]
 )
-def test_ranks(ranks, check):  # noqa: F811
+def test_ranks(ranks, check):
     ranks.run(check)

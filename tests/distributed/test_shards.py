@@ -10,8 +10,6 @@ import pytest
 import acl_cupy
 from tests.processes import ROOT
 
-from .ranks import Ranks
-
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.portable
 
@@ -27,13 +25,6 @@ from tests.logits.torch_losses import IGNORED, Case, divergence, linear_loss, li
 
 each_loss = pytest.mark.parametrize("name", ["kl", "js_terms", "bucket"])
 SHAPE = 2, 5, 9  # four ranks get 1, 1, 0 and 0 sequences; 2, 2, 1 and 0 tokens; 3, 3, 3 and 0 entries
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    group = Ranks(lambda: tmp_path_factory.mktemp("ranks"))
-    yield group
-    group.stop()
 
 
 @functools.cache

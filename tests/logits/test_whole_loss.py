@@ -1,5 +1,6 @@
 import io
 import math
+from functools import partial
 
 import pytest
 
@@ -122,6 +123,24 @@ def test_the_gradient_is_made_once_and_only_if_needed(choice, place, monkeypatch
     assert made == [call["input"].grad.data_ptr(), None]
 
 
+@each_teacher
+@pytest.mark.cuda_tensors
+def test_the_peak_is_the_gradient(choice):
+    call = call_of(choice | {"vocab_size": None}, (4, 8, 8192), device="cuda")
+
+    def peak(action):
+        action()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        action()
+        return (torch.cuda.max_memory_allocated() - before) / call["input"].nbytes
+
+    for is_final in (True, False):
+        assert 1 <= peak(partial(found, call, is_final=is_final)) < 1.2
+    with torch.no_grad():
+        assert peak(partial(distillation_loss, **call)) < 0.2
+
+
 def test_checkpoints_and_hooks_see_the_gradient():
     call = call_of(DENSE)
 
@@ -195,8 +214,11 @@ def test_a_schedule_compiles_whole_and_then_stays(choice, reduction):
             assert_close(found(call, compiled), expected(call))
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_an_exported_program_trains():
     call = call_of(EVERYTHING | {"return_terms": False})
+    for constant in (call["mask"], call["target"].logprobs):
+        constant.requires_grad_(False)
 
     class Loss(torch.nn.Module):
         def forward(self, x, temperature):
