@@ -163,11 +163,8 @@ def backward(
     of_cross_entropy = _view_upstream(context, grad_cross_entropy, real)
     upstreams = of_divergence and of_divergence.spec, of_cross_entropy and of_cross_entropy.spec
     program = programs.backward(context.stream.card, loss, specs, *upstreams, (*wants,), overwrite, may_be_rounded)
-    numbers, seen = _view_saved(context, saved, loss, tokens, real), None
-    if witness is not None and not overwrite:
-        seen = context.view(accept_real(context, "witness", witness), real, packed=True)
-        if seen.shape != (*tokens, losses.WITNESS_NUMBERS):
-            raise ValueError(f"witness must come from a forward pass over tokens of shape {tokens}")
+    numbers = _view_saved(context, saved, loss, tokens, real)
+    seen = _view_witness(context, None if overwrite else witness, tokens, real)
     inputs += numbers.address, _address(seen), _address(of_divergence), _address(of_cross_entropy)
     of_x, of_t, of_temperature = context.execute(program, *inputs)
     return _delivered(context, [x if overwrite else of_x, of_t, of_temperature])
@@ -297,6 +294,13 @@ def _view_saved(context: Context, saved: Any, loss: Loss, tokens: Shape, real: n
     if numbers.shape != expected.shape:
         raise ValueError(f"saved must come from a forward pass over tokens of shape {tokens}")
     return numbers
+
+
+def _view_witness(context: Context, witness: Any, tokens: Shape, real: np.dtype) -> Array | None:
+    seen = None if witness is None else context.view(accept_real(context, "witness", witness), real, packed=True)
+    if seen and seen.shape != (*tokens, losses.WITNESS_NUMBERS):
+        raise ValueError(f"witness must come from a forward pass over tokens of shape {tokens}")
+    return seen
 
 
 @cached

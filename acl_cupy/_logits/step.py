@@ -8,8 +8,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from . import eager
-from .eager import Loss
+import numpy as np
+
+from .._core.checks import accept_real
+from .._core.interop import Context, context_for
+from .._core.specs import Array
+from .eager import _address, _delivered, _describe, _tokens_and_real, _view_saved, _view_witness, _weights_in
+from .kernels import step as programs
+from .kernels.losses import Loss, real_type
+from .kernels.step import Wanted
 
 
 class Step(NamedTuple):
@@ -20,9 +27,9 @@ class Step(NamedTuple):
     temperature_gradient: Any
     saved: Any  # as `eager.forward` gives them
     witness: Any
-    divergence: Any  # each token's: unweighted, and 0 where it is masked
-    cross_entropy: Any  # None without labels
-    entropy: Any
+    divergence: Any = None  # each token's: unweighted, and 0 where it is masked
+    cross_entropy: Any = None  # None without labels
+    entropy: Any = None
 
 
 def step(
@@ -47,25 +54,24 @@ def step(
     `out` takes the student's gradient. It is C-contiguous, aligned to 16 bytes, and has the logits' type or, beside
     float32 logits, a 16-bit one. It may be `input` itself, and otherwise shares no memory with an operand.
     A top-k teacher reads the logits to the end, so there `input` is passed over, and the gradient is in new memory.
+    A host array is copied to the device, so read the gradient from the result.
     """
-    saves = wants_gradient or wants_temperature
-    divergence, cross_entropy, saved, witness, *terms = eager.forward(
-        input, target, indices, mask, temperature, reduction, loss._replace(reports=wants_terms), labels=labels
-    )
-    first, second = (factor * divergence.new_ones(()) for factor in factors)
-    total = (first * divergence).where(first != 0, 0)
-    if cross_entropy is not None:
-        total = total + (second * cross_entropy).where(second != 0, 0)
-    gradient = of_temperature = None
-    if saves:
-        gain = 1 if gain is None else gain
-        gradient, _, of_temperature = eager.backward(
-            first * gain, None if labels is None else second * gain, input, target, indices, temperature, saved, None,
-            loss, (wants_gradient, False, wants_temperature), labels=labels, mask=mask,
-        )  # fmt: skip
-    if out is not None and gradient is not None:
-        gradient = out.copy_(gradient)
-    return Step(total, gradient, of_temperature, saved, witness, *(terms[0] if terms else (None, None, None)))
+    context = context_for("input", input)
+    if loss.reports != wants_terms:
+        loss = loss._replace(reports=wants_terms)
+    specs, inputs, x, _held = _describe(context, input, target, indices, mask, temperature, loss, None, labels)
+    real = real_type(x.dtype, specs.t.dtype)
+    given, _factors = _view_factors(context, factors, real)
+    gain = _view_scalar(context, "gain", gain, real)
+    place = None if out is None or not wants_gradient else context.view(accept_real(context, "out", out))
+    overwrites = bool(place and place.address == x.address)
+    if overwrites and loss.is_top_k:
+        place, overwrites = None, False
+    wanted = Wanted(wants_gradient, wants_temperature, place and place.spec, overwrites)
+    program = programs.step(context.stream.card, loss, specs, reduction, wanted)
+    results = context.execute(program, *inputs, *given, _address(gain), _address(place))
+    total, new, *others = _delivered(context, results)
+    return Step(total, context.deliver(place) if place else new, *others)
 
 
 def step_backward(
@@ -89,8 +95,34 @@ def step_backward(
     `gradient` is the one that `step` gave. It is left alone if the device finds that `upstream` is 1, and is otherwise
     computed again in place. For None, it is computed into new memory. A floating-point `mask` must be given again.
     """
-    again, _, _ = eager.backward(
-        upstream * factors[0], None if labels is None else upstream * factors[1], input, target, indices, temperature,
-        saved, witness, loss, (True, False, False), None, False, may_be_rounded, labels=labels, mask=mask,
-    )  # fmt: skip
-    return again if gradient is None else gradient.copy_(gradient.where(upstream == 1, again))
+    context = context_for("input", input)
+    weights = _weights_in(context, mask)
+    specs, inputs, _x, _held = _describe(context, input, target, indices, weights, temperature, loss, None, labels)
+    tokens, real = _tokens_and_real(specs.x, specs.t)
+    given, _factors = _view_factors(context, factors, real)
+    upstream = _view_scalar(context, "grad_output", upstream, real)
+    numbers, seen = _view_saved(context, saved, loss, tokens, real), _view_witness(context, witness, tokens, real)
+    written = None if gradient is None else context.view(accept_real(context, "gradient", gradient))
+    program = programs.step_backward(context.stream.card, loss, specs, written and written.spec, may_be_rounded)
+    (new,) = context.execute(
+        program, *inputs, *given, numbers.address, _address(seen), _address(upstream), _address(written)
+    )
+    return context.deliver(written or new)
+
+
+def _view_factors(context: Context, factors: Any, real: np.dtype) -> tuple[tuple[int, float, float], Array | None]:
+    """A program's arguments, and the array that the caller holds."""
+    if isinstance(factors, tuple | list):
+        divergence, cross_entropy = factors
+        return (0, divergence, cross_entropy), None
+    both = context.view(accept_real(context, "factors", factors), real, packed=True)
+    if both.shape != (2,):
+        raise ValueError(f"factors must be two numbers, but have shape {both.shape}")
+    return (both.address, 0.0, 0.0), both
+
+
+def _view_scalar(context: Context, name: str, array: Any, real: np.dtype) -> Array | None:
+    scalar = None if array is None else context.view(accept_real(context, name, array), real)
+    if scalar and scalar.shape:
+        raise ValueError(f"{name} must have rank 0, but has shape {scalar.shape}")
+    return scalar

@@ -53,6 +53,12 @@ __device__ __forceinline__ unsigned lanes_agreeing(unsigned key, unsigned bit) {
   return lanes;
 }
 
+// The BYTES that the kernel's declaration names as `shared`. Unlike static shared memory, they may pass 48 KiB.
+template <int BYTES> __device__ __forceinline__ char* dynamic_shared_memory() {
+  extern __shared__ __align__(16) char dynamic_bytes[];
+  return dynamic_bytes;
+}
+
 // Copies a word from global to shared memory without holding a register for it.
 // The thread may read the word after `finish_copies`; other threads, after a barrier as well.
 __device__ __forceinline__ void start_copy(int* to, const int* from) {

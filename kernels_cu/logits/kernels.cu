@@ -172,11 +172,20 @@ __global__ void __launch_bounds__(THREADS, 1) logits_merge_kernel(LossInputs inp
   sink.finish();
 }
 
+struct StepFactors {
+  STEP_FACTORS_FIELDS;
+
+  template <class Real> DEVICE LossTerms<Real> load(Real times = 1) const {
+    const Real* both = static_cast<const Real*>(on_device);
+    return {times * (both ? both[0] : Real(divergence)), !has_labels ? 0 : times * (both ? both[1] : Real(cross_entropy))};
+  }
+};
+
 struct GradientArrays { GRADIENT_ARRAYS_FIELDS; };
 
 // One stripe of the gradients that are wanted. They are C-contiguous, and start at a multiple of PACK_BYTES.
-template <class Reader, bool WANTS_X, bool WANTS_T> struct GradientStripe {
-  using X = typename Reader::X;
+template <class Reader, bool WANTS_X, bool WANTS_T, class OfX> struct GradientStripe {
+  using X = OfX;
   using T = typename Reader::T;
 
   X* of_x;
@@ -252,6 +261,7 @@ template <class Policy>
 DEVICE LossTerms<typename Policy::Real> load_upstream(const GradientArrays& arrays, const TokenStripe& stripe) {
   using Real = typename Policy::Real;
   auto load = [](const void* array, i64 offset) { return array ? static_cast<const Real*>(array)[offset] : Real(0); };
+  if (arrays.factors.apply) return arrays.factors.load<Real>(arrays.of_divergence ? load(arrays.of_divergence, 0) : 1);
   return {load(arrays.of_divergence, stripe.offsets.gate),
           Policy::TERMS > 1 ? load(arrays.of_cross_entropy, stripe.offsets.label_gate) : Real(0)};
 }
@@ -266,12 +276,14 @@ DEVICE bool was_overwritten(const Reader& reader, const TokenStripe& stripe, Pai
 }
 
 // A top-k teacher's gradient is not a stripe's: it is cleared beforehand, and `arrays.t` says whether it is wanted.
-template <class Policy, class Reader, bool WANTS_X, bool WANTS_T, bool WANTS_TEMPERATURE>
+template <class Policy, class Reader, bool WANTS_X, bool WANTS_T, bool WANTS_TEMPERATURE,
+          class OfX = typename Reader::X>
 __global__ void
 __launch_bounds__(THREADS, (resident_blocks<Policy, Reader, Reader::HAS_TEACHER && !WANTS_T && !WANTS_TEMPERATURE>()))
     logits_backward_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, GradientArrays arrays) {
   using Real = typename Policy::Real;
-  using Out = GradientStripe<Reader, WANTS_X, WANTS_T>;
+  using Out = GradientStripe<Reader, WANTS_X, WANTS_T, OfX>;
+  if (arrays.factors.is_written && *static_cast<const Real*>(arrays.of_divergence) == 1) return;
   __shared__ typename Policy::State::Storage storage;
   __shared__ GridSumStorage<double, THREADS> grid;
   LossCall call{inputs, options, layout.tokens};

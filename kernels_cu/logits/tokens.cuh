@@ -85,13 +85,14 @@ template <int N, int DEPTH, bool OPENS = false> struct RunStarts { int of[DEPTH]
 
 // A walk calls `visit(starts...)` for this thread's tiles of `length` entries; a tile may have runs of several lengths.
 // Runs of N are aligned from entry `lead` on, which is below N. This walk takes the entries on either side one by one.
-template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT> struct AnyLength {
+template <int RUN, int DEPTH, int SINGLES_IN_FLIGHT, bool BACKWARDS = false> struct AnyLength {
+  using Reversed = AnyLength<RUN, DEPTH, SINGLES_IN_FLIGHT, !BACKWARDS>;
   static constexpr int N = RUN;
   static constexpr bool TAKES_WHOLE_TOKENS = false;
 
   template <class Visit> DEVICE static void for_each_tile(int length, int lead, Group group, Visit visit) {
     int runs = length >= 2 * N ? (length - lead) / N : 0, body = runs * N;
-    share<N, DEPTH>(runs, group, visit, [&](int run) { return lead + run * N; });
+    share<N, DEPTH>(runs, group, visit, [&](int run) { return lead + (BACKWARDS ? runs - 1 - run : run) * N; });
     share<1, SINGLES_IN_FLIGHT>(length - body, group, visit, [&](int i) { return i < lead ? i : i + body; });
   }
 

@@ -117,7 +117,7 @@ class CudaStream(Stream):
             _call_on(self.ordinal, self.launch, bound)
             return
         kernel, blocks, function, (addresses, _) = bound
-        driver.launchKernel(function, blocks, 1, 1, kernel.threads, 1, 1, 0, self.ptr, addresses, 0)
+        driver.launchKernel(function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, self.ptr, addresses, 0)
 
     def fill(self, address: int, byte: int, nbytes: int) -> None:
         if nbytes:
@@ -189,9 +189,12 @@ class Cuda(Device):
         ordinals = range(runtime.getDeviceCount())
         if not ordinals:
             raise DeviceError("no GPU is visible")
-        attribute = runtime.cudaDevAttrMultiProcessorCount
         self.cards = [
-            Card(runtime.deviceGetAttribute(attribute, ordinal), int(cupy.cuda.Device(ordinal).compute_capability))
+            Card(
+                runtime.deviceGetAttribute(runtime.cudaDevAttrMultiProcessorCount, ordinal),
+                int(cupy.cuda.Device(ordinal).compute_capability),
+                shared_bytes=runtime.deviceGetAttribute(runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
+            )
             for ordinal in ordinals
         ]
         self.is_alone = len(ordinals) == 1  # so it is always current, and no call need ask
@@ -213,6 +216,8 @@ class Cuda(Device):
         with self._lock, cache.fetch(*requests) as entries, cupy.cuda.Device(ordinal):
             for kernel, entry in zip(missing, entries, strict=True):
                 raw = cupy.RawModule(path=str(entry.path)).get_function(entry.symbol)
+                if kernel.shared_bytes:  # a block gets more than 48 KiB in all only if its kernel has asked
+                    raw.max_dynamic_shared_size_bytes = kernel.shared_bytes
                 kernel.loaded.setdefault(ordinal, (raw, raw.kernel.ptr))
 
     def _request(self, kernel: Variant, target: str) -> cache.Request:

@@ -55,7 +55,8 @@ class Kernel:
 
     `parameters` gives each one's name and type, as `declarations` spells them. `threads` is the block's size, or the
     tuning field that holds it. `samples` are template arguments that between them reach all of the kernel's code: the
-    tests compile these for every architecture.
+    tests compile these for every architecture. `shared` is the tuning field that holds the bytes of its
+    `dynamic_shared_memory`, if it has any.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class Kernel:
         parameters: dict[str, Any],
         threads: int | str,
         samples: Sequence[tuple[TemplateArgument, ...]] = ((),),
+        shared: str | None = None,
     ) -> None:
+        self.shared = shared
         self.source, self.name, self.threads, self.samples = source, name, threads, samples
         self.parameters = {name: layout_of(kind) for name, kind in parameters.items()}
         self.signature = Layout(self.parameters.values(), least_alignment=WORD_BYTES)
@@ -92,6 +95,7 @@ class Variant:
         self.expression = f"{kernel.name}<{spelled}>"
         self.text, self.digest = kernel.source.text(tuning), kernel.source.digest
         self.threads: int = getattr(tuning, kernel.threads) if isinstance(kernel.threads, str) else kernel.threads
+        self.shared_bytes: int = getattr(tuning, kernel.shared) if kernel.shared else 0
         self.signature = kernel.signature
         self.offsets = [offset for offset, _ in kernel.signature.members]
         self.loaded: dict[object, Any] = {}  # by device

@@ -40,6 +40,7 @@ class Card:
     multiprocessors: int
     capability: int  # 90 for sm_90
     tunings: tuple[Any, ...] = ()  # records that a test or the sweep imposes
+    shared_bytes: int = 64 * 1024  # the most that one block can ask for; no supported card has less
 
 
 class Launch(NamedTuple):

@@ -99,6 +99,18 @@ class LossOutputs(NamedTuple):
 
 
 @struct
+class StepFactors(NamedTuple):
+    """Of the two terms in a whole loss. They multiply its one upstream gradient, `of_divergence`, where null is 1."""
+
+    on_device: Address = None  # or null, and then the two numbers count
+    divergence: Annotated[Argument | None, "double"] = None
+    cross_entropy: Annotated[Argument | None, "double"] = None
+    apply: Int = 0
+    has_labels: Int = 0
+    is_written: Int = 0  # whether the gradient for an upstream of 1 is there already
+
+
+@struct
 class GradientArrays(NamedTuple):
     of_divergence: Address  # the upstream gradients; null is 0
     of_cross_entropy: Address
@@ -108,6 +120,7 @@ class GradientArrays(NamedTuple):
     ticket: Ticket
     partials: Address
     may_be_rounded: Int  # whether the logits may differ from the witness by a rounding
+    factors: StepFactors = StepFactors()
 
 
 @cached

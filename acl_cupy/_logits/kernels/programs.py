@@ -24,6 +24,7 @@ from .declarations import (
     GradientArrays,
     LossInputs,
     LossOutputs,
+    StepFactors,
     integer_type,
     mask_options,
     packed_options,
@@ -74,14 +75,7 @@ def forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves: boo
     divergence, cross_entropy = p.output(result), p.output(result if loss.has_labels else None)
     saved, witness = p.output(call.saved if saves else None), p.output(call.witness if saves else None)
     terms = _with_reports(p, loss, Terms(divergence, cross_entropy), call.tokens, call.real)
-    if loss.exchanges == 1:
-        call.tally("first", saved, witness, terms, reduction)
-        return p
-    saved = saved or p.temporary(call.saved)
-    with p.scope():
-        of_student = terms._replace(divergence=None, token_divergence=None)
-        call.tally("first", saved, witness, of_student, reduction if loss.has_labels else "none")
-    call.tally("second", saved, None, Terms(divergence, token_divergence=terms.token_divergence), reduction)
+    call.forward(saved, witness, terms, reduction)
     return p
 
 
@@ -247,6 +241,17 @@ class _Call:
     def witness(self) -> Spec:
         return packed_spec((*self.tokens, losses.WITNESS_NUMBERS), self.real)
 
+    def forward(self, saved: Argument | None, witness: Argument | None, terms: Terms, reduction: str) -> None:
+        """All the passes that end in the `terms`."""
+        if self.loss.exchanges == 1:
+            self.tally("first", saved, witness, terms, reduction)
+            return
+        saved = saved or self.p.temporary(self.saved)
+        with self.p.scope():
+            of_student = terms._replace(divergence=None, token_divergence=None)
+            self.tally("first", saved, witness, of_student, reduction if self.loss.has_labels else "none")
+        self.tally("second", saved, None, Terms(terms.divergence, token_divergence=terms.token_divergence), reduction)
+
     def tally(
         self,
         stage: Stage,
@@ -282,18 +287,24 @@ class _Call:
         of_t: Argument | None,
         of_temperature: Argument | None,
         may_be_rounded: bool,
+        factors: StepFactors = StepFactors(),  # noqa: B008
     ) -> None:
         """One launch, which writes the gradients that are given."""
         tiled_t = None if self.loss.is_top_k else of_t
         anchor = (of_x or tiled_t or self.x).spec
         gate, label_gate = (given.spec if given else None for given in (upstream.divergence, upstream.cross_entropy))
         layout, blocks, spelled = self._share(anchor, anchor.shape[-1], gate, label_gate, is_forward=False)
+        if factors.is_written:  # most such launches leave at once, and only pay for starting their blocks
+            blocks = min(blocks, self.p.card.multiprocessors * self.tuning.blocks_per_multiprocessor)
         policy = losses.policy(self.loss, self.real, "backward", self.is_fine)
-        kernel = BACKWARD.variant(self.tuning, policy, spelled, bool(of_x), bool(tiled_t), bool(of_temperature))
+        narrowed = [C_NAMES[anchor.dtype]] if of_x and anchor.dtype != self.specs.x.dtype else []
+        wants = bool(of_x), bool(tiled_t), bool(of_temperature)
+        kernel = BACKWARD.variant(self.tuning, policy, spelled, *wants, *narrowed)
         ticket, partials = _grid_sum(self.p, blocks, 1 if of_temperature else 0)
         arrays = GradientArrays(
             of_divergence=upstream.divergence, of_cross_entropy=upstream.cross_entropy, x=of_x, t=of_t,
             temperature=of_temperature, ticket=ticket, partials=partials, may_be_rounded=may_be_rounded,
+            factors=factors,
         )  # fmt: skip
         self.p.launch(kernel, blocks, inputs=inputs, options=self.options, layout=layout, arrays=arrays)
 

@@ -147,6 +147,11 @@ inline unsigned lanes_agreeing(unsigned key, unsigned bit, EMULATOR_SITE) {
   return key & bit ? set : ~set;
 }
 
+template <int BYTES> char* dynamic_shared_memory() {
+  alignas(16) static char bytes[BYTES];
+  return bytes;
+}
+
 inline void finish_copies() {
   for (emulator::Copies& mine = emulator::launch->copies[threadIdx.x]; mine.count > 0; mine.count--)
     *mine.started[mine.count - 1].to = mine.started[mine.count - 1].value;
