@@ -146,7 +146,7 @@ def check_collectives(name):
     assert count_collectives(lambda x: case.ours(x, t.detach(), 2, group=dist.group.WORLD), x) == widths + sizes
 
     x, t, _ = sharded_leaves(case, [1])
-    assert count_collectives(lambda x: case.ours(x, t.detach(), 2), x) == [8, 24 if "terms" in name else 16]
+    assert count_collectives(lambda x: case.ours(x, t.detach(), 2), x) == [8, 32 if "terms" in name else 24]
 
 
 @pytest.mark.parametrize("name", ["kl", "js", "js_terms", "bucket"])

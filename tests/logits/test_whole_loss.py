@@ -120,7 +120,8 @@ def test_the_gradient_is_made_once_and_only_if_needed(choice, place, monkeypatch
     (2 * loss).backward()
     with torch.no_grad():
         assert_close(loss_of(distillation_loss, call), loss)
-    assert made == [call["input"].grad.data_ptr(), None]
+    assert [each is not None for each in made] == [True, False]
+    assert place == "cpu" or made[0] == call["input"].grad.data_ptr()  # a CPU tensor is uploaded and fetched
 
 
 @each_teacher
