@@ -95,6 +95,22 @@ def test_a_slice_of_the_teachers_logits_is_not_copied_whole(monkeypatch, mask):
     assert largest.bytes == 4 * 9 * 8
 
 
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda of: of.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda of: of.mT.contiguous().mT,
+        lambda of: torch.nn.functional.pad(of, (1, 2, 1, 0))[:, 1:, 1:-2],
+        lambda of: of[:1].expand_as(of),
+    ],
+    ids=["time first", "tokens last", "cropped", "expanded"],
+)
+def test_a_teacher_may_have_any_strides(arrange):
+    logits = arrange(torch.randn(2, 5, 9))
+    for chunk in (slice(3, 8), torch.tensor([0, 4, 5, 9])):
+        assert torch.equal(chunks._rows(logits, chunk), logits.flatten(0, 1)[chunk])
+
+
 def test_float16_keeps_small_upstream_gradients(monkeypatch):
     multiply = chunks._multiply
     monkeypatch.setattr(chunks, "_has_wide_products", lambda device, dtype: True)
@@ -149,3 +165,30 @@ def test_a_replay_follows_the_mask(reduction):
     call["hidden"].detach().masked_fill_((call["mask"] == 0).unsqueeze(-1), math.nan)
     graph.replay()
     assert_close(captured, expected)
+
+
+@pytest.mark.portable
+def test_a_compiled_graph_saves_a_teacher_from_inference_mode():
+    call = linear_call(reduction="none")
+    with torch.inference_mode():
+        teacher = {name: call[name].clone() for name in ("target_hidden", "target_weight", "labels")}
+    torch.compiler.reset()
+    compiled = torch.compile(linear_distillation_loss, fullgraph=True, backend="aot_eager")
+    for function in (linear_distillation_loss, compiled):
+        assert_close(outcome(call | teacher, function), outcome(call, from_whole_logits))
+
+
+@pytest.mark.cuda_tensors
+@pytest.mark.parametrize(("teacher", "reduction"), [("hidden", "mean"), ("logits", "none")])
+def test_more_tokens_take_no_more_memory_for_logits(teacher, reduction):
+    def peak(tokens, width=1024):
+        hidden, weight = (torch.ones(*rows, 2, device="cuda", requires_grad=True) for rows in ((2, tokens), (width,)))
+        logits = torch.ones(2, tokens + 1, width, device="cuda")[:, 1:]
+        target, mask = (hidden, weight) if teacher == "hidden" else (logits,), torch.arange(tokens, device="cuda") > 0
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss = linear_distillation_loss(hidden, weight, *target, reduction=reduction, mask=mask, chunk_tokens=8)
+        loss.sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(33) < peak(5) + 2 * 1024 * 4  # one chunk against eight, to within two tokens' logits

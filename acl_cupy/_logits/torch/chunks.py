@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -172,7 +173,8 @@ class _Tokens:
 
     def __init__(self, arguments: ChunkedArguments) -> None:
         hidden, self._chunk_tokens = arguments.hidden, arguments.chunk_tokens
-        labels, self.kept = arguments.labels, arguments.mask
+        labels = arguments.labels
+        self.kept: Any = arguments.mask  # booleans, or None for all
         if labels is not None or (self.kept is not None and self.kept.dtype is not torch.bool):
             self.kept = kept_tokens(hidden, labels, arguments.mask, arguments.loss, len(hidden))
         if self.kept is not None and (groups := arguments.groups):
@@ -202,8 +204,13 @@ def _rows(tensor: Any, chunk: Any) -> Any:
     if tensor.ndim <= 2:
         return tensor[chunk] if isinstance(chunk, slice) else tensor.index_select(0, chunk)
     places = torch.arange(chunk.start, chunk.stop, device=tensor.device) if isinstance(chunk, slice) else chunk
-    axes = tensor.shape[:-1]
-    return tensor[(*[places // axes[axis + 1 :].numel() % size for axis, size in enumerate(axes)],)]
+    # All tokens lie among the rows of one matrix, whose stride divides each of theirs.
+    sizes, strides = tensor.shape[:-1], tensor.stride()
+    axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    pitch = math.gcd(*[strides[axis] for axis in axes])
+    rows = sum(places // sizes[axis + 1 :].numel() % sizes[axis] * (strides[axis] // pitch) for axis in axes)
+    last = sum((sizes[axis] - 1) * (strides[axis] // pitch) for axis in axes)
+    return tensor.as_strided((last + 1, tensor.shape[-1]), (pitch, strides[-1])).index_select(0, rows)
 
 
 def _put(tensor: Any, chunk: Any, rows: Any) -> None:

@@ -80,7 +80,7 @@ def _multiplied_again(arguments: ChunkedArguments, needs: Any, upstream: Any) ->
     mask, weights = arguments.mask, upstream.detach()
     if mask is not None:
         weights = (weights * mask if mask.is_floating_point() else weights).where(mask != 0, 0)
-    wants = {f"wants_{name}": bool(getattr(needs, name)) for name in Trained._fields}
+    wants: dict[str, Any] = {f"wants_{name}": bool(getattr(needs, name)) for name in Trained._fields}
     arguments = arguments._replace(mask=weights, reduction="sum", reports=False, **wants)
     constants = {name: of.detach() for name, of in arguments.trained._asdict().items() if of is not None}
     return _wanted(arguments, _CHUNKED(arguments._replace(**constants)))
