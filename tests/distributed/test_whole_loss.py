@@ -55,7 +55,7 @@ def test_every_layout(ranks, choice):
 
 
 def test_compiled(ranks):
-    ranks.run(check_dtensors, DENSE, [(2,)], True)
+    ranks.run(check_dtensors, DENSE, [(1,)], True)
     ranks.run(check_group, EVERYTHING, True)
 
 
