@@ -12,7 +12,7 @@ import pytest
 import acl_cupy
 from tests.processes import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FUNCTIONS = [getattr(acl_cupy, name) for name in acl_cupy.__all__ if inspect.isfunction(getattr(acl_cupy, name))]
 OPTIONAL = ("dask", "distributed", "liger_kernel", "matplotlib", "skfem", "torch", "transformers")
 
