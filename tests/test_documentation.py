@@ -12,7 +12,7 @@ import pytest
 import acl_cupy
 from tests.processes import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FUNCTIONS = [getattr(acl_cupy, name) for name in acl_cupy.__all__ if inspect.isfunction(getattr(acl_cupy, name))]
 OPTIONAL = ("dask", "distributed", "liger_kernel", "matplotlib", "skfem", "torch", "transformers")
 
@@ -39,17 +39,19 @@ def test_each_function_has_an_example_that_holds(function, device):
     assert not failed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_has_examples_that_run_and_links_that_lead_somewhere(page):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_a_page_has_examples_that_run_and_links_that_lead_somewhere(page, device):
     text = page.read_text(encoding="utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists()
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    for example in examples:
-        if not lacking(example):
-            exec(example, {})
-    if absent := lacking("".join(examples)):
-        pytest.skip(f"an example needs {absent[0]}; the others ran")
+        assert (page.parent / link).exists(), link
+    names = {"__name__": "__main__"}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        absent = lacking(example)
+        if re.search(r"^(import|from) cupy", example, re.MULTILINE) and device.name != "cuda":
+            absent.append("the cuda device")
+        if absent:  # a later block may use this one's names
+            pytest.skip(f"an example needs {absent[0]}; those before it ran")
+        exec(example, names)
 
 
 def test_the_guide_adds_an_operator_to_a_copy_of_the_project(tmp_path):
