@@ -32,7 +32,7 @@ def with_every_option(name: str, released: Any) -> Any:
     place = released._fields.index("mask")
     later = {"softcap": float | None, "target_softcap": float | None, "scale": float, "target_scale": float}
     fields = [*hints[:place], ("labels", torch.Tensor | None), *hints[place:], *later.items(), ("reports", bool)]
-    return NamedTuple(name, fields)  # type: ignore[operator]
+    return NamedTuple(name, fields)
 
 
 class LossCall(NamedTuple):
