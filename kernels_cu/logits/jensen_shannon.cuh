@@ -104,7 +104,7 @@ template <class Real, bool FINE, bool ROUGH> struct Mixture : TallyPolicy<Real, 
       log_q = log1p(max(beta() * spread, EPSILON - 1));
       log_p = log1p(max(-alpha() * spread, EPSILON - 1));
     }
-    return {q, p, log_q, log_p, gap, fabs(gap) < CLOSE_GAP};
+    return {q, p, log_q, log_p, gap, gap * gap < CLOSE_GAP * CLOSE_GAP};
   }
 
   // For a close gap, log(q / m) = d (beta + d H(d)) and log(p / m) = d (-alpha + d H(d)).

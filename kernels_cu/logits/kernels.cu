@@ -177,7 +177,8 @@ struct StepFactors {
 
   template <class Real> DEVICE LossTerms<Real> load(Real times = 1) const {
     const Real* both = static_cast<const Real*>(on_device);
-    return {times * (both ? both[0] : Real(divergence)), !has_labels ? 0 : times * (both ? both[1] : Real(cross_entropy))};
+    Real first = both ? both[0] : Real(divergence), second = both ? both[1] : Real(cross_entropy);
+    return {times * first, has_labels ? times * second : 0};
   }
 };
 

@@ -42,7 +42,8 @@ struct KlAtOnce : ShortKl {
 
     DEVICE EntrySlopes<float> at(float x, float t, int) const {
       Temperature<float> temperature = policy.temperature;
-      float a = power_of_two(fma(x - saved.tops.x, temperature.inverse_in_bits, saved.log_ratio * float(-BITS_PER_NAT)));
+      float shift = saved.log_ratio * float(-BITS_PER_NAT);
+      float a = power_of_two(fma(x - saved.tops.x, temperature.inverse_in_bits, shift));
       float b = temperature.weight(t - saved.tops.t);
       float gap = fma(temperature.gap<false>(x, t, saved.tops), temperature.inverse, -saved.log_ratio);
       gap = gap_or_stand_in(gap, b);

@@ -32,7 +32,7 @@ struct StepTotals {
 static_assert(sizeof(StepTotals) == MOST_TOTALS * sizeof(double));
 
 // It lies at the start of the block's shared memory, and the logits that are kept take the rest.
-template <class First, class Second, class Policy> struct alignas(PACK_BYTES) StepStorage {
+template <class First, class Second, class Policy, bool WANTS_TEMPERATURE> struct alignas(PACK_BYTES) StepStorage {
   union {  // a barrier ends each one's use
     typename First::State::Storage first;
     typename Second::State::Storage second;
@@ -41,7 +41,10 @@ template <class First, class Second, class Policy> struct alignas(PACK_BYTES) St
     WarpTotals<double, THREADS> weights;
     GridSumStorage<StepTotals, THREADS> grid;
   };
-  double divergence, cross_entropy, divisor;  // the block's, kept out of the registers
+  // These outlast a token, and are kept out of the registers.
+  double divergence, cross_entropy, divisor, inverse_temperature;
+  typename Policy::Real per_token;
+  double of_temperature[WANTS_TEMPERATURE ? THREADS : 1];
 };
 
 // What a mean divides by. The gradient needs it at once, so every block sums it, and all get the same bits.
@@ -59,11 +62,11 @@ DEVICE double sum_weights(const Policy& policy, LossCall call, const TokenLayout
 // `First` and `Second` are the forward passes' policies, which are the same for a loss of one pass. `Policy` gives the
 // gradient, of type OfX. The whole loss goes to `outputs.divergence`.
 template <class First, class Second, class Policy, class Reader, class OfX, bool KEEPS, bool WANTS_TEMPERATURE>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
-    step_kernel(LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs, GradientArrays arrays) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) step_kernel(
+    LossInputs inputs, LossOptions options, TokenLayout layout, LossOutputs outputs, GradientArrays arrays) {
   using Real = typename Policy::Real;
   using Out = GradientStripe<Reader, true, false, OfX>;
-  using Storage = StepStorage<First, Second, Policy>;
+  using Storage = StepStorage<First, Second, Policy, WANTS_TEMPERATURE>;
   static_assert(sizeof(Storage) <= SHARED_BYTES);
   constexpr bool HAS_SECOND = !is_same<First, Second>;
   constexpr int ENTRY_BYTES = sizeof(typename Reader::X) + Reader::HAS_TEACHER * sizeof(typename Reader::T);
@@ -77,17 +80,22 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
   Storage& storage = *reinterpret_cast<Storage*>(memory);
   char* kept = memory + sizeof(Storage);
   LossCall call{inputs, options, layout.tokens};
-  double inverse_temperature = call.inverse_temperature(), of_temperature = 0;
-  First first(call, inverse_temperature);
   Group block(BITS_OF<THREADS>);
-  double divisor = outputs.reduction == MEAN ? sum_weights(first, call, layout, storage.weights) : 1;
-  if (threadIdx.x == 0) storage.divergence = storage.cross_entropy = 0, storage.divisor = divisor;
-  Real per_token = 1 / divisor;
+  double divisor = outputs.reduction == MEAN ? sum_weights(First(call, 1), call, layout, storage.weights) : 1;
+  if (threadIdx.x == 0) {
+    storage.divergence = storage.cross_entropy = 0;
+    storage.divisor = divisor;
+    storage.per_token = 1 / divisor;
+    storage.inverse_temperature = call.inverse_temperature();
+  }
+  if (WANTS_TEMPERATURE) storage.of_temperature[threadIdx.x] = 0;
+  const double& inverse_temperature = storage.inverse_temperature;
   __syncthreads();
 
   for (i64 token = blockIdx.x; token < layout.tokens; token += gridDim.x) {
     TokenStripe stripe(layout, token, true);
-    Out out = Out{static_cast<OfX*>(arrays.x), nullptr}.after(token * layout.entries);
+    First first(call, inverse_temperature);
+    const Out gradients{static_cast<OfX*>(arrays.x), nullptr};
     // Thread 0 calls these.
     auto record = [&](void* array, double* total, Real term) {
       if (array) static_cast<Real*>(array)[token] = term;
@@ -103,13 +111,14 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     };
     if (!first.keeps(stripe)) {
       if (threadIdx.x == 0) record_first({}, {}, {});
-      out.clear(stripe.width, block);
+      gradients.after(token * layout.entries).clear(stripe.width, block);
       continue;
     }
 
     stripe.open(call.counted_entries(), false);
     Reader reader(call, stripe);
-    auto tally = tally_stripe(first, KeptReader<Reader, Onward, KEPT, true>(reader, kept), stripe, block, storage.first);
+    KeptReader<Reader, Onward, KEPT, true> filling(reader, kept);
+    auto tally = tally_stripe(first, filling, stripe, block, storage.first);
     if (threadIdx.x == 0) {
       typename First::Saved saved{};
       LossTerms<Real> terms = first.finish(tally, token, saved);
@@ -131,8 +140,10 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
 
     Policy policy(call, inverse_temperature);
     LastReader last(reader, kept);
+    Out out = gradients.after(token * layout.entries);
+    double of_temperature = 0;
     LossTerms<Real> upstream = load_upstream<Policy>(arrays, stripe);
-    Real weight = call.token_weight<Real>(layout, token);
+    Real weight = call.token_weight<Real>(layout, token), per_token = storage.per_token;
     upstream = {upstream.divergence * weight, upstream.cross_entropy * weight};
     bool has_gradient = upstream.divergence != 0 || upstream.cross_entropy != 0;
     upstream = {upstream.divergence * (per_token * Real(inverse_temperature)), upstream.cross_entropy * per_token};
@@ -143,7 +154,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
       ROLLED for (bool may_repeat = true;; may_repeat = false) {
         KlAtOnce::Saved saved = call.saved<KlAtOnce>(token);
         KlRemainder sums{};
-        Differentiate differentiate{policy, last, policy.slopes(call.saved<Policy>(token), upstream), out, of_temperature};
+        typename Policy::Slopes slopes = policy.slopes(call.saved<Policy>(token), upstream);
+        Differentiate differentiate{policy, last, slopes, out, of_temperature};
         DifferentiateAndSum<Differentiate> visit{differentiate, of_run(policy), sums};
         LastReader::Walk::for_each_tile(stripe.length, lead, block, visit);
         __syncwarp();
@@ -159,18 +171,20 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR)
     } else if (has_gradient) {
       if constexpr (Reader::HAS_TEACHER) policy.begin(stripe);
       else policy.mark(stripe, block, storage.last);
-      Differentiate differentiate{policy, last, policy.slopes(call.saved<Policy>(token), upstream), out, of_temperature};
+      typename Policy::Slopes slopes = policy.slopes(call.saved<Policy>(token), upstream);
+      Differentiate differentiate{policy, last, slopes, out, of_temperature};
       LastReader::Walk::for_each_tile(stripe.length, lead, block, differentiate);
       if constexpr (!Reader::HAS_TEACHER)
         of_temperature +=
             policy.differentiate_head(reader, stripe, block, storage.last, upstream.divergence, out.of_x, nullptr);
     }
+    if (WANTS_TEMPERATURE) storage.of_temperature[threadIdx.x] += of_temperature;
     int written = has_gradient ? stripe.length : 0;
     if (written < stripe.width) out.after(written).clear(stripe.width - written, block);
     __syncthreads();
   }
 
-  StepTotals totals{0, 0, WANTS_TEMPERATURE ? of_temperature : 0};
+  StepTotals totals{0, 0, WANTS_TEMPERATURE ? storage.of_temperature[threadIdx.x] : 0};
   if (threadIdx.x == 0) totals.divergence = storage.divergence, totals.cross_entropy = storage.cross_entropy;
   if (!grid_sum(totals, outputs.ticket, outputs.partials, storage.grid)) return;
   // The mean of no tokens is 0, as in `TallySink`.

@@ -30,7 +30,7 @@ template <class Real> constexpr Real LOWEST = is_same<Real, float> ? -0x1.fffffe
 // Both sides are computed. Lanes seldom agree, so a branch per entry would only add to that.
 template <class Real> DEVICE Real pick(bool first, Real a, Real b) { return first ? a : b; }
 
-template <class Real> DEVICE bool is_small_gap(Real d) { return fabs(d) < Real(0.5); }
+template <class Real> DEVICE bool is_small_gap(Real d) { return d * d < Real(0.25); }
 
 // Tops are finite, so that -inf lies below them.
 template <class Real> struct PairTops {

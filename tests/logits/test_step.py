@@ -15,7 +15,9 @@ torch = pytest.importorskip("torch")
 
 BF16, F32 = torch.bfloat16, torch.float32
 # Small enough that a token of 2,501 entries has runs both in shared memory and beyond it.
-ONE_VISIT = StepTuning(threads=64, shared_bytes=8192, least_entries=0, least_busy_percent=0)
+ONE_VISIT = StepTuning(
+    threads=64, blocks_per_multiprocessor=1, shared_bytes=9216, least_entries=0, least_busy_percent=0
+)
 TWO_PASSES = StepTuning(least_entries=2**40)
 TOKENS, ENTRIES, FACTORS = 11, 2501, (0.7, 0.3)
 

@@ -34,13 +34,13 @@ _RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
 
 @dataclass(frozen=True)
 class StepTuning(Tuning):
-    """A long token gets one block of twice the threads, so that half as many tokens share the chip's memory."""
+    """Of the smallest block. Two or four are joined into one where tokens are long, or too few for so many blocks."""
 
-    threads: int = modelled(256)
-    blocks_per_multiprocessor: int = modelled(2)  # they leave a thread 128 registers
-    shared_bytes: int = modelled(112 * 1024, sweep=(32 * 1024, 80 * 1024, 112 * 1024))  # at most
-    least_entries: int = modelled(8192, sweep=(4096, 8192, 16384))  # fewer do not pay for a block's barriers
-    long_bytes: int = modelled(256 * 1024, sweep=(96 * 1024, 256 * 1024))  # of a token's logits
+    threads: int = modelled(128)
+    blocks_per_multiprocessor: int = modelled(4)  # they leave a thread 128 registers
+    shared_bytes: int = modelled(57 * 1024, sweep=(16 * 1024, 40 * 1024, 57 * 1024))  # at most
+    least_entries: int = modelled(4096, sweep=(2048, 4096, 16384))  # fewer do not pay for a block's barriers
+    token_bytes: int = modelled(64 * 1024, sweep=(32 * 1024, 64 * 1024))  # of logits, to stay on the chip
     least_busy_percent: int = modelled(70, sweep=(0, 70))  # of the multiprocessors, which take whole tokens
 
 
@@ -155,9 +155,11 @@ def _one_visit_tuning(call: _Call) -> StepTuning | None:
         return None  # float64 is bound by its arithmetic
     if any(tokens.entry_step(spec) != 1 and 1 in map(abs, spec.strides[:-1]) for spec in call.logits):
         return None  # neighbouring tokens share sectors
-    is_long = entries * sum(spec.dtype.itemsize for spec in call.logits) > tuning.long_bytes
-    joined = tuning.blocks_per_multiprocessor if is_long else 1
-    threads, blocks = tuning.threads * joined, tuning.blocks_per_multiprocessor // joined
+    token_bytes = entries * sum(spec.dtype.itemsize for spec in call.logits)
+    joined, most = 1, tuning.blocks_per_multiprocessor
+    while joined < most and (token_bytes > joined * tuning.token_bytes or count * joined < card.multiprocessors * most):
+        joined *= 2
+    threads, blocks = tuning.threads * joined, most // joined
     if entries > (tokens.MOST_MARKED_ENTRIES * threads if is_top_k else tokens.MOST_STRIPE_ENTRIES):
         return None
     shared_bytes = min(tuning.shared_bytes * joined, card.shared_bytes // blocks - _RESERVED_BYTES)
@@ -176,6 +178,8 @@ def _visit(
     assert isinstance(arrays.x, Argument)
     p, loss, gradient = call.p, call.loss, arrays.x.spec
     layout, _, spelled = call._share(gradient, gradient.shape[-1], None, None, is_forward=False)
+    if loss.is_top_k and (loss.has_labels or loss.reports):  # the student's own terms need a second operand's registers
+        spelled = spelled.replace(any_length(call.run_entries, 1), any_length(call.run_entries, 2))
     first, second, last = (
         losses.policy(loss, call.real, stage, call.is_fine) for stage in ("first", "second", "backward")
     )
@@ -183,7 +187,6 @@ def _visit(
     if short_kl in last and not wanted.temperature and not wanted.overwrites:  # it may read the logits a third time
         first, last = first.replace(short_kl, "KlNormalisers"), last.replace(short_kl, "KlAtOnce")
     keeps = all(call._access(spec, gradient) == "aligned" for spec in call.logits)
-    keeps &= not loss.is_top_k or tuning.blocks_per_multiprocessor == 1  # L2 holds short tokens of one operand
     policies = first, second if loss.exchanges == 2 else first, last
     kernel = STEP.variant(tuning, *policies, spelled, C_NAMES[gradient.dtype], keeps, wanted.temperature)
     blocks = min(layout.tokens, p.card.multiprocessors * tuning.blocks_per_multiprocessor)
