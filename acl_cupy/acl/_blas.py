@@ -90,6 +90,9 @@ def aclblasSdot(handle: Any, n: int, x: Any, incx: int, y: Any, incy: int, resul
         x, y: float32 values in device memory.
         incx, incy: the step between elements, in elements, and not 0. A negative one starts at the far end.
         result: device memory for one float32, which shares no element with `x` or `y`.
+
+    Statuses:
+        ACLBLAS_STATUS_NOT_INITIALIZED for a null or destroyed handle.
     """
     context = BlasHandle.check("handle", handle)
     n = max(integer("n", n, INT64_MIN, INT64_MAX), 0)

@@ -113,7 +113,7 @@ def set_finalized(finalized: bool) -> None:
 
 
 def aclGetRecentErrMsg() -> str:
-    """The calling thread's last failure, as a sentence; empty if it has had none."""
+    """The calling thread's last failure, as a sentence; empty if it has had none. Success does not clear it."""
     return getattr(_recent, "message", "")
 
 

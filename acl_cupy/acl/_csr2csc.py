@@ -114,6 +114,9 @@ def aclsparseCsr2cscEx2_bufferSize(
 ) -> None:  # fmt: skip
     """Gives the bytes of `buffer` that `aclsparseCsr2cscEx2` needs. It reads no data and queues nothing.
 
+    The default algorithm needs at most `25 * nnz + n / 250 + 2048` bytes. ALG1 needs `(2 + stripes) * (n + 1) * 4`,
+    where `stripes = min(ceil(nnz / 256), multiprocessors)`. With no entries, both need 0.
+
     Args:
         handle, m, n, nnz, csrVal, csrRowPtr, csrColInd, valType, copyValues, idxBase, alg: as for the conversion.
         cscVal, cscColPtr, cscRowInd: as for the conversion, or `None`.
@@ -135,17 +138,23 @@ def aclsparseCsr2cscEx2(
 ) -> None:  # fmt: skip
     """Queues a stable sort of the entries by column. A bad column or row pointer makes `cscColPtr[0]` -1.
 
+    The call does not wait, so its status is then still success. Row pointers are bad if they decrease, or do not run
+    from the base to `nnz` plus the base. With no entries, `cscColPtr` is filled with the base.
+
+    Values may be `None` if they are not copied, values and indices if `nnz` is 0, and `csrRowPtr` if `m` is 0.
+
     Args:
         handle: from `aclsparseCreate`.
-        m, n, nnz: the matrix's rows, columns and entries.
+        m, n, nnz: the matrix's rows, columns and entries. With no rows or no columns, `nnz` must be 0.
         csrVal, csrRowPtr, csrColInd: its `nnz` values, `m + 1` int32 pointers and `nnz` int32 columns. Rows may be
             unsorted and have duplicates.
         cscVal, cscColPtr, cscRowInd: the result's `nnz` values, `n + 1` pointers and `nnz` rows.
         valType: ACL_INT8, ACL_FLOAT16, ACL_BF16 or ACL_FLOAT. Values keep their bits.
         copyValues: ACL_SPARSE_ACTION_NUMERIC, or ACL_SPARSE_ACTION_SYMBOLIC to leave both arrays of values alone.
         idxBase: whether the pointers and indices of both matrices count from 0 or from 1.
-        alg: ACL_SPARSE_CSR2CSC_ALG_DEFAULT, or the slower ACL_SPARSE_CSR2CSC_ALG1. Both give the same bits.
-        buffer: as many bytes as `aclsparseCsr2cscEx2_bufferSize` gave, or `None` for the handle's workspace.
+        alg: ACL_SPARSE_CSR2CSC_ALG_DEFAULT, or CANN's ACL_SPARSE_CSR2CSC_ALG1. Both give the same bits.
+        buffer: as many bytes as `aclsparseCsr2cscEx2_bufferSize` gave, or `None` for the handle's workspace. Where
+            that is too small, the default algorithm tries a leaner sort, and then ALG1 runs with the stripes that fit.
 
     Statuses:
         ACL_SPARSE_STATUS_NOT_SUPPORTED: another `valType`.

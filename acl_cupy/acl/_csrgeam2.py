@@ -154,6 +154,12 @@ def aclsparseXcsrgeam2Nnz(
 ) -> None:  # fmt: skip
     """Fills C's row pointers and gives nnzC. In HOST pointer mode it waits for the stream.
 
+    It checks the operands' row pointers, and their columns' range and order. If that fails, or nnzC is past int32,
+    C's row pointers are overwritten and end in -1, so that `aclsparseScsrgeam2` writes nothing. If `m` or `n` is 0,
+    nnzC is 0 and the row pointers are filled with C's base.
+
+    An operand's columns may be `None` if it has no entries, and its row pointers if `m` is 0.
+
     Args:
         handle: from `aclsparseCreate`. It gives the stream and the pointer mode.
         m, n: the rows and columns of all three matrices.
@@ -218,7 +224,13 @@ def aclsparseScsrgeam2(
 ) -> None:  # fmt: skip
     """Queues the work that fills C's columns and values, where `aclsparseXcsrgeam2Nnz`'s row pointers say.
 
-    C is `alpha * A + beta * B`, on the union of the two patterns.
+    C is `alpha * A + beta * B`, on the union of the two patterns, whatever the factors are. Zeros stay stored, and an
+    entry of A alone is `alpha * a`. The factors are read during the call in HOST pointer mode, and in stream order in
+    DEVICE mode. An operand's columns and values may be `None` if it has no entries.
+
+    This call is not told nnzC. It refuses arrays for C that are shorter than A's or B's, and never writes past their
+    known end or into another operand. With `ACL_CUPY_CHECK=1` it refuses any short C, and row pointers that were
+    counted for other operands. Its workspace need not be the count's.
 
     Args:
         handle: from `aclsparseCreate`. It gives the stream and the pointer mode.

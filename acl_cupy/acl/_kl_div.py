@@ -79,17 +79,19 @@ def aclnnKlDivGetWorkspaceSize(
 ) -> None:
     """Checks and prepares a KL divergence, for `aclnnKlDiv` to run. It reads no data and queues nothing.
 
-    Each term is `target * (log(target) - self)`, which is NaN where the target is 0.
+    Each term is `target * (log(target) - self)`, which is NaN where the target is 0 or less. Terms are computed in
+    fp32, summed in fp64, divided, and rounded once. The mean of no terms is NaN. The tensors' types may differ.
 
     Args:
         self: log-probabilities. Like `target` and `out`, it comes from `aclCreateTensor`, and holds ACL_FLOAT,
             ACL_FLOAT16 or ACL_BF16 in up to 8 dimensions with any strides.
         target: probabilities, which broadcast with `self`.
-        reduction: 0 for the terms, 1 for their mean, 2 for their sum, 3 for their sum divided by `self`'s first size.
+        reduction: 0 for the terms, 1 for their mean, 2 for their sum, 3 for their sum divided by `self`'s first size
+            before broadcasting, or by 1 at rank 0.
         logTarget: whether `target` holds logarithms, which makes each term `exp(target) * (target - self)`.
         out: the result. It has the broadcast shape if `reduction` is 0, and otherwise one element.
         workspaceSize: an `acl.Ref`, which gets the bytes of workspace needed.
-        executor: an `acl.Ref`, which gets the executor.
+        executor: an `acl.Ref`, which gets the executor. One that never runs needs no clean-up.
     """
     tensors = self, target, out = (
         AclTensor.check("self", self),
@@ -130,7 +132,7 @@ def aclnnKlDiv(workspace: Any, workspaceSize: int, executor: Any, stream: Any) -
     Args:
         workspace: device memory at any alignment, apart from the tensors. It may be `None` if none is needed.
         workspaceSize: its bytes, at least what `aclnnKlDivGetWorkspaceSize` gave.
-        executor: from the same call. Its three tensors must still exist.
+        executor: from the same call. Its three tensors and their data must still exist.
         stream: where the work goes; `None` is the default stream.
     """
     prepared = Executor.check("executor", executor)

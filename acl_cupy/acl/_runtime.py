@@ -32,7 +32,7 @@ def aclInit(config: str | bytes | os.PathLike | None = None) -> None:
 
 @entry(RUNTIME)
 def aclFinalize() -> None:
-    """Waits for queued work. Every call then fails until the next `aclInit`."""
+    """Waits for queued work. Every call then fails until the next `aclInit`; the array API is unaffected."""
     set_finalized(True)
     for ordinal in used_ordinals.copy():
         synchronize_device(ordinal)

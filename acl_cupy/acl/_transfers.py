@@ -103,6 +103,8 @@ def _copy(dst: Any, dstMax: Any, src: Any, count: Any, kind: Any, queue: Queue |
 def aclrtMemcpy(dst: Any, dstMax: int, src: Any, count: int, kind: int) -> None:
     """Copies `count` bytes, after the default stream's work, and waits. It does not wait for created streams.
 
+    It can copy between devices, whereas `aclrtMemcpyAsync` stays within its stream's device.
+
     Args:
         dst: where the bytes go: an address, or a contiguous array.
         dstMax: the bytes that `dst` holds.
