@@ -229,8 +229,7 @@ def aclsparseScsrgeam2(
     DEVICE mode. An operand's columns and values may be `None` if it has no entries.
 
     This call is not told nnzC. It refuses arrays for C that are shorter than A's or B's, and never writes past their
-    known end or into another operand. With `ACL_CUPY_CHECK=1` it refuses any short C, and row pointers that were
-    counted for other operands. Its workspace need not be the count's.
+    known end or into another operand. Its workspace need not be the count's.
 
     Args:
         handle: from `aclsparseCreate`. It gives the stream and the pointer mode.
