@@ -18,8 +18,8 @@ def dot(x: Dense, y: Dense, *, out: Dense | None = None, dtype: Any = None) -> D
             strides, and hold any mix of 16 to 64-bit floats, complex numbers, integers and booleans. Dask arrays
             give a lazy result.
         out: an array of rank 0 for the result, such as `h[i, j]` (in NumPy, `h[i, j, ...]`).
-        dtype: the result's type. By default it is `out`'s, or else that of `x * y`, but integers and booleans give
-            int64, or uint64 if both are unsigned. An integer result is exact, and wraps.
+        dtype: the result's type, which `out` must then have. By default it is `out`'s, or else that of `x * y`, but
+            integers and booleans give int64, or uint64 if both are unsigned. An integer result is exact, and wraps.
 
     Returns:
         `out`, or a new array of rank 0, which for NumPy is a scalar. Without `out`, PyTorch can differentiate it.
@@ -39,6 +39,8 @@ def dot(x: Dense, y: Dense, *, out: Dense | None = None, dtype: Any = None) -> D
 
 def vdot(x: Dense, y: Dense, *, out: Dense | None = None, dtype: Any = None) -> Dense:
     """The sum of `conj(x) * y` over all elements, each array taken in row-major order.
+
+    It copies `y` if the shapes differ and neither operand's elements are evenly spaced in memory.
 
     Args:
         x, y: arrays with the same number of elements, of any shapes. In all else they are as for `dot`.

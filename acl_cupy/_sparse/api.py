@@ -42,18 +42,21 @@ def add(*matrices: Any, factors: Iterable[Any] | None = None, dtype: Any = None)
         matrices: One or more SciPy, CuPy or PyTorch sparse matrices of one shape, in any format. They may have
             unsorted entries and duplicates, and hold floats, complex numbers, integers or booleans. A tensor's
             values may have features.
-        factors: For each matrix a number, or an array of rank 0 from its library. Without them, nothing is scaled.
-        dtype: The type to compute in and return. It may be narrower than the terms, but not of a lesser kind, such as
+        factors: For each matrix a number, or an array of rank 0 from its library, which is read in stream order.
+            Without them, nothing is scaled.
+        dtype: The type to compute in and return. It may be narrower than the terms, but not of a lower kind, such as
             an integer for floats.
 
     Returns:
-        A canonical CSR matrix of the operands' library, with the union of their patterns, zeros included. Its type is
-        the one that the library gives the same expression. Integers wrap, and booleans combine by OR.
+        A canonical CSR matrix (sorted, with no duplicates) of the operands' library, with the union of their patterns,
+        zeros included. Its type is the one that the library gives the same expression. Integers wrap, and booleans
+        combine by OR.
 
     Raises:
         TypeError: There is no matrix, the libraries differ, or a type cannot be summed.
         ValueError: The shapes differ, an index is out of place, there are too many or too few factors, or an
-            integer factor does not fit its term's type.
+            integer factor does not fit its term's type. A negative factor may still subtract unsigned values of the
+            result's type.
 
     >>> import acl_cupy, scipy.sparse
     >>> k = scipy.sparse.csr_array([[0, 2], [3, 0]])
@@ -78,7 +81,7 @@ def csrgeam2(a: _HasRows[_Result], b: Any, alpha: Any = 1, beta: Any = 1) -> _Re
 def csrgeam2(a: _Own, b: Any, alpha: Any = 1, beta: Any = 1) -> _Own: ...
 @untraced
 def csrgeam2(a: Any, b: Any, alpha: Any = 1, beta: Any = 1) -> Any:
-    """`alpha * a + beta * b`, in floating point. In all but the result's type it is `add`.
+    """`alpha * a + beta * b`, in floating point. Apart from its types and their rounding, it is `add`.
 
     Args:
         a, b: SciPy, CuPy or PyTorch sparse matrices of one shape, in any format.
@@ -118,7 +121,7 @@ def csr2csc(a: Any, *, columns_per_block: int | None = None) -> Any:
     Returns:
         A CSC matrix of `a`'s library, with sorted indices unless `a` is CSC, which is copied as it is. Values keep
         their bits, and zeros and duplicates stay, in their stored order. PyTorch allows no duplicates in CSC, so those
-        of a tensor that is not coalesced are summed, which waits.
+        of a tensor that is not coalesced are summed, which waits, and so raises `ValueError` in a graph capture.
 
     Raises:
         TypeError: `a` is not sparse, or its values are objects or too large.
@@ -240,21 +243,25 @@ def coalesce(
     """An edge list sorted by row and then column, with each place once.
 
     The call waits for the size of the result. Its time and memory follow the entries, not the shape. PyTorch can
-    differentiate it by the values; tied maxima or minima share their gradient equally.
+    differentiate it by the values, to any order in reverse mode. Values that equal a maximum or minimum, as −0 does +0,
+    share its gradient equally.
 
     Args:
-        indices: A NumPy, CuPy or PyTorch array of integers, of shape (2, n) like an `edge_index`, or (1, n).
+        indices: A NumPy, CuPy or PyTorch array of integers, of shape (2, n) like an `edge_index`, or (1, n) like the
+            indices of a sparse embedding's gradient.
         values: An array of the same library, of shape (n, *features), or None.
-        shape: A size for each row of `indices`. Without it, an index may be anything from 0 to 2³¹ − 1.
+        shape: A size for each row of `indices`, which the features' sizes may follow. Without it, an index may be
+            anything from 0 to 2³¹ − 1. A shape that is not far larger than the list saves one wait.
         reduce: What the values at one place become: their "sum", "mean", "max" or "min", or the "first" or "last" in
-            stored order. NaN wins a maximum and a minimum.
+            stored order. NaN wins a maximum and a minimum, and −0 is below +0. A mean of 16-bit floats is rounded
+            once. "first" and "last" take any type of 1 to 16 bytes.
 
     Returns:
         The new indices and values, of the library and the types that were given. The values are None if none were.
 
     Raises:
         TypeError: The libraries differ, the indices are not integers, or `reduce` does not suit the values' type: a
-            mean of integers, or a maximum or minimum of complex numbers.
+            mean of integers or booleans, or a maximum or minimum of complex numbers.
         ValueError: A shape is wrong, an index is out of place, or `reduce` is unknown.
 
     >>> import acl_cupy, numpy

@@ -155,6 +155,10 @@ def patch_cupy() -> CupyPatch:
     cannot do is left to CuPy: arrays of one dimension, 2³¹ rows or columns, the difference of booleans, and everything
     while the emulator is in use.
 
+    As in CuPy, `sum_duplicates` and `sort_indices` change the matrix, and do nothing if its flag says that there is no
+    need. Otherwise they wait, and check its indices. `tocoo` does not wait, and shares the values unless `copy=True`.
+    Given a bad index or pointer, it makes the first row (for CSC, column) -1, which the next call that waits refuses.
+
     Returns:
         A handle, whose `undo()` restores CuPy. It is also a context manager. The call may be repeated, and CuPy is
         restored when the last handle is undone.

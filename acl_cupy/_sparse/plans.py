@@ -89,7 +89,7 @@ class _SparsePlan:
         Returns:
             A matrix of the values' library: SciPy for NumPy's. It shares `values` and has index arrays of its own. It
             is flagged canonical if it is. For PyTorch, a transpose with duplicates or unsorted indices is made
-            canonical, in values of its own.
+            canonical, in values of its own, so call this again for each set of values.
 
         Raises:
             TypeError: `values` is not a NumPy, CuPy or PyTorch array.
