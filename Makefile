@@ -1,4 +1,4 @@
-# demo, test, lint and bench set up what they need in .venv. gpu-check installs nothing, since it may run offline.
+# demo, test, lint, docs and bench set up what they need in .venv. gpu-check installs nothing, since it may run offline.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -11,7 +11,7 @@ GPU_EXTRA := $(if $(CUDA),cuda$(CUDA))
 NVRTC_EXTRA := $(or $(GPU_EXTRA),$(if $(filter Linux,$(shell uname -s)),cuda13))
 needs = $(addprefix $(VENV)/.has-,package $(1))
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint docs bench gpu-check
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(call needs,$(GPU_EXTRA))
@@ -25,6 +25,9 @@ lint: $(call needs,lint)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(call needs,docs)
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
 
 bench: $(call needs,bench $(GPU_EXTRA) $(if $(CUDA),peers))
 	$(BIN)/python -m bench $(ARGS)
