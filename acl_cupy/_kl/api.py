@@ -28,13 +28,22 @@ def kl_div(
 ) -> Dense:
     """The terms `target * (log(target) - input)`, reduced, as in `torch.nn.functional.kl_div`.
 
+    A negative target gives NaN for its term and for the gradient by the target. A positive one with an input of -inf
+    gives +inf for both. The gradient by the input is finite in either case.
+
+    The operands may have any strides. At most 8 axes may remain once those that are contiguous in every array have
+    been merged.
+
     Args:
         input: log-probabilities, as a NumPy, CuPy or PyTorch array of float16, bfloat16, float32 or float64.
         target: probabilities, from the same library and device, in any of those types. The two broadcast.
-        reduction: "none", "sum", "mean", or "batchmean", which is the sum divided by `input.shape[0]`.
+        reduction: "none", "sum", "mean", or "batchmean", which is the sum divided by `input.shape[0]`, taken before
+            broadcasting and whatever `axis` is, or by 1 at rank 0. With no terms, a sum is 0 and a mean is NaN.
         log_target: whether `target` holds logarithms, which makes each term `exp(target) * (target - input)`.
-        axis: the axis or axes to reduce; by default, all.
-        zero_target: a target of probability 0 contributes 0 under "zero", whatever the input, and NaN under "nan".
+        axis: the axis or axes to reduce; by default, all. "none" takes no `axis`.
+        zero_target: a target of probability 0 contributes 0 under "zero", whatever the input, and so do its gradients.
+            Under "nan", which the C-shaped API uses, the term and the gradient by the target are NaN. For a finite log
+            target whose exponential underflows, they are NaN only if the input is -inf.
         dtype: the result's type; by default, the promoted type, or at least float32 under autocast.
 
     Returns:

@@ -31,18 +31,27 @@ def kl_div_from_logits(
 ) -> Dense:
     """KL(softmax(target / temperature) ‖ softmax(input / temperature)) over the last axis, with no T² factor.
 
+    Swap the arguments for the reverse KL. Identical logits give exactly 0, and so do their gradients. NaN, +inf or a
+    token that is all -inf gives NaN. -inf in `target`, or in both, leaves the loss and its gradients finite. -inf in
+    `input` alone gives +inf, but may count as 0 where the teacher's probability underflows, below about 1e-38 in
+    float32. The type's lowest value in `input` alone usually gives +inf too, and then of the two gradients only that
+    by `input` is finite.
+
     Args:
-        input: the student's logits, in float16, bfloat16, float32 or float64. They may be -inf. The last axis is the
-            vocabulary; the others are tokens, and broadcast.
+        input: the student's logits, in float16, bfloat16, float32 or float64, with any strides. The last axis is the
+            vocabulary; the others are tokens, and broadcast. For a jagged tensor, pass its `values()`.
         target: the teacher's logits, likewise.
         reduction: "none" for a value per token, or their "sum" or "mean".
         temperature: a number from 1e-30 to 1e30, or an array of rank 0. One on the device is read in stream order, and
             gives NaN if it is out of that range.
         mask: a value per token. A token with 0 is not read, gives 0, has a gradient of 0, and is left out of the mean,
             which is 0 if no token is left. A floating-point value also weighs its token, and the mean then divides by
-            the weights' sum. It gets no gradient.
-        vocab_size: only this many leading entries count, so the two arguments may be padded differently.
-        group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order.
+            the weights' sum, so use "sum" for signed weights, which may cancel. It may broadcast, and gets no gradient.
+        vocab_size: only this many leading entries count, so the two arguments may be padded differently. The padding
+            is not read, and its gradient is 0.
+        group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order. The mask,
+            labels, a top-k teacher and the result are whole on every rank, and indices and `vocab_size` are global. A
+            `vocab_size` past the last shard gives NaN, since raising would wait for the device.
 
     Returns:
         An array of the caller's kind: float32, or float64 if either argument is. PyTorch can differentiate it by
@@ -76,12 +85,14 @@ def js_div_from_logits(
 ) -> Dense:
     """The Jensen-Shannon divergence β KL(p ‖ m) + (1 - β) KL(q ‖ m), where m = βp + (1 - β)q, with no T² factor.
 
-    q and p are the softmaxes of `input / temperature` and `target / temperature` over the last axis.
+    q and p are the softmaxes of `input / temperature` and `target / temperature` over the last axis. Identical logits
+    give exactly 0. NaN, +inf or a token that is all -inf gives NaN.
 
     Args:
         input, target, reduction, temperature, mask, vocab_size, group: as for `kl_div_from_logits`.
-        beta: from 0 to 1. As in TRL and Liger, 0 gives KL(p ‖ q) and 1 gives KL(q ‖ p). Each is a jump: the formula
-            itself goes to 0 at both ends. Between them, -inf in either argument gives a finite result.
+        beta: from 0 to 1. As in TRL and Liger, 0 gives KL(p ‖ q) and 1 gives KL(q ‖ p). Each is a jump: near 0 the
+            formula is about β KL(p ‖ q), so a schedule that moves β off 0 shrinks the loss by that factor. Between the
+            ends, -inf in either argument gives a finite result.
 
     Returns:
         An array of the caller's kind: float32, or float64 if either argument is. PyTorch can differentiate it by
@@ -118,11 +129,20 @@ def kl_div_topk(
     q is softmax(input / temperature), and p is exp(target_logprobs) on the set S of `target_indices`. P and Q are
     their masses on S.
 
+    A token that is all padding gives 0. A pair such as index 0 with -1e4 is not padding: it adds an entry to S, which
+    is harmless only for the forward KL with "drop" or "renormalize".
+
+    With "bucket", 1 - Q is summed from the other entries, so it keeps its digits when Q is near 1. If the student has
+    no mass outside S, a 1 - P below 2⁻²⁰ is ignored as rounding, and a larger one makes the forward KL +inf. If it has
+    some, and rounding has brought P to 1, the reverse KL is +inf. "renormalize" is not 0 for a perfect student. With
+    "both", entries outside S have a gradient of 0, and a student that is -inf on all of S gives NaN.
+
     Args:
         input, reduction, temperature, mask, vocab_size, group: as for `kl_div_from_logits`.
         target_logprobs: k per token, on the last axis, already at the temperature. -inf is padding.
         target_indices: integers of the same shape. -1 is padding, and any other outside the vocabulary gives NaN for
-            its token. One that a token repeats counts once, with its largest log-probability.
+            its token. One that a token repeats, as vLLM's lists may, counts once, with its largest log-probability,
+            and only the first such pair gets a gradient.
         tail: what to do about the entries outside S. "drop" is Σ_S p log(p / q), which may be negative. "bucket" adds
             (1 - P) log((1 - P) / (1 - Q)), with P at most 1. "renormalize" is Σ_S (p / P) log(p / (P q)). "both" is
             the KL divergence between p / P and q / Q.

@@ -36,7 +36,12 @@ def distillation_loss(
     """A trainer's final loss from logits: `divergence_weight * divergence + label_weight * cross_entropy`.
 
     There is no T² factor. For a sum or a mean, the forward pass also writes the student's gradient, and the backward
-    pass computes it again only if the upstream gradient is not 1. So put constant factors into the two weights.
+    pass computes it again only if the upstream gradient is not 1. So put constant factors into the two weights, and
+    evaluate under `torch.no_grad()`. A gradient that is computed again, as after `loss / steps` or a gradient scaler,
+    is written in place and still rounded once. A further backward pass, after `retain_graph=True`, makes a new one.
+
+    With "none", shards of the vocabulary, `torch.compile`, `torch.export` or `torch.func`, only the backward pass
+    writes the gradient. In no case does a first derivative allocate another array of the logits' size.
 
     Args:
         input: the student's logits. The last axis is the vocabulary; the others are tokens, and broadcast.
@@ -46,14 +51,16 @@ def distillation_loss(
         beta: from 0, KL(teacher ‖ student), to 1, the reverse, as for `acl_cupy.js_div_from_logits`.
         temperature: a number or a tensor of rank 0. It applies to the divergence and the entropy.
         mask: a value per token. 0 leaves the token out. A floating-point one weighs its token, and "mean" divides by
-            the weights' sum. It gets no gradient.
+            the weights' sum, so use "sum" for signed weights, such as advantages. It gets no gradient.
         ignore_index: a label that masks its token in both terms.
         divergence_weight, label_weight: numbers. A term whose weight is 0 adds nothing, even if it is not finite. A
             `label_weight` other than 0 needs `labels`.
         scale, target_scale: a positive number that multiplies that model's logits, before any cap.
-        softcap, target_softcap: a number c, to cap that model's logits as `c * tanh(z / c)`.
+        softcap, target_softcap: a number c, to cap that model's logits as `c * tanh(z / c)`. A `TopK` takes no scale or
+            cap.
         vocab_size: only this many leading entries count, so the two models may be padded differently.
-        group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order.
+        group: a `torch.distributed` process group, whose ranks hold shards of the vocabulary in rank order, as for
+            `acl_cupy.kl_div_from_logits`. DTensors need none.
         return_terms: whether to return `(loss, terms)`. The named tuple `terms` has each token's `divergence`,
             `cross_entropy` (None without labels) and the student's `entropy`: detached, unweighted, and 0 where masked.
 
@@ -104,12 +111,23 @@ def linear_distillation_loss(
 ) -> Any:
     """`distillation_loss` of the logits `hidden @ weight.T + bias`, which exist only a chunk of tokens at a time.
 
-    The logits are float32 or float64. For a sum or a mean, the gradients are made in the same visit; for "none", the
-    backward pass multiplies again. Masked tokens enter no product, so a call with a mask or labels waits once for the
-    device. While a CUDA graph is captured, it multiplies them all and does not wait.
+    For a sum or a mean, the forward pass also makes the gradients, so evaluate under `torch.no_grad()`. For "none",
+    the backward pass multiplies again, making six matrix products in place of four, and waits once for the device to
+    leave out tokens whose upstream gradient is 0. Masked tokens enter no product, so a call with a mask or labels
+    also waits once. While a CUDA graph is captured, all tokens are multiplied and nothing waits.
+
+    The logits are float32, or float64 if either model is, because rounding them to 16 bits would hide a small
+    divergence. 16-bit operands, and those under autocast, are multiplied as 16 bits into float32 results. Where
+    PyTorch has no such product, as on a CPU, the weights are copied to float32.
+
+    The call holds a chunk of each model's logits, and one more for their gradient if that has 16 bits or the teacher
+    is a `TopK`. The gradients of `hidden`, `weight` and `bias` are held in the logits' type until the backward pass,
+    which rounds them once. A teacher's own logits are read in place, or gathered a chunk at a time.
 
     Plain `hidden` beside a DTensor `weight` means data parallelism, as under `fully_shard`. The loss is this rank's,
-    the weight is gathered in `hidden`'s type, and its gradient is averaged over the ranks.
+    the weight is gathered in `hidden`'s type, and its gradient is averaged over the ranks in its own type. A bias or
+    a temperature is treated likewise, but keeps its type. With "none", a gathered weight stays whole until the
+    backward pass.
 
     Args:
         hidden: the student's hidden states. The last axis holds the features, and the others are tokens.
@@ -118,6 +136,7 @@ def linear_distillation_loss(
             `target_hidden` is the teacher's logits or an `acl_cupy.TopK`. The teacher gets no gradient.
         chunk_tokens: the tokens in a chunk. By default, as many as make 1 GiB of both models' logits, but at least
             2,048 if those take at most 4 GiB. With `group` the default is 2,048, and all ranks must pass one value.
+            Fewer save memory but cost time, since each chunk reads and writes the weight's whole gradient.
         group: a `torch.distributed` process group, whose ranks hold shards of the heads' rows, or of the teacher's
             logits, in rank order. All else is whole on every rank, and so is the gradient of `hidden`.
         labels, reduction, beta, temperature, mask, ignore_index, divergence_weight, label_weight, scale, target_scale,
