@@ -71,9 +71,9 @@ def forward(
     If the loss `reports`, a fifth result is the `TokenTerms`.
     """
     context = context_for("input", input)
-    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, None, labels)
+    specs, inputs, _x, _held = describe(context, input, target, indices, mask, temperature, loss, None, labels)
     program = programs.forward(context.stream.card, loss, specs, reduction, saves)
-    results = _delivered(context, context.execute(program, *inputs))
+    results = delivered(context, context.execute(program, *inputs))
     return _with_terms(results) if loss.reports else results
 
 
@@ -92,10 +92,10 @@ def shard_states(
     """Each token's state over one shard, and the witness. A second pass takes what the first merge saved."""
     context = context_for("input", input)
     shard = "unplaced" if shard is None else shard
-    specs, inputs, _x, _held = _describe(context, input, target, indices, mask, temperature, loss, shard, labels)
+    specs, inputs, _x, _held = describe(context, input, target, indices, mask, temperature, loss, shard, labels)
     program = programs.shard_states(context.stream.card, loss, specs, earlier is not None)
-    saved = None if earlier is None else _view_saved(context, earlier, loss, *_tokens_and_real(specs.x, specs.t))
-    return _delivered(context, context.execute(program, *inputs, _address(saved)))
+    saved = None if earlier is None else view_saved(context, earlier, loss, *tokens_and_real(specs.x, specs.t))
+    return delivered(context, context.execute(program, *inputs, address_of(saved)))
 
 
 def merge_states(
@@ -109,7 +109,7 @@ def merge_states(
     real = context.dtype(accept_real(context, "witness", witness))
     gathered = context.view(accept_real(context, "states", states), packed=True)
     temperature, inverse = _view_temperature(context, temperature)
-    weights = None if _weights_in(context, mask) is None else _view_mask(context, mask)
+    weights = None if weights_in(context, mask) is None else _view_mask(context, mask)
     card, is_second = context.stream.card, earlier is not None
     program = programs.merge_states(
         card,
@@ -121,11 +121,11 @@ def merge_states(
         is_second,
         weights and weights.spec,
     )
-    saved = _view_saved(context, earlier, loss, gathered.shape[1:-1], real) if is_second else None
+    saved = view_saved(context, earlier, loss, gathered.shape[1:-1], real) if is_second else None
     outputs = context.execute(
-        program, gathered.address, _address(temperature), inverse, _address(weights), _address(saved)
+        program, gathered.address, address_of(temperature), inverse, address_of(weights), address_of(saved)
     )
-    results = _delivered(context, outputs)
+    results = delivered(context, outputs)
     return _with_terms(results) if loss.reports else results
 
 
@@ -156,18 +156,18 @@ def backward(
     context = context_for("input", input)
     if shard is None and input.shape[-1:] == (0,):
         shard = "unplaced"
-    weights = _weights_in(context, mask)
-    specs, inputs, x, _held = _describe(context, input, target, indices, weights, temperature, loss, shard, labels)
-    tokens, real = _tokens_and_real(specs.x, specs.t)
+    weights = weights_in(context, mask)
+    specs, inputs, x, _held = describe(context, input, target, indices, weights, temperature, loss, shard, labels)
+    tokens, real = tokens_and_real(specs.x, specs.t)
     of_divergence = _view_upstream(context, grad_divergence, real)
     of_cross_entropy = _view_upstream(context, grad_cross_entropy, real)
     upstreams = of_divergence and of_divergence.spec, of_cross_entropy and of_cross_entropy.spec
     program = programs.backward(context.stream.card, loss, specs, *upstreams, (*wants,), overwrite, may_be_rounded)
-    numbers = _view_saved(context, saved, loss, tokens, real)
-    seen = _view_witness(context, None if overwrite else witness, tokens, real)
-    inputs += numbers.address, _address(seen), _address(of_divergence), _address(of_cross_entropy)
+    numbers = view_saved(context, saved, loss, tokens, real)
+    seen = view_witness(context, None if overwrite else witness, tokens, real)
+    inputs += numbers.address, address_of(seen), address_of(of_divergence), address_of(of_cross_entropy)
     of_x, of_t, of_temperature = context.execute(program, *inputs)
-    return _delivered(context, [x if overwrite else of_x, of_t, of_temperature])
+    return delivered(context, [x if overwrite else of_x, of_t, of_temperature])
 
 
 def check_temperature(temperature: Any) -> float:
@@ -181,7 +181,7 @@ def check_temperature(temperature: Any) -> float:
     return number
 
 
-def _describe(
+def describe(
     context: Context,
     input: Any,
     target: Any,
@@ -226,11 +226,11 @@ def _view_shard(context: Context, shard: Any) -> tuple[Any, Array | None]:
     return "on device", bounds
 
 
-def _address(array: Array | None) -> int:
+def address_of(array: Array | None) -> int:
     return array.address if array else 0
 
 
-def _delivered(context: Context, outputs: list[Any]) -> tuple[Any, ...]:
+def delivered(context: Context, outputs: list[Any]) -> tuple[Any, ...]:
     for index, output in enumerate(outputs):
         if output:
             outputs[index] = context.deliver(output)
@@ -257,7 +257,7 @@ def _view_mask(context: Context, mask: Any) -> Array:
     return context.view(mask)
 
 
-def _weights_in(context: Context, mask: Any) -> Any:
+def weights_in(context: Context, mask: Any) -> Any:
     """The mask if it holds weights, and else None."""
     return mask if mask is not None and context.dtype(context.accept("mask", mask)) in REAL_TYPES else None
 
@@ -288,7 +288,7 @@ def _view_upstream(context: Context, gradient: Any, real: np.dtype) -> Array | N
     return None if gradient is None else context.view(accept_real(context, "grad_output", gradient), real)
 
 
-def _view_saved(context: Context, saved: Any, loss: Loss, tokens: Shape, real: np.dtype) -> Array:
+def view_saved(context: Context, saved: Any, loss: Loss, tokens: Shape, real: np.dtype) -> Array:
     expected = losses.saved_spec(loss, tokens, real)
     numbers = context.view(accept_real(context, "saved", saved), expected.dtype, packed=True)
     if numbers.shape != expected.shape:
@@ -296,7 +296,7 @@ def _view_saved(context: Context, saved: Any, loss: Loss, tokens: Shape, real: n
     return numbers
 
 
-def _view_witness(context: Context, witness: Any, tokens: Shape, real: np.dtype) -> Array | None:
+def view_witness(context: Context, witness: Any, tokens: Shape, real: np.dtype) -> Array | None:
     seen = None if witness is None else context.view(accept_real(context, "witness", witness), real, packed=True)
     if seen and seen.shape != (*tokens, losses.WITNESS_NUMBERS):
         raise ValueError(f"witness must come from a forward pass over tokens of shape {tokens}")
@@ -304,5 +304,5 @@ def _view_witness(context: Context, witness: Any, tokens: Shape, real: np.dtype)
 
 
 @cached
-def _tokens_and_real(x: Spec, t: Spec) -> tuple[Shape, np.dtype]:
+def tokens_and_real(x: Spec, t: Spec) -> tuple[Shape, np.dtype]:
     return broadcast_shape(x.shape[:-1], t.shape[:-1]), losses.real_type(x.dtype, t.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 from .._core.checks import accept_real
 from .._core.interop import Context, context_for
 from .._core.specs import Array
-from .eager import _address, _delivered, _describe, _tokens_and_real, _view_saved, _view_witness, _weights_in
+from .eager import address_of, delivered, describe, tokens_and_real, view_saved, view_witness, weights_in
 from .kernels import step as programs
 from .kernels.losses import Loss, real_type
 from .kernels.step import Wanted
@@ -59,7 +59,7 @@ def step(
     context = context_for("input", input)
     if loss.reports != wants_terms:
         loss = loss._replace(reports=wants_terms)
-    specs, inputs, x, _held = _describe(context, input, target, indices, mask, temperature, loss, None, labels)
+    specs, inputs, x, _held = describe(context, input, target, indices, mask, temperature, loss, None, labels)
     real = real_type(x.dtype, specs.t.dtype)
     given, _factors = _view_factors(context, factors, real)
     gain = _view_scalar(context, "gain", gain, real)
@@ -69,8 +69,8 @@ def step(
         place, overwrites = None, False
     wanted = Wanted(wants_gradient, wants_temperature, place and place.spec, overwrites)
     program = programs.step(context.stream.card, loss, specs, reduction, wanted)
-    results = context.execute(program, *inputs, *given, _address(gain), _address(place))
-    total, new, *others = _delivered(context, results)
+    results = context.execute(program, *inputs, *given, address_of(gain), address_of(place))
+    total, new, *others = delivered(context, results)
     return Step(total, context.deliver(place) if place else new, *others)
 
 
@@ -96,16 +96,16 @@ def step_backward(
     computed again in place. For None, it is computed into new memory. A floating-point `mask` must be given again.
     """
     context = context_for("input", input)
-    weights = _weights_in(context, mask)
-    specs, inputs, _x, _held = _describe(context, input, target, indices, weights, temperature, loss, None, labels)
-    tokens, real = _tokens_and_real(specs.x, specs.t)
+    weights = weights_in(context, mask)
+    specs, inputs, _x, _held = describe(context, input, target, indices, weights, temperature, loss, None, labels)
+    tokens, real = tokens_and_real(specs.x, specs.t)
     given, _factors = _view_factors(context, factors, real)
     upstream = _view_scalar(context, "grad_output", upstream, real)
-    numbers, seen = _view_saved(context, saved, loss, tokens, real), _view_witness(context, witness, tokens, real)
+    numbers, seen = view_saved(context, saved, loss, tokens, real), view_witness(context, witness, tokens, real)
     written = None if gradient is None else context.view(accept_real(context, "gradient", gradient))
     program = programs.step_backward(context.stream.card, loss, specs, written and written.spec, may_be_rounded)
     (new,) = context.execute(
-        program, *inputs, *given, numbers.address, _address(seen), _address(upstream), _address(written)
+        program, *inputs, *given, numbers.address, address_of(seen), address_of(upstream), address_of(written)
     )
     return context.deliver(written or new)
 

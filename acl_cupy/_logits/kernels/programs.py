@@ -64,29 +64,29 @@ class Terms(NamedTuple):
 
 @cached
 def forward(card: Card, loss: Loss, specs: LossSpecs, reduction: str, saves: bool) -> Program:
-    """It takes the operands of `_Call`.
+    """It takes the operands of `CheckedCall`.
 
     It gives the divergence and the cross-entropy and, if it `saves`, the saved numbers and the witness. If the loss
     `reports`, each token's three terms follow.
     """
     p = Program(card)
-    call = _Call(p, loss, specs)
+    call = CheckedCall(p, loss, specs)
     result = _result(call.tokens, call.real, reduction)
     divergence, cross_entropy = p.output(result), p.output(result if loss.has_labels else None)
     saved, witness = p.output(call.saved if saves else None), p.output(call.witness if saves else None)
-    terms = _with_reports(p, loss, Terms(divergence, cross_entropy), call.tokens, call.real)
+    terms = with_reports(p, loss, Terms(divergence, cross_entropy), call.tokens, call.real)
     call.forward(saved, witness, terms, reduction)
     return p
 
 
 @cached
 def shard_states(card: Card, loss: Loss, specs: LossSpecs, is_second: bool) -> Program:
-    """It takes the operands of `_Call` and, in the second pass, the numbers that the first merge saved.
+    """It takes the operands of `CheckedCall` and, in the second pass, the numbers that the first merge saved.
 
     It gives the tokens' states over one shard, and their witness.
     """
     p = Program(card)
-    call = _Call(p, loss, specs)
+    call = CheckedCall(p, loss, specs)
     earlier = p.input(call.saved if is_second else None)
     states = p.output(losses.states_spec(loss, call.tokens, call.real, is_second))
     witness = p.output(call.witness)
@@ -126,7 +126,7 @@ def merge_states(
         cross_entropy=p.output(result if loss.has_labels and not is_second else None),
     )
     saved = p.output(saved_spec)
-    terms = _with_reports(p, loss, terms, shape, real, is_second)
+    terms = with_reports(p, loss, terms, shape, real, is_second)
     if is_second:
         p.copy(saved, earlier, saved_spec.nbytes)
     policy = losses.policy(loss, real, "second" if is_second else "first")
@@ -150,13 +150,13 @@ def backward(
     overwrites: bool = False,
     may_be_rounded: bool = False,
 ) -> Program:
-    """It takes the operands of `_Call`, the saved numbers, the witness and the upstream gradients.
+    """It takes the operands of `CheckedCall`, the saved numbers, the witness and the upstream gradients.
 
     It gives the wanted gradients of `x`, `t` and the temperature. If it `overwrites`, the first is in `x` instead.
     The saved numbers tell which tokens were masked, so a mask is read only for its weights.
     """
     p = Program(card)
-    call, x, t = _Call(p, loss, specs), specs.x, specs.t
+    call, x, t = CheckedCall(p, loss, specs), specs.x, specs.t
     if any(given and given.shape not in ((), call.tokens) for given in (of_divergence, of_cross_entropy)):
         raise ValueError(f"grad_output must come from a forward pass over tokens of shape {call.tokens}")
     inputs = call.inputs(saved=p.input(), witness=p.input())
@@ -168,7 +168,7 @@ def backward(
     of_t = p.output(t_gradient if wants_t else None)
     of_temperature = p.output(packed_spec((), call.real) if wants_temperature else None)
     if overwrites:
-        if loss.is_top_k or wants_t or not wants_x or not _is_laid_out_as(x, x_gradient):
+        if loss.is_top_k or wants_t or not wants_x or not is_laid_out_as(x, x_gradient):
             raise ValueError(
                 "only the student's gradient can overwrite its logits, which must be whole and C-contiguous"
             )
@@ -186,7 +186,7 @@ def backward(
     return p
 
 
-class _Call:
+class CheckedCall:
     """A checked call, and the launches that read its logits.
 
     It declares the operands, which are the fields of `LossInputs` from `x` to `labels`.
@@ -268,7 +268,7 @@ class _Call:
         layout, blocks, spelled = self._forward_share
         kernel = FORWARD.variant(self.tuning, losses.policy(loss, self.real, stage, self.is_fine), spelled)
         if layout.stripes == 1:
-            outputs = _outputs(p, blocks, terms, reduction, states)
+            outputs = loss_outputs(p, blocks, terms, reduction, states)
             p.launch(kernel, blocks, inputs=inputs, options=self.options, layout=layout, outputs=outputs)
             return
         stripes = p.temporary(losses.states_spec(loss, (layout.stripes, layout.tokens), self.real, stage == "second"))
@@ -397,11 +397,11 @@ def _merge(
     blocks = blocks_for(p.card, layout.tokens, group_bits)
     p.launch(
         MERGE.variant(tuning, policy), blocks, inputs=inputs, options=options, layout=layout, states=parts,
-        parts=count, group_bits=group_bits, outputs=_outputs(p, blocks, terms, reduction, states),
+        parts=count, group_bits=group_bits, outputs=loss_outputs(p, blocks, terms, reduction, states),
     )  # fmt: skip
 
 
-def _outputs(p: Program, blocks: int, terms: Terms, reduction: str, states: Argument | None) -> LossOutputs:
+def loss_outputs(p: Program, blocks: int, terms: Terms, reduction: str, states: Argument | None) -> LossOutputs:
     ticket, partials = _grid_sum(p, blocks, 0 if reduction == "none" else MOST_TOTALS)
     reports = bool(terms.token_divergence or terms.token_entropy)
     return LossOutputs(
@@ -410,7 +410,7 @@ def _outputs(p: Program, blocks: int, terms: Terms, reduction: str, states: Argu
     )  # fmt: skip
 
 
-def _with_reports(p: Program, loss: Loss, terms: Terms, shape: Shape, real: np.dtype, is_second: bool = False) -> Terms:
+def with_reports(p: Program, loss: Loss, terms: Terms, shape: Shape, real: np.dtype, is_second: bool = False) -> Terms:
     """Declares each token's terms, if the loss `reports`: those of the results in `terms`, and the entropy."""
     if not loss.reports:
         return terms
@@ -433,7 +433,7 @@ def _result(shape: Shape, real: np.dtype, reduction: str) -> Spec:
     return packed_spec(shape if reduction == "none" else (), real)
 
 
-def _is_laid_out_as(spec: Spec, packed: Spec) -> bool:
+def is_laid_out_as(spec: Spec, packed: Spec) -> bool:
     if spec.shape != packed.shape or spec.misalignment:
         return False
     return 0 in spec.shape or broadcast_strides(spec, len(spec.shape)) == broadcast_strides(packed, len(spec.shape))

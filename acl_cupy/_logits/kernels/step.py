@@ -26,7 +26,7 @@ from .declarations import (
     reader,
 )
 from .losses import Loss
-from .programs import LossSpecs, Terms, _Call, _is_laid_out_as, _outputs, _with_reports
+from .programs import CheckedCall, LossSpecs, Terms, is_laid_out_as, loss_outputs, with_reports
 from .tokens import TokenLayout, any_length
 
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each block
@@ -86,18 +86,18 @@ class Wanted(NamedTuple):
 
 @cached
 def step(card: Card, loss: Loss, specs: LossSpecs, reduction: str, wanted: Wanted) -> Program:
-    """It takes the operands of `_Call`, those of `_factors`, the gain and `out`.
+    """It takes the operands of `CheckedCall`, those of `_factors`, the gain and `out`.
 
     It gives the loss, the two gradients, the saved numbers, the witness and, if the loss `reports`, the tokens' terms.
     """
     p = Program(card)
-    call = _Call(p, loss, specs)
+    call = CheckedCall(p, loss, specs)
     factors, gain, out = _factors(p, call), p.input(), p.input(wanted.out)
     gradient, scalar = _gradient_spec(call, wanted.out), packed_spec((), call.real)
     total, new = p.output(scalar), p.output(gradient if wanted.gradient and not out else None)
     of_x, of_temperature = out.viewed_as(gradient) if out else new, p.output(scalar if wanted.temperature else None)
     saved, witness = p.output(call.saved), p.output(call.witness)
-    terms = _with_reports(p, loss, Terms(total, total if loss.has_labels else None), call.tokens, call.real)
+    terms = with_reports(p, loss, Terms(total, total if loss.has_labels else None), call.tokens, call.real)
 
     if of_x and (tuning := _one_visit_tuning(call)):
         arrays = GradientArrays(gain, None, of_x, None, of_temperature, None, None, False, factors)
@@ -115,12 +115,12 @@ def step(card: Card, loss: Loss, specs: LossSpecs, reduction: str, wanted: Wante
 
 @cached
 def step_backward(card: Card, loss: Loss, specs: LossSpecs, written: Spec | None, may_be_rounded: bool) -> Program:
-    """It takes the operands of `_Call`, those of `_factors`, the saved numbers, the witness and the upstream gradient.
+    """It takes the operands of `CheckedCall`, those of `_factors`, the saved numbers, the witness and the upstream gradient.
 
     Last comes the gradient that is `written` already. If there is none, it gives a new one.
     """
     p = Program(card)
-    call = _Call(p, loss, specs)
+    call = CheckedCall(p, loss, specs)
     factors, inputs = _factors(p, call), call.inputs(saved=p.input(), witness=p.input())
     upstream, gradient = Terms(p.input(packed_spec((), call.real))), _gradient_spec(call, written)
     given, new = p.input(gradient if written else None), p.output(None if written else gradient)
@@ -130,22 +130,22 @@ def step_backward(card: Card, loss: Loss, specs: LossSpecs, written: Spec | None
     return p
 
 
-def _factors(p: Program, call: _Call) -> StepFactors:
+def _factors(p: Program, call: CheckedCall) -> StepFactors:
     """Declares the factors' address, and the two numbers that count if it is 0."""
     return StepFactors(p.input(), p.value(Double), p.value(Double), True, call.loss.has_labels)
 
 
-def _gradient_spec(call: _Call, out: Spec | None) -> Spec:
+def _gradient_spec(call: CheckedCall, out: Spec | None) -> Spec:
     x = call.specs.x
     if out and out.dtype != x.dtype and (x.dtype != FLOAT32 or out.dtype.itemsize != 2):
         raise TypeError(f"out must have the type of input, {x.dtype}, or 16 bits beside float32, but has {out.dtype}")
     gradient = packed_spec((*call.tokens, x.shape[-1]), (out or x).dtype)
-    if out and not _is_laid_out_as(out, gradient):
+    if out and not is_laid_out_as(out, gradient):
         raise ValueError(f"out must be aligned and C-contiguous, in the shape {gradient.shape}; it has {out.shape}")
     return gradient
 
 
-def _one_visit_tuning(call: _Call) -> StepTuning | None:
+def _one_visit_tuning(call: CheckedCall) -> StepTuning | None:
     """The block that takes a token, or None where two passes are faster."""
     card, count, entries = call.p.card, prod(call.tokens), call.specs.x.shape[-1]
     tuning, is_top_k = StepTuning.on(card), call.loss.is_top_k
@@ -167,7 +167,7 @@ def _one_visit_tuning(call: _Call) -> StepTuning | None:
 
 
 def _visit(
-    call: _Call,
+    call: CheckedCall,
     tuning: StepTuning,
     inputs: LossInputs,
     terms: Terms,
@@ -190,5 +190,5 @@ def _visit(
     policies = first, second if loss.exchanges == 2 else first, last
     kernel = STEP.variant(tuning, *policies, spelled, C_NAMES[gradient.dtype], keeps, wanted.temperature)
     blocks = min(layout.tokens, p.card.multiprocessors * tuning.blocks_per_multiprocessor)
-    outputs = _outputs(p, blocks, terms, reduction, None)
+    outputs = loss_outputs(p, blocks, terms, reduction, None)
     p.launch(kernel, blocks, inputs=inputs, options=call.options, layout=layout, outputs=outputs, arrays=arrays)
