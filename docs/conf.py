@@ -9,22 +9,23 @@ from pathlib import Path
 
 from sphinx.application import Sphinx
 
-import acl_cupy
+from acl_cupy import __version__, acl
 
 project = "acl_cupy"
-release = acl_cupy.__version__
+release = __version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
 include_patterns = ["*.md", "docs/**.md"]
 
 myst_heading_anchors = 4
-smartquotes = False
+smartquotes_action = "D"  # dashes only
 default_role = "literal"
 autodoc_typehints = "none"
 add_module_names = False
 toc_object_entries_show_parents = "hide"
-napoleon_custom_sections = [("Statuses", "returns_style")]
-napoleon_use_rtype = False
+autodoc_inherit_docstrings = False
+napoleon_use_param = False  # parameters that are described together stay together
+napoleon_custom_sections = ["Returns", "Statuses"]  # as plain text, in which a colon does not end a type
 
 html_theme = "furo"
 html_title = f"{project} {release}"
@@ -50,7 +51,11 @@ def with_entries(section: str) -> str:
     options = [":members:"]
     if module[1] == "acl_cupy":
         options += [":special-members: __call__", ":inherited-members: tuple"]
-    return "\n".join([section, "```{eval-rst}", f".. automodule:: {module[1]}", *(f"   {o}" for o in options), "```\n"])
+    lines = [section, "```{eval-rst}", f".. automodule:: {module[1]}", *(f"   {option}" for option in options), "```"]
+    if module[1] == "acl_cupy.acl":  # autodoc leaves out constants, which have no docstrings
+        lines += ["### Constants", "| Name | Value |", "|---|---|"]
+        lines += [f"| `{name}` | {int(getattr(acl, name))} |" for name in acl.__all__ if name.isupper()]
+    return "\n".join(lines) + "\n\n"
 
 
 def complete_page(app: Sphinx, name: str, source: list[str]) -> None:
@@ -60,6 +65,10 @@ def complete_page(app: Sphinx, name: str, source: list[str]) -> None:
         source[0] = "".join(map(with_entries, re.split(r"(?m)^(?=## )", source[0])))
 
 
+def skip_tuple_field(app: Sphinx, what: str, name: str, member: object, skip: bool, options: object) -> bool:
+    return skip or str(member.__doc__).startswith("Alias for field")
+
+
 def write_front_page(app: Sphinx, error: Exception | None) -> None:
     if not error and app.builder.name == "html":
         shutil.copyfile(app.outdir / f"{root_doc}.html", app.outdir / "index.html")
@@ -67,4 +76,5 @@ def write_front_page(app: Sphinx, error: Exception | None) -> None:
 
 def setup(app: Sphinx) -> None:
     app.connect("source-read", complete_page)
+    app.connect("autodoc-skip-member", skip_tuple_field)
     app.connect("build-finished", write_front_page)

@@ -139,8 +139,9 @@ def linear_distillation_loss(
             Fewer save memory but cost time, since each chunk reads and writes the weight's whole gradient.
         group: a `torch.distributed` process group, whose ranks hold shards of the heads' rows, or of the teacher's
             logits, in rank order. All else is whole on every rank, and so is the gradient of `hidden`.
-        labels, reduction, beta, temperature, mask, ignore_index, divergence_weight, label_weight, scale, target_scale,
-            softcap, target_softcap, vocab_size, return_terms: as for `distillation_loss`.
+        labels, reduction, beta, temperature, mask, ignore_index, divergence_weight, label_weight: as for
+            `distillation_loss`.
+        scale, target_scale, softcap, target_softcap, vocab_size, return_terms: as for `distillation_loss`.
 
     Returns:
         A tensor of float32, or of float64 if either model is. It has first derivatives by `hidden`, `weight`, `bias`

@@ -249,7 +249,7 @@ def coalesce(
     Args:
         indices: A NumPy, CuPy or PyTorch array of integers, of shape (2, n) like an `edge_index`, or (1, n) like the
             indices of a sparse embedding's gradient.
-        values: An array of the same library, of shape (n, *features), or None.
+        values: An array of the same library, of shape `(n, *features)`, or None.
         shape: A size for each row of `indices`, which the features' sizes may follow. Without it, an index may be
             anything from 0 to 2³¹ − 1. A shape that is not far larger than the list saves one wait.
         reduce: What the values at one place become: their "sum", "mean", "max" or "min", or the "first" or "last" in

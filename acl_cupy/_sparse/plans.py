@@ -141,12 +141,12 @@ class AddPlan(_SparsePlan):
         """The values of `add(*matrices, factors=factors)`, had the matrices these values. One launch, and no wait.
 
         Args:
-            values: For each matrix its values in stored order, as an array of shape (nnz,) or (nnz, *features).
+            values: For each matrix its values in stored order, as an array of shape `(nnz,)` or `(nnz, *features)`.
             factors: As for `add`.
             out: An array of the result's shape and type to write. It shares no memory with the other arguments.
 
         Returns:
-            `out`, or a new array of the values' library, of shape (plan.nnz, *features) and of the type `add` gives.
+            `out`, or a new array of the values' library, of shape `(plan.nnz, *features)` and of the type `add` gives.
 
         Raises:
             TypeError: There are too many or too few arrays, their libraries differ, or a type is wrong.
@@ -180,12 +180,12 @@ class Csrgeam2Plan(_SparsePlan):
         """The values of `csrgeam2(a, b, alpha, beta)`, had the matrices these values. One launch, and no wait.
 
         Args:
-            a_values, b_values: Each matrix's values in stored order, of shape (nnz,) or (nnz, *features).
+            a_values, b_values: Each matrix's values in stored order, of shape `(nnz,)` or `(nnz, *features)`.
             alpha, beta: As for `csrgeam2`.
             out: An array of the result's shape and type to write. It shares no memory with the other arguments.
 
         Returns:
-            `out`, or a new array of the values' library, of shape (plan.nnz, *features) and of `csrgeam2`'s type.
+            `out`, or a new array of the values' library, of shape `(plan.nnz, *features)` and of `csrgeam2`'s type.
 
         Raises:
             TypeError: The libraries differ, or a type is wrong.
@@ -222,8 +222,8 @@ class Csr2cscPlan(_SparsePlan):
         """The values in the CSC matrix's order. One launch, and no wait.
 
         Args:
-            values: The operand's values in stored order, of shape (nnz,) or (nnz, *features), and of any type of 1 to
-                16 bytes.
+            values: The operand's values in stored order, of shape `(nnz,)` or `(nnz, *features)`, and of any type of
+                1 to 16 bytes.
             out: An array of that shape and type to write. It shares no memory with `values`.
 
         Returns:
