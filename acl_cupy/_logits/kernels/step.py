@@ -115,7 +115,7 @@ def step(card: Card, loss: Loss, specs: LossSpecs, reduction: str, wanted: Wante
 
 @cached
 def step_backward(card: Card, loss: Loss, specs: LossSpecs, written: Spec | None, may_be_rounded: bool) -> Program:
-    """It takes the operands of `CheckedCall`, those of `_factors`, the saved numbers, the witness and the upstream gradient.
+    """It takes the operands of `CheckedCall` and `_factors`, the saved numbers, the witness and the upstream gradient.
 
     Last comes the gradient that is `written` already. If there is none, it gives a new one.
     """
