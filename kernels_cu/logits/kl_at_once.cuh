@@ -59,13 +59,15 @@ struct KlAtOnce : ShortKl {
   }
 
   // Completes `saved`, and gives the divergence. If the softmaxes are so close that a 16-bit gradient could show the
-  // error in L, it `must_repeat`.
+  // error in L, it `must_repeat`. So it must if L itself is tiny: the likeliest entry's gradient is then about -L p,
+  // which for a confident token is as small as the divergence, and not as its root.
   DEVICE static float settle(KlRemainder sums, Saved& saved, bool& must_repeat) {
     float error = sums.slopes * saved.inverse_b, value = sums.terms * saved.inverse_b - error * error / 2;
     value = value < 0 ? 0 : value;
     saved.log_ratio += error;
     saved.mean_gap = saved.log_ratio - value;
-    must_repeat = error * (error / value) > 0x1p-24f;  // the square alone could vanish
+    must_repeat = error * (error / value) > 0x1p-24f ||  // the square alone could vanish
+                  fabs(error) > 0x1p-11f * fabs(saved.log_ratio);
     return value;
   }
 };

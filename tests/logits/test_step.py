@@ -142,6 +142,15 @@ def test_close_softmaxes_keep_their_digits(run, place, temperature):
     assert_near(found.gradient, expected.gradient)
 
 
+def test_each_confident_token_keeps_its_digits(run, place):
+    call = call_of(place, Loss()) | {"temperature": 1}
+    tops = torch.linspace(16, 36, TOKENS, device=place)
+    call["input"][:, 100], call["target"][:, 100] = tops - 1, tops
+    found, expected = run(ONE_VISIT, call), run(TWO_PASSES, call)
+    for own, right in zip(found.gradient, expected.gradient, strict=True):
+        assert (own.double() - right.double()).norm() <= 2**-7 * right.double().norm()  # one rounding apart
+
+
 @pytest.mark.parametrize("change", ["all masked", "no factor"])
 def test_what_does_not_count_gives_zeros(run, place, change):
     call = call_of(place, Loss(), mask=torch.bool)
