@@ -300,7 +300,7 @@ def _count_pair(context: Context, pair: Pair, a: Sparse, b: Sparse) -> tuple[int
     kept, program = context.scratch(merge.kept_bytes), pair_sum.count(merge)
     program.run(stream, *pair.sizes, a.first.address, a.second.address, b.first.address, b.second.address, kept, 0)
     counts = stream.read(kept, merge.stripes, INT64)
-    entries = int(counts.dot(_ones(merge.stripes)))  # in half the time of a ufunc's sum
+    entries = int(counts.dot(_ones(len(counts))))  # in half the time of a ufunc's sum
     return entries if entries >= 0 else int(np.bitwise_or.reduce(counts[counts < 0])), kept
 
 
