@@ -49,6 +49,11 @@ class Copy(NamedTuple):
 class Program:
     """Its arguments are declared in the order that `run` takes them: inputs and values first, and then outputs."""
 
+    __slots__ = (
+        "_arguments", "_given", "_holes", "_idle_blocks", "_parameters", "_scratch_bytes", "_scratch_end", "_tickets",
+        "card", "outputs", "steps", "workspace_bytes",
+    )  # fmt: skip
+
     def __init__(self, card: Card) -> None:
         self.card = card
         self.outputs: tuple[Spec | None, ...] = ()
@@ -136,7 +141,9 @@ class Program:
     def given(self, *values: Any) -> Program:
         """The finished program with its first arguments fixed. So sizes that take the same launches share one."""
         fixed = object.__new__(Program)
-        fixed.__dict__ = self.__dict__ | {"_given": values}
+        for name in Program.__slots__:
+            setattr(fixed, name, getattr(self, name))
+        fixed._given = values
         return fixed
 
     @property

@@ -85,7 +85,7 @@ class ArrayNames(NamedTuple):
     values: str
 
 
-def describe(names: tuple[str, ...], matrices: Sequence[Any], *, reads_values: bool = True) -> Operands:
+def describe(names: tuple[str, ...], matrices: Sequence[Any], reads_values: bool = True) -> Operands:
     """Puts host arrays on the device. Index arrays become packed int32 or int64, as nearly all already are."""
     kind, family, context, index_dtype = type(matrices[0]), family_of(names[0], matrices[0]), None, INT32
     described: list[Sparse] = []

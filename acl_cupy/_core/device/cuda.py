@@ -198,7 +198,7 @@ class Cuda(Device):
             for ordinal in ordinals
         ]
         self.is_alone = len(ordinals) == 1  # so it is always current, and no call need ask
-        self._default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
+        self.default_streams = [CudaStream(self, ordinal, 0) for ordinal in ordinals]
         # The driver reuses a destroyed stream's handle while its work is pending, and the tickets and CuPy's pool go by
         # handle. So the caller's streams are held until they are idle.
         self._borrowed: dict[tuple[int, int], CudaStream] = {}
@@ -313,7 +313,7 @@ class Cuda(Device):
 
     def stream(self, ordinal: int, ptr: int = 0, native: Callable[[int], object] | None = None) -> Stream:
         if not ptr:
-            return self._default_streams[ordinal]
+            return self.default_streams[ordinal]
         if known := self._borrowed.get((ordinal, ptr)):
             known.card = self.cards[ordinal]
             return known

@@ -18,7 +18,7 @@ from .context import Context, new_array, spec_of_bytes
 _FAILED_ALLOCATION = MemoryError, OverflowError, cupy.cuda.runtime.CUDARuntimeError  # the last with the pool off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream, _alloc = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.alloc
-_ndarray, _MemoryPointer = cupy.ndarray, cupy.cuda.MemoryPointer
+_ndarray, _MemoryPointer, _new = cupy.ndarray, cupy.cuda.MemoryPointer, tuple.__new__
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -54,16 +54,16 @@ def _spec_of(dtype: np.dtype, shape: Shape, byte_strides: Shape, misalignment: i
 class CupyContext(Context):
     kind = "a CuPy array"
     on_host = False
-    _foreign: tuple[Any, ...] = ()  # each such operand, after the array that shares its memory
 
     def __init__(self, ordinal: int) -> None:
         device: Any = get_device()
         ptr = _current_stream(ordinal).ptr
-        self.stream = device.stream(ordinal, ptr, _current_stream)
+        self.stream = device.stream(ordinal, ptr, _current_stream) if ptr else device.default_streams[ordinal]
         self._is_capturing = ptr and self.stream.is_capturing()
         self._has_peers = not device.is_alone
         self._is_elsewhere = self._has_peers and ordinal != _current_device()
         self._temporaries: list[object] = []
+        self._foreign: tuple[Any, ...] = ()  # each such operand, after the array that shares its memory
         if holding.held and not self._is_capturing:
             holding.release_finished()
 
@@ -78,7 +78,7 @@ class CupyContext(Context):
             raise ValueError(f"{name} must be on GPU {expected} like the other operands, not GPU {found}")
         return array
 
-    def view(self, array: Any, dtype: np.dtype | None = None, *, packed: bool = False) -> Array:
+    def view(self, array: Any, dtype: np.dtype | None = None, packed: bool = False) -> Array:
         address = array.data.ptr
         spec, is_packed = _spec_of(array.dtype, array.shape, array.strides, address % PACK_BYTES)
         if spec is None:
@@ -88,7 +88,7 @@ class CupyContext(Context):
             return self.view(self._temporary(array.astype, dtype, "C"))
         if packed and not is_packed:
             return self.view(self._temporary(array.copy))
-        return new_array((address, spec, array))
+        return _new(Array, (address, spec, array))
 
     def _memory(self, nbytes: int) -> Any:
         try:
@@ -112,7 +112,7 @@ class CupyContext(Context):
         memory = self._memory(dtype.itemsize * (shape[0] if len(shape) == 1 else math.prod(shape)))
         if self._is_capturing:
             self._temporaries.append(memory)  # the caller may keep only some of a call's results
-        return new_array((memory.ptr, spec, memory))
+        return _new(Array, (memory.ptr, spec, memory))
 
     def scratch(self, nbytes: int) -> int:
         self._temporaries.append(memory := self._memory(nbytes or 1))
@@ -124,8 +124,9 @@ class CupyContext(Context):
     def deliver(self, result: Array) -> Any:
         _, spec, owner = result
         array = _ndarray(spec.shape, spec.dtype, owner) if type(owner) is _MemoryPointer else owner
-        if self._is_capturing or self._foreign:
-            self._hold_memory(array)
+        if not (self._is_capturing or self._foreign):
+            return array
+        self._hold_memory(array)
         return foreign.like(self._foreign[-1], array, default=array) if self._foreign else array
 
     def deliver_to(self, out: Any, target: Array) -> Any:
