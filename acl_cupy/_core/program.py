@@ -22,10 +22,9 @@ from .device import Card, Stream, Variant
 from .device.declarations import WORD_BYTES, Argument, Holes, Pointer, layout_of
 from .device.protocol import Launch
 from .device.tickets import TICKET_BYTES, zeroed_tickets
-from .specs import Spec
+from .specs import Spec, new_record
 
 WORKSPACE_ALIGNMENT = 128
-_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python
 _TICKETS, _WORKSPACE = -2, -1  # their numbers among a call's arguments
 
 
@@ -62,7 +61,7 @@ class Program:
         self._arguments = self._scratch_end = self._scratch_bytes = self._tickets = 0
         self._given: tuple[Any, ...] = ()
         self._parameters = bytearray()  # of all steps, with a hole where each argument goes
-        self._holes = _new(Holes, ([], []))
+        self._holes = new_record(Holes, ([], []))
         # By device. A call takes a block out, so no other thread has it, and one that an interrupt loses is made anew.
         self._idle_blocks: defaultdict[int, list[_Block]] = defaultdict(list)
 
@@ -88,8 +87,7 @@ class Program:
     def output(self, spec: Spec | None) -> Argument | None:
         """The next argument: an array that the caller allocates, or None if it is not wanted."""
         self.outputs += (spec,)
-        self._arguments += 1
-        return None if spec is None else Argument(self._arguments - 1, 0, spec)
+        return self.input(spec)
 
     def scratch(self, nbytes: int, spec: Any = ()) -> Argument:
         """A part of the workspace, which holds junk. Its offset is a multiple of WORKSPACE_ALIGNMENT."""
@@ -120,7 +118,7 @@ class Program:
             start = len(self._parameters)
             self._parameters += bytes(kernel.signature.size)
             kernel.signature.write(self._parameters, start, kernel.in_order(parameters), self._holes)
-            self.steps.append(_new(Launch, (kernel, blocks, start)))
+            self.steps.append(new_record(Launch, (kernel, blocks, start)))
 
     def fill(self, address: Pointer, byte: int, nbytes: int) -> None:
         if nbytes:

@@ -58,11 +58,11 @@ class Array(NamedTuple):
         return self.spec.strides
 
 
-_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python, which would double the cost
+new_record = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python, at half the cost
 
 
 def array_at(address: int, dtype: np.dtype, shape: Shape, strides: Shape, owner: Any = None) -> Array:
-    return _new(Array, (address, _new(Spec, (dtype, shape, strides, address % PACK_BYTES)), owner))
+    return new_record(Array, (address, new_record(Spec, (dtype, shape, strides, address % PACK_BYTES)), owner))
 
 
 def row_major_strides(shape: Shape) -> Shape:

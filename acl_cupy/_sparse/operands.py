@@ -10,13 +10,11 @@ import numpy as np
 
 from .._core.interop import Context, context_for, is_tensor
 from .._core.sizes import INT32_MAX
-from .._core.specs import Array, Shape, Spec, cached, packed_spec
+from .._core.specs import Array, Shape, Spec, cached, new_record, packed_spec
 from .kernels import contents, permute
 from .kernels.csr import INT32, INT64, Sparse, SparseSpec, vector
 from .libraries.family import Family
 from .libraries.lookup import family_of
-
-_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python
 
 
 class Operands(NamedTuple):
@@ -74,7 +72,7 @@ class Counted(NamedTuple):
         )
 
 
-counted = functools.partial(_new, Counted)
+counted = functools.partial(new_record, Counted)
 
 
 class ArrayNames(NamedTuple):
@@ -105,10 +103,10 @@ def describe(names: tuple[str, ...], matrices: Sequence[Any], reads_values: bool
             spec = spec._replace(first=one.spec, second=two.spec)
         if described and spec.shape != (expected := described[0].spec.shape):
             raise ValueError(f"{name} must have {names[0]}'s shape {expected}, but has shape {spec.shape}")
-        described.append(_new(Sparse, (spec, one, two, three)))
+        described.append(new_record(Sparse, (spec, one, two, three)))
         if is_wide:
             index_dtype = INT64
-    return _new(Operands, (family, context, names, described, index_dtype))
+    return new_record(Operands, (family, context, names, described, index_dtype))
 
 
 def sparse_from(layout: str, shape: tuple[int, int], pointers: Array, indices: Array, values: Array) -> Sparse:
@@ -180,7 +178,7 @@ def _checked(
             f"{labels.second} must have shape {values.shape}, like {labels.values}, but has shape {second.shape}"
         )
     conversion, is_wide = _index_type(labels, first.dtype, second.dtype, first.strides == second.strides == (1,))
-    return _new(SparseSpec, (layout, shape, first, second, values)), conversion, is_wide
+    return new_record(SparseSpec, (layout, shape, first, second, values)), conversion, is_wide
 
 
 @cached

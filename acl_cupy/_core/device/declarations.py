@@ -41,9 +41,8 @@ class Holes(NamedTuple):
     """Where a program's arguments go in its block of parameters."""
 
     words: list[tuple[int, int, int]]  # the word, the argument's number, and an offset to add to it
-    values: list[
-        tuple[Callable[..., None], bool, int, int]
-    ]  # how to pack it, whether as a struct, the byte, the number
+    # How to pack the argument, whether it is a struct, the byte where it goes, and its number.
+    values: list[tuple[Callable[..., None], bool, int, int]]
 
 
 Pointer: TypeAlias = Argument | int | None  # None and 0 are null

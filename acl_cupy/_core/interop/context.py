@@ -12,13 +12,11 @@ from ..device import Buffer, Stream, get_device
 from ..device.tickets import KEPT_WORKSPACE_BYTES, stream_workspace
 from ..overlap import overlap, overlaps_itself
 from ..program import Program
-from ..specs import Array, Shape, Spec
+from ..specs import Array, Shape, Spec, new_record
 from ..types import FLOAT64
 from .promotion import NUMPY_PROMOTION
 
 Dense = TypeVar("Dense")  # the caller's kind of array
-
-new_array = functools.partial(tuple.__new__, Array)  # skips the constructor that `NamedTuple` writes in Python
 
 
 def type_name(value: object) -> str:
@@ -110,7 +108,7 @@ class Context(ABC):
 
     def deliver_start(self, result: Array, spec: Spec) -> Any:
         """As `deliver`, for the start of a vector from `empty`. `spec` is that of the shorter vector."""
-        return self.deliver(new_array((result.address, spec, result.owner)))
+        return self.deliver(new_record(Array, (result.address, spec, result.owner)))
 
     def destination(self, out: Any, spec: Spec, inputs: dict[str, Any]) -> Array:
         """Where kernels write the result that `deliver_to` leaves in the caller's `out`. It may have any strides.

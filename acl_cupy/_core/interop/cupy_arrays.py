@@ -11,14 +11,14 @@ import numpy as np
 
 from ..device import get_device, holding
 from ..device.cuda import allocating
-from ..specs import PACK_BYTES, Array, Shape, Spec, cached, row_major_strides
+from ..specs import PACK_BYTES, Array, Shape, Spec, cached, new_record, row_major_strides
 from . import foreign
-from .context import Context, new_array, spec_of_bytes
+from .context import Context, spec_of_bytes
 
 _FAILED_ALLOCATION = MemoryError, OverflowError, cupy.cuda.runtime.CUDARuntimeError  # the last with the pool off
 _BYTE = np.dtype(np.uint8)
 _current_device, _current_stream, _alloc = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.alloc
-_ndarray, _MemoryPointer, _new = cupy.ndarray, cupy.cuda.MemoryPointer, tuple.__new__
+_ndarray, _MemoryPointer = cupy.ndarray, cupy.cuda.MemoryPointer
 
 
 def _as_cupy(name: str, array: Any) -> Any:
@@ -88,7 +88,7 @@ class CupyContext(Context):
             return self.view(self._temporary(array.astype, dtype, "C"))
         if packed and not is_packed:
             return self.view(self._temporary(array.copy))
-        return _new(Array, (address, spec, array))
+        return new_record(Array, (address, spec, array))
 
     def _memory(self, nbytes: int) -> Any:
         try:
@@ -112,7 +112,7 @@ class CupyContext(Context):
         memory = self._memory(dtype.itemsize * (shape[0] if len(shape) == 1 else math.prod(shape)))
         if self._is_capturing:
             self._temporaries.append(memory)  # the caller may keep only some of a call's results
-        return _new(Array, (memory.ptr, spec, memory))
+        return new_record(Array, (memory.ptr, spec, memory))
 
     def scratch(self, nbytes: int) -> int:
         self._temporaries.append(memory := self._memory(nbytes or 1))
@@ -136,7 +136,7 @@ class CupyContext(Context):
         return out
 
     def footprint(self, array: Any) -> Array:
-        return new_array((array.data.ptr, spec_of_bytes(array.shape, array.strides, array.itemsize), array))
+        return new_record(Array, (array.data.ptr, spec_of_bytes(array.shape, array.strides, array.itemsize), array))
 
     def _hold_memory(self, result: Any) -> None:
         if self._is_capturing:

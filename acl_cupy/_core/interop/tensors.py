@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..device import Buffer, get_device
-from ..specs import PACK_BYTES, Array, Shape, Spec, cached
-from .context import Context, new_array
+from ..specs import PACK_BYTES, Array, Shape, Spec, cached, new_record
+from .context import Context
 from .host import NumpyContext
 from .torch_compat import current_stream, empty_strided_on_gpu, needs_derivative, negated_view
 
@@ -81,7 +81,9 @@ class TensorContext(Context):
 
     def footprint(self, array: Any) -> Array:
         address = array.data_ptr()
-        return new_array((address, _spec_of(array.dtype, array.shape, array.stride(), address % PACK_BYTES), array))
+        return new_record(
+            Array, (address, _spec_of(array.dtype, array.shape, array.stride(), address % PACK_BYTES), array)
+        )
 
     def _allocating(self, function: Any, *arguments: Any, **options: Any) -> Any:
         """CuPy's pool may hold what PyTorch lacks. What then fails raises an error that both kinds of caller catch."""
@@ -175,11 +177,11 @@ class CudaTensorContext(TensorContext):
             return self.view(self._plain(array, dtype), packed=packed)
         if packed and not array.is_contiguous():
             return self.view(self._allocating(array.contiguous))
-        return new_array((address, spec, array))
+        return new_record(Array, (address, spec, array))
 
     def empty(self, spec: Spec) -> Array:
         tensor = self._new_tensor(spec.shape, spec.strides, TORCH_TYPES[spec.dtype])
-        return new_array((tensor.data_ptr(), spec, tensor))
+        return new_record(Array, (tensor.data_ptr(), spec, tensor))
 
     def scratch(self, nbytes: int) -> int:
         self._scratch.append(tensor := self._new_tensor((nbytes or 1,), (1,), torch.uint8))

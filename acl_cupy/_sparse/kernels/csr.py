@@ -9,7 +9,7 @@ from ..._core.device import Card, Kernel, Source
 from ..._core.device.declarations import I64, Address, Int, Pointer, struct
 from ..._core.program import Program
 from ..._core.sizes import INT32_MAX, ceil_div
-from ..._core.specs import Array, Spec
+from ..._core.specs import Array, Spec, new_record
 from ..._core.tuning import Tuning, estimated
 
 BYTE: np.dtype = np.dtype(np.uint8)
@@ -26,12 +26,9 @@ CONSTANT_POINTERS = Kernel(
 )
 
 
-_new = tuple.__new__  # skips the constructor that `NamedTuple` writes in Python, which would double the cost
-
-
 def vector(length: int, dtype: np.dtype) -> Spec:
     """The spec of a new vector. It bypasses the caches, since every result may have another length."""
-    return _new(Spec, (dtype, (length,), (1,), 0))
+    return new_record(Spec, (dtype, (length,), (1,), 0))
 
 
 class SparseSpec(NamedTuple):
@@ -75,7 +72,7 @@ class Csr(NamedTuple):
 
 
 def csr_at(pointers: int, indices: int, entries: int, base: int) -> Csr:
-    return _new(Csr, (pointers, indices, entries, base))
+    return new_record(Csr, (pointers, indices, entries, base))
 
 
 @dataclass(frozen=True)
